@@ -1,0 +1,1 @@
+"""A small rotated detector, the scenes it was trained on and the tools to rebuild it."""
