@@ -1,0 +1,46 @@
+"""One image's boxes, before and after NMS."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Every anchor before NMS: boxes [A, 4 or 5] and scores [A, C]."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+
+
+@dataclass(frozen=True)
+class Detections:
+    """Boxes [N, 4 or 5] with their scores and classes, and their anchors where those are known."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    anchors: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def take(self, selection: np.ndarray | slice) -> Detections:
+        anchors = None if self.anchors is None else self.anchors[selection]
+        return Detections(
+            self.boxes[selection], self.scores[selection], self.classes[selection], anchors
+        )
+
+    @classmethod
+    def from_outputs(cls, outputs: Mapping[str, np.ndarray], image: int) -> Detections:
+        """One image of a converted model's outputs, without the padding."""
+        rows = slice(0, max(int(outputs["num_dets"][image, 0]), 0))
+        return cls(
+            outputs["det_boxes"][image, rows],
+            outputs["det_scores"][image, rows],
+            outputs["det_classes"][image, rows],
+            outputs["det_indices"][image, rows] if "det_indices" in outputs else None,
+        )

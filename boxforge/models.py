@@ -1,0 +1,153 @@
+"""Reading ONNX files and running them in onnxruntime, with errors that name the cause."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
+
+from boxforge.errors import InputError, first_line
+
+_DEFAULT_SIDE = 640
+_LOOKALIKES = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint: export it to ONNX first",
+    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
+    b"ftrt": "a TensorRT engine, not an ONNX model",
+}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not content:
+        raise InputError(f"{path} is empty")
+    for start, explanation in _LOOKALIKES.items():
+        if content.startswith(start):
+            raise InputError(f"{path} is {explanation}")
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(content)
+    except DecodeError:
+        model.Clear()
+    if not model.graph.node or not model.opset_import:
+        raise InputError(f"{path} is truncated or is not an ONNX model")
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot read the external data of {path}: {first_line(error)}") from None
+    return model
+
+
+def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must give; old exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [one for one in model.graph.input if one.name not in weights]
+
+
+def declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None]:
+    dims = info.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or None for dim in dims]
+
+
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """A copy that also returns these tensors."""
+    exposed = copy_of(model)
+    present = {output.name for output in model.graph.output}
+    for name in dict.fromkeys(names):
+        if name not in present:
+            exposed.graph.output.add(name=name)
+    return exposed
+
+
+def open_session(model: onnx.ModelProto, optimise: bool = True) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # Several sessions take turns, and an idle one should not keep a core busy.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        content = model.SerializeToString()
+        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors have no common base.
+        raise InputError(f"onnxruntime cannot load the model: {first_line(error)}") from None
+
+
+def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    try:
+        values = session.run(None, feeds)
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot run the model: {first_line(error)}") from None
+    return dict(zip((output.name for output in session.get_outputs()), values, strict=True))
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
+    """A metadata entry written as a Python or JSON literal, or None."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return ast.literal_eval(metadata(model).get(key, "None"))
+    return None
+
+
+def class_names(model: onnx.ModelProto) -> dict[int, str]:
+    names = metadata_literal(model, "names")
+    pairs = enumerate(names) if isinstance(names, list) else []
+    if isinstance(names, dict):
+        pairs = [(int(key), name) for key, name in names.items() if str(key).isdecimal()]
+    return {index: str(name) for index, name in pairs}
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """A detector's input, [batch, channels, height, width]."""
+
+    name: str
+    declared: tuple[int | str | None, ...]
+    #: The shape that is checked and built: a dynamic batch is 1, a dynamic size the export's.
+    shape: tuple[int, int, int, int]
+
+    def is_dynamic(self, axis: int) -> bool:
+        return not isinstance(self.declared[axis], int)
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> ImageInput:
+        inputs = fed_inputs(model)
+        if len(inputs) != 1:
+            names = ", ".join(one.name for one in inputs)
+            raise InputError(f"the model has {len(inputs)} inputs ({names}), not one image")
+        info, declared = inputs[0], declared_shape(inputs[0])
+        if len(declared) != 4 or (isinstance(declared[1], int) and declared[1] not in (1, 3)):
+            raise InputError(
+                f"input {info.name} has shape {declared}, not [batch, 1 or 3, height, width]"
+            )
+        if (dtype := info.type.tensor_type.elem_type) != onnx.TensorProto.FLOAT:
+            found = onnx.TensorProto.DataType.Name(dtype).lower()
+            raise InputError(f"input {info.name} is {found}: export the model in float32")
+        size = metadata_literal(model, "imgsz")
+        is_size = isinstance(size, list) and len(size) == 2
+        if not (is_size and all(isinstance(side, int) and 0 < side <= 8192 for side in size)):
+            size = [_DEFAULT_SIDE, _DEFAULT_SIDE]
+        batch, channels, height, width = (
+            dim if isinstance(dim, int) else usual
+            for dim, usual in zip(declared, [1, 3, *size], strict=True)
+        )
+        return cls(info.name, tuple(declared), (batch, channels, height, width))

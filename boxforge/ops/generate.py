@@ -1,0 +1,119 @@
+"""Writes what derives from the op declarations: `python -m boxforge.ops.generate REPO_ROOT`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from boxforge.ops import DOMAIN, OPS
+from boxforge.ops.schema import Attribute, ByChoice, Dim, Multiple, Op, Symbol, Tensor
+
+_NOTICE = "Generated from boxforge/ops by `make generate`. Do not edit."
+
+
+def generated_files() -> dict[str, str]:
+    """The text of each file, by its path in the repository."""
+    return {"plugins/core/schemas.inc": _cpp_schemas(), "docs/ops.md": _reference_page()}
+
+
+def _braces(items: Iterable[object]) -> str:
+    return "{" + ", ".join(str(item) for item in items) + "}"
+
+
+def _cpp_attribute(attribute: Attribute) -> str:
+    default = attribute.default
+    if attribute.kind == "choice" and default is not None:
+        default = attribute.choices.index(default)
+    defaults = [] if default is None else default if attribute.kind == "floats" else [default]
+    return _braces(
+        [
+            json.dumps(attribute.name),
+            f"AttributeKind::k{attribute.kind.title()}",
+            _braces(defaults),
+            attribute.low,
+            attribute.high,
+            _braces(map(json.dumps, attribute.choices)),
+            attribute.max_length,
+        ]
+    )
+
+
+def _cpp_dim(dim: Dim) -> str:
+    if isinstance(dim, Symbol):
+        kind, name, numbers = "EntrySymbol" if dim.per_entry else "Symbol", dim.name, []
+    elif isinstance(dim, Multiple):
+        kind, name, numbers = "Multiple", dim.attribute, [dim.factor]
+    elif isinstance(dim, ByChoice):
+        kind, name, numbers = "ByChoice", dim.attribute, list(dim.sizes)
+    else:
+        kind, name, numbers = "Fixed", "", [dim]
+    return _braces([f"DimKind::k{kind}", json.dumps(name), _braces(numbers)])
+
+
+def _cpp_tensor(tensor: Tensor) -> str:
+    texts = map(json.dumps, [tensor.each, *(tensor.when or ("", ""))])
+    dims = _braces(map(_cpp_dim, tensor.dims))
+    return _braces([json.dumps(tensor.name), f"TypeRule::k{tensor.dtype.title()}", dims, *texts])
+
+
+def _cpp_schemas() -> str:
+    lines = [f"// {_NOTICE}"]
+    for op in OPS.values():
+        lines.append(f'{{"{op.name}", "{op.version}",')
+        for entries in (
+            map(_cpp_attribute, op.attributes),
+            map(_cpp_tensor, op.inputs),
+            map(_cpp_tensor, op.outputs),
+        ):
+            lines += ["  {", *(f"    {entry}," for entry in entries), "  },"]
+        lines.append("},")
+    return "\n".join(lines) + "\n"
+
+
+def _dim_text(dim: Dim) -> str:
+    if isinstance(dim, Symbol):
+        return dim.name + ("_i" if dim.per_entry else "")
+    if isinstance(dim, Multiple):
+        return dim.attribute if dim.factor == 1 else f"{dim.factor} x {dim.attribute}"
+    return " or ".join(map(str, dim.sizes)) if isinstance(dim, ByChoice) else str(dim)
+
+
+def _tensor_table(title: str, tensors: Iterable[Tensor]) -> list[str]:
+    lines = ["", f"| {title} | Type | Shape | Meaning |", "|---|---|---|---|"]
+    for tensor in tensors:
+        notes = [tensor.doc]
+        if tensor.each:
+            notes.append(f"One for each entry of `{tensor.each}`.")
+        if tensor.when:
+            notes.append(f"Only where `{tensor.when[0]}` is {tensor.when[1]}.")
+        dtype = "float16 or float32" if tensor.dtype == "float" else tensor.dtype
+        shape = ", ".join(map(_dim_text, tensor.dims))
+        lines.append(f"| `{tensor.name}` | {dtype} | [{shape}] | {' '.join(notes)} |")
+    return lines
+
+
+def _op_section(op: Op) -> list[str]:
+    lines = ["", f"## {op.name}, version {op.version}", "", op.doc]
+    lines += ["", "| Attribute | Values | Default | Meaning |", "|---|---|---|---|"]
+    for one in op.attributes:
+        default = "required" if one.default is None else one.default
+        lines.append(f"| `{one.name}` | {one.allowed()} | {default} | {one.doc} |")
+    return lines + _tensor_table("Input", op.inputs) + _tensor_table("Output", op.outputs)
+
+
+def _reference_page() -> str:
+    lines = [
+        f"<!-- {_NOTICE} -->",
+        "# Op reference",
+        "",
+        f"The ONNX domain is `{DOMAIN}`. Each op's TensorRT plugin has the same name, version and",
+        "fields, and an empty namespace. [Semantics](architecture.md#semantics) hold for all ops.",
+    ]
+    return "\n".join(lines + [line for op in OPS.values() for line in _op_section(op)]) + "\n"
+
+
+if __name__ == "__main__":
+    for relative_path, text in generated_files().items():
+        (Path(sys.argv[1]) / relative_path).write_text(text, encoding="utf-8")

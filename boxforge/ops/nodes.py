@@ -1,0 +1,100 @@
+"""An op in an ONNX file: its node, and the function that lets any runtime run it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from boxforge.errors import InputError
+from boxforge.models import copy_of
+from boxforge.ops.builder import Builder, Value
+from boxforge.ops.schema import DOMAIN, Op, Shape, Values
+
+MIN_OPSET = 13
+#: The first IR version with model-local functions.
+MIN_IR_VERSION = 8
+
+
+def _plugin_key(op: Op) -> dict[str, str]:
+    # TensorRT's parser prefers the plugin to the function only if both of these are present.
+    return {"plugin_version": str(op.version), "plugin_namespace": ""}
+
+
+def make_node(
+    op: Op, values: Values, inputs: Sequence[str], outputs: Sequence[str]
+) -> onnx.NodeProto:
+    attributes = op.check_attributes(values) | _plugin_key(op)
+    return helper.make_node(op.name, inputs, outputs, name=op.name, domain=DOMAIN, **attributes)
+
+
+def read_node(op: Op, node: onnx.NodeProto) -> dict[str, Any]:
+    """The checked attributes of a stored node."""
+    stored = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    values = {
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for name, value in stored.items()
+    }
+    values.pop("plugin_namespace", None)
+    version = values.pop("plugin_version", "1")
+    if version != str(op.version):
+        raise InputError(f"the model holds {op.name} version {version}: it needs a newer boxforge")
+    return op.check_attributes(values)
+
+
+def make_function(
+    op: Op, values: Values, shapes: Sequence[Shape], opset: int
+) -> onnx.FunctionProto:
+    # Parsers before TensorRT 10.8 can confuse a function's names with the outer graph's.
+    prefix = f"{op.name}_body_"
+    builder = Builder(opset, prefix)
+    inputs = [Value(builder, prefix + slot.name) for slot in op.input_slots(values)]
+    outputs = op.body(builder, values, inputs, shapes)
+    return helper.make_function(
+        DOMAIN,
+        op.name,
+        [value.name for value in inputs],
+        [value.name for value in outputs],
+        builder.nodes,
+        [helper.make_opsetid("", opset)],
+        attributes=[*(attribute.name for attribute in op.attributes), *_plugin_key(op)],
+        doc_string=op.doc,
+    )
+
+
+def output_infos(op: Op, values: Values, shapes: Sequence[Shape]) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(
+            slot.name, helper.np_dtype_to_tensor_dtype(np.dtype(slot.dtype)), shape
+        )
+        for slot, shape in zip(
+            op.output_slots(values), op.output_shapes(values, shapes), strict=True
+        )
+    ]
+
+
+def install_function(
+    model: onnx.ModelProto, op: Op, values: Values, shapes: Sequence[Shape]
+) -> None:
+    """Makes `model`, which holds a node of `op`, runnable without a plugin."""
+    model.functions.append(make_function(op, values, shapes, standard_opset(model)))
+    model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
+    model.ir_version = max(model.ir_version, MIN_IR_VERSION)
+
+
+def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose ops can only be plugins: before 10.7, TensorRT silently prefers a function."""
+    stripped = copy_of(model)
+    del stripped.functions[:]
+    stripped.functions.extend(one for one in model.functions if one.domain != DOMAIN)
+    return stripped
+
+
+def standard_opset(model: onnx.ModelProto) -> int:
+    versions = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
+    if not versions:
+        raise InputError("the model declares no ONNX opset")
+    return max(versions)

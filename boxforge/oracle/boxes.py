@@ -1,0 +1,29 @@
+"""Box forms: upright is (x1, y1, x2, y2), rotated is (cx, cy, w, h, radians)."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def as_rotated(boxes: ArrayLike) -> np.ndarray:
+    """Boxes [..., 4 or 5] as rotated boxes [..., 5]."""
+    array = np.asarray(boxes, np.float64)
+    if array.shape[-1] == 5:
+        return array
+    low, high = array[..., :2], array[..., 2:]
+    return np.concatenate([(low + high) / 2, high - low, np.zeros_like(low[..., :1])], axis=-1)
+
+
+def rotation(angle: np.ndarray) -> np.ndarray:
+    """Matrices [..., 2, 2] that turn the x axis toward the y axis."""
+    cos, sin = np.cos(angle), np.sin(angle)
+    return np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], -2)
+
+
+def corners(boxes: ArrayLike) -> np.ndarray:
+    """The corners [..., 4, 2], in the order that gives a positive shoelace area."""
+    rotated = as_rotated(boxes)
+    unit = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
+    turned = (unit * rotated[..., None, 2:4]) @ rotation(-rotated[..., 4])
+    return turned + rotated[..., None, :2]
