@@ -1,0 +1,1 @@
+"""The compiled libraries: finding, building and calling them."""

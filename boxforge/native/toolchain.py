@@ -1,0 +1,111 @@
+"""What this machine has: a GPU, nvcc, CMake and TensorRT's headers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from boxforge.errors import MissingCapabilityError
+
+OLDEST_TENSORRT = (10, 3)
+_INSTALL_TOOLS = 'run `pip install ".[nvcc]"` in the boxforge folder'
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    #: 87 for sm_87.
+    architecture: int
+
+
+@dataclass(frozen=True)
+class TensorRtHeaders:
+    folder: Path
+    version: tuple[int, int]
+
+
+@functools.cache
+def find_gpu() -> Gpu | None:
+    """The first CUDA device, asked of the driver itself."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
+    major_attribute, minor_attribute = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGetName(name, len(name), device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), major_attribute, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), minor_attribute, device)
+    )
+    return None if failed else Gpu(name.value.decode(), major.value * 10 + minor.value)
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def find_nvcc() -> Path:
+    """The system's compiler comes before PyPI's, since it suits the system's driver."""
+    if named := os.environ.get("CUDACXX"):
+        if found := shutil.which(named):
+            return Path(found)
+        raise MissingCapabilityError(f"CUDACXX is {named}, which is not a program")
+    homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
+    places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels and wheels.submodule_search_locations) or []:
+        places += map(str, sorted(Path(folder).glob("cu*/bin/nvcc"), reverse=True))
+    for place in places:
+        if found := shutil.which(place):
+            return Path(found)
+    raise MissingCapabilityError(f"nvcc was not found: install CUDA, or {_INSTALL_TOOLS}")
+
+
+def find_cmake() -> Path:
+    found = shutil.which("cmake", path=sysconfig.get_path("scripts")) or shutil.which("cmake")
+    if not found:
+        raise MissingCapabilityError(f"cmake was not found: install it, or {_INSTALL_TOOLS}")
+    return Path(found)
+
+
+def find_tensorrt_headers() -> TensorRtHeaders:
+    multiarch = f"{platform.machine()}-linux-gnu"
+    folders = [Path("/usr/include", multiarch), Path("/usr/include"), Path("/usr/local/include")]
+    problem = "TensorRT's headers were not found (pip's tensorrt has none)"
+    if root := os.environ.get("TENSORRT_ROOT"):
+        folders = [Path(root, "include"), Path(root, "include", multiarch), Path(root)]
+        problem = f"TENSORRT_ROOT is {root}, which holds no include/NvInferRuntime.h"
+    for folder in folders:
+        if all((folder / name).is_file() for name in ("NvInferRuntime.h", "NvInferVersion.h")):
+            return _versioned(folder.resolve())
+    raise MissingCapabilityError(
+        f"{problem}: install libnvinfer-headers-dev, or point TENSORRT_ROOT at a TensorRT release"
+    )
+
+
+def _versioned(folder: Path) -> TensorRtHeaders:
+    text = (folder / "NvInferVersion.h").read_text(errors="replace")
+
+    def number(part: str) -> int:
+        found = re.search(rf"#define\s+(?:NV_TENSORRT_{part}|TRT_{part}_ENTERPRISE)\s+(\d+)", text)
+        return int(found[1]) if found else 0
+
+    version = number("MAJOR"), number("MINOR")
+    if version < OLDEST_TENSORRT:
+        raise MissingCapabilityError(
+            f"the headers in {folder} are TensorRT {version[0]}.{version[1]}; "
+            "the plugin needs 10.3 or newer"
+        )
+    return TensorRtHeaders(folder, version)

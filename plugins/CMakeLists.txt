@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.18)
+project(boxforge LANGUAGES CXX)
+
+option(BOXFORGE_CPU "Build libboxforge_cpu" ON)
+option(BOXFORGE_CUDA "Build libboxforge_cuda" OFF)
+option(BOXFORGE_TENSORRT "Build the TensorRT plugin, libboxforge_plugin" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 17)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+# Field checks, shapes and workspace. A backend supplies the launch functions that it calls.
+add_library(boxforge_core OBJECT
+  core/attributes.cpp core/c_interface.cpp core/decode_nms.cpp core/op.cpp core/signature.cpp)
+target_include_directories(boxforge_core PUBLIC . include)
+target_compile_options(boxforge_core PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+
+if(BOXFORGE_CPU)
+  find_package(Threads REQUIRED)
+  add_library(boxforge_cpu SHARED cpu/decode_nms.cpp)
+  target_link_libraries(boxforge_cpu PRIVATE boxforge_core Threads::Threads)
+  install(TARGETS boxforge_cpu LIBRARY DESTINATION lib)
+endif()
+
+if(BOXFORGE_CUDA OR BOXFORGE_TENSORRT)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    # Those that both CUDA 12 and 13 know. Later GPUs compile the last one's PTX.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 86-real 87-real 89-real 90)
+  endif()
+  enable_language(CUDA)
+  add_library(boxforge_kernels OBJECT cuda/decode_nms.cu)
+  target_link_libraries(boxforge_kernels PRIVATE boxforge_core)
+endif()
+
+if(BOXFORGE_CUDA)
+  add_library(boxforge_cuda SHARED)
+  target_link_libraries(boxforge_cuda PRIVATE boxforge_core boxforge_kernels)
+  install(TARGETS boxforge_cuda LIBRARY DESTINATION lib)
+endif()
+
+if(BOXFORGE_TENSORRT)
+  find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h REQUIRED
+    HINTS ${TENSORRT_ROOT} ENV TENSORRT_ROOT PATH_SUFFIXES include)
+  # Only TensorRT's headers are needed: the library calls nothing in libnvinfer.
+  add_library(boxforge_plugin SHARED tensorrt/library.cpp)
+  target_include_directories(boxforge_plugin SYSTEM PRIVATE
+    ${TENSORRT_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(boxforge_plugin PRIVATE boxforge_core boxforge_kernels)
+  # Plugins outlive the registry's handle, so the code must stay mapped.
+  target_link_options(boxforge_plugin PRIVATE LINKER:-z,nodelete)
+  install(TARGETS boxforge_plugin LIBRARY DESTINATION lib)
+endif()

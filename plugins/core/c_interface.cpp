@@ -1,0 +1,47 @@
+#include <exception>
+#include <stdexcept>
+#include <string>
+
+#include "core/op.hpp"
+
+struct bf_op : boxforge::Op {
+  using Op::Op;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+template <class Action>
+int guarded(bool arguments_given, Action action) {
+  try {
+    if (!arguments_given) throw std::invalid_argument("a required argument is null");
+    action();
+    return 0;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return 1;
+  }
+}
+
+}  // namespace
+
+int bf_op_create(const char* name, const bf_field* fields, int32_t field_count, bf_op** op) {
+  return guarded(name && op && (field_count == 0 || (fields && field_count > 0)),
+                 [&] { *op = new bf_op(name, {fields, fields + field_count}); });
+}
+
+int bf_op_workspace_size(const bf_op* op, const bf_tensor* inputs, int32_t input_count,
+                         size_t* size) {
+  return guarded(op && size, [&] { *size = op->workspace_size(inputs, input_count); });
+}
+
+int bf_op_run(const bf_op* op, const bf_tensor* inputs, int32_t input_count,
+              const bf_tensor* outputs, int32_t output_count, void* workspace, void* stream) {
+  return guarded(op,
+                 [&] { op->run(inputs, input_count, outputs, output_count, workspace, stream); });
+}
+
+void bf_op_destroy(bf_op* op) { delete op; }
+
+const char* bf_last_error(void) { return last_error.c_str(); }
