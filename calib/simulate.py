@@ -1,0 +1,43 @@
+"""Makes onnxruntime round as FP16 hardware would.
+
+Its CPU provider computes chains of FP16 nodes in FP32 and drops the casts between them, which hides
+every FP16 fault. Here each such node runs in FP32 and its result is cast to FP16 and back. TensorRT
+fuses nodes and so rounds less often: this predicts the risk, not its exact output.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, tensor_types
+from boxforge.models import copy_of
+
+
+def uses_fp16(model: onnx.ModelProto) -> bool:
+    return HALF in tensor_types(model).values()
+
+
+def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which each FP16 tensor is an FP32 one of the same name, holding FP16 values."""
+    halves = {name for name, dtype in tensor_types(model).items() if dtype == HALF}
+    result = copy_of(model)
+    graph, written = result.graph, NodeList(result.graph)
+    for tensor in graph.initializer:
+        if tensor.name in halves:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for info in (*graph.input, *graph.value_info, *graph.output):
+        if info.name in halves:
+            info.type.tensor_type.elem_type = FLOAT
+
+    for node in graph.node:
+        written.nodes.append(node)
+        for index, name in enumerate(node.output):
+            if name in halves:
+                exact = node.output[index] = written.fresh_name(f"{name}_exact")
+                rounded = written.cast(exact, written.fresh_name(f"{name}_rounded"), HALF)
+                written.cast(rounded, name, FLOAT)
+    written.commit()
+    return result
