@@ -1,0 +1,3 @@
+from boxforge.cli.main import main
+
+main()

@@ -1,0 +1,77 @@
+"""The files that `convert` leaves. docs/outputs.md describes their formats."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from boxforge import __version__
+from boxforge.engine import ENGINE_FILES
+from boxforge.models import class_names, declared_shape
+from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.results import Conversion
+
+MANIFEST_FORMAT = 1
+#: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
+FILES = (
+    "model.onnx",
+    *ENGINE_FILES.values(),
+    PLUGIN_FILE,
+    "report.json",
+    "report.html",
+    "manifest.json",
+)
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def write(result: Conversion, folder: Path) -> None:
+    """Adds the model, the reports and the manifest to a folder that may hold the engine."""
+    report = result.verdict.to_json() | {
+        "passed": result.passed,
+        "failures": result.failures,
+        "departures": result.rewrite.found.departures,
+        "pinned_nodes": [asdict(node) for node in result.rewrite.pinned],
+        "engine": asdict(result.engine) | {"ran": result.engine.runs_here},
+    }
+    (folder / "model.onnx").write_bytes(result.rewrite.model.SerializeToString())
+    (folder / "report.json").write_bytes(json_bytes(report))
+    (folder / "report.html").write_text(_page(result, report), encoding="utf-8", errors="replace")
+    (folder / "manifest.json").write_bytes(json_bytes(_manifest(result, report, folder)))
+
+
+def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    rewrite, graph = result.rewrite, result.rewrite.model.graph
+    names = class_names(rewrite.model)
+    return {
+        "format": MANIFEST_FORMAT,
+        "boxforge": __version__,
+        "source": {"file": rewrite.source.name, "sha256": _sha256(rewrite.source)},
+        "files": {name: _sha256(folder / name) for name in FILES if (folder / name).exists()},
+        "inputs": {one.name: declared_shape(one) for one in graph.input},
+        "outputs": {one.name: declared_shape(one) for one in graph.output},
+        "classes": [
+            names.get(index, str(index)) for index in range(rewrite.found.head.class_count)
+        ],
+        "head": asdict(rewrite.found.head.coding),
+        "overrides": rewrite.overrides,
+        **{key: report[key] for key in ("rules", "precision", "engine", "passed")},
+    }
+
+
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _page(result: Conversion, report: Mapping[str, Any]) -> str:
+    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template)
+    return page.render(name=result.rewrite.source.name, sections=result.sections(), report=report)

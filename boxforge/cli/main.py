@@ -1,0 +1,156 @@
+"""The commands. Each imports the library when it runs, so that --help is quick."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from boxforge import __version__
+from boxforge.cli import options
+from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
+from boxforge.errors import BoxforgeError, InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"boxforge {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    """Get an ONNX detector onto TensorRT, with fused post-processing and checked detections.
+
+    Exit status: 0 done; 1 a check failed; 2 bad input or usage; 3 the machine lacks something.
+    """
+
+
+@app.command()
+def convert(
+    model: options.Model,
+    images: options.Images,
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    precision: options.Precision = "fp16",
+    target: Annotated[
+        str, Option(metavar="local|rtx", help="This machine's best engine, or TensorRT-RTX.")
+    ] = "local",
+    require_plugin: Annotated[
+        bool, Option("--require-plugin", help="Exit 3 unless the engine can hold the plugin.")
+    ] = False,
+    extra_outputs: options.ExtraOutputs = False,
+    score_threshold: options.ScoreThreshold = None,
+    iou_threshold: options.IouThreshold = None,
+    max_det: options.MaxDet = None,
+    overlap: options.Overlap = None,
+    suppression: options.Suppression = None,
+) -> None:
+    """Rewrite a model, build its engine, and check its detections against the original's."""
+    from boxforge import pipeline
+
+    with progress_bar() as progress:
+        result = pipeline.convert(
+            model,
+            images,
+            output,
+            precision=precision,
+            target=target,
+            require_plugin=require_plugin,
+            extra_outputs=extra_outputs,
+            progress=progress,
+            score_threshold=score_threshold,
+            iou_threshold=iou_threshold,
+            max_det=max_det,
+            overlap=overlap,
+            suppression=suppression,
+        )
+    show_sections([*result.sections(), ("Wrote", [str(output)])])
+    show_outcome(result.failures)
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@app.command()
+def rewrite(
+    model: options.Model,
+    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+    precision: options.Precision = "fp32",
+    extra_outputs: options.ExtraOutputs = False,
+    score_threshold: options.ScoreThreshold = None,
+    iou_threshold: options.IouThreshold = None,
+    max_det: options.MaxDet = None,
+    overlap: options.Overlap = None,
+    suppression: options.Suppression = None,
+) -> None:
+    """Replace a model's decode and NMS with one op."""
+    from boxforge import pipeline
+
+    result = pipeline.rewrite(
+        model,
+        output,
+        precision=precision,
+        extra_outputs=extra_outputs,
+        score_threshold=score_threshold,
+        iou_threshold=iou_threshold,
+        max_det=max_det,
+        overlap=overlap,
+        suppression=suppression,
+    )
+    show_sections([*result.sections(), ("Wrote", [str(output)])])
+
+
+@app.command()
+def verify(
+    original: Annotated[Path, Argument(help="The model as it was exported.")],
+    converted: Annotated[Path, Argument(help="The ONNX model that boxforge made of it.")],
+    images: options.Images,
+    json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
+) -> None:
+    """Check that a converted model gives the original's detections."""
+    from boxforge.bundle import json_bytes
+    from boxforge.files import check_output, write_atomically
+    from boxforge.results import verdict_sections
+    from boxforge.verify import verify as run_verify
+
+    if json_file:
+        check_output(json_file, [original, converted, images])
+    with progress_bar() as progress:
+        verdict = run_verify(original, converted, images, progress=progress)
+    if json_file:
+        write_atomically(json_file, json_bytes(verdict.to_json()))
+    show_sections([("Rules", [verdict.rules.describe()]), *verdict_sections(verdict)])
+    show_outcome(verdict.failures)
+    raise typer.Exit(0 if verdict.passed else 1)
+
+
+@app.command("build-plugin")
+def build_plugin(
+    output: Annotated[Path, Option("--output", "-o", help="The shared library to write.")],
+    architectures: Annotated[
+        list[int] | None,
+        Option("--arch", min=75, help="87 for sm_87; repeatable. Default: this GPU, else all."),
+    ] = None,
+) -> None:
+    """Compile the TensorRT plugin, with headers from the system or TENSORRT_ROOT."""
+    from boxforge.files import check_output, write_atomically
+    from boxforge.native import plugin
+
+    check_output(output)
+    write_atomically(output, plugin.build_plugin(architectures or ()).read_bytes())
+    show_sections([("Wrote", [str(output)])])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("boxforge").setLevel(logging.INFO)
+    try:
+        app(args=arguments, prog_name="boxforge")
+    except (BoxforgeError, OSError) as error:
+        say(f"error: {error}", sys.stderr)
+        sys.exit(getattr(error, "exit_status", InputError.exit_status))

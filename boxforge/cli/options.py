@@ -1,0 +1,22 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_RULES = "Rules (default: the model's own)"
+
+Model = Annotated[Path, Argument(help="An ONNX detector.")]
+Images = Annotated[Path, Option(help="A folder of images that the model finds objects in.")]
+Precision = Annotated[str, Option(metavar="fp32|fp16", help="Decode and NMS are always FP32.")]
+ExtraOutputs = Annotated[
+    bool, Option("--extra-outputs", help="Also return det_indices and num_overflow.")
+]
+ScoreThreshold = Annotated[float | None, Option(help="Keep scores above.", rich_help_panel=_RULES)]
+IouThreshold = Annotated[
+    float | None, Option(help="Suppress overlaps above.", rich_help_panel=_RULES)
+]
+MaxDet = Annotated[int | None, Option(help="Most detections an image.", rich_help_panel=_RULES)]
+Overlap = Annotated[str | None, Option(metavar="iou|probiou", rich_help_panel=_RULES)]
+Suppression = Annotated[str | None, Option(metavar="greedy|fast|none", rich_help_panel=_RULES)]

@@ -1,0 +1,54 @@
+"""What a converted model should detect: the original's result, in onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from polygraphy.backend.onnxrt import OnnxrtRunner
+
+from boxforge.detections import Decoded, Detections
+from boxforge.graph_rewrite import Recognition
+from boxforge.models import open_session, with_outputs
+from boxforge.oracle.nms import NO_QUIRKS, candidates, nms
+from boxforge.rules import NmsRules
+from boxforge.verify.compare import compare
+from boxforge.verify.tolerance import TOLERANCES
+
+
+@dataclass(frozen=True)
+class Expected:
+    detections: Detections
+    decoded: Decoded
+    #: Detections that the export gets wrong through one of its quirks.
+    export_faults: int = 0
+
+
+class Reference:
+    def __init__(self, original: onnx.ModelProto, found: Recognition, rules: NmsRules) -> None:
+        self._view, self._rules = found.decoded, rules
+        self._source = found.source_nms if rules == found.rules else None
+        self.description = "the original in onnxruntime"
+        if not self._source:
+            self.description = "the original's pre-NMS tensors in onnxruntime, and the NumPy oracle"
+        session = open_session(with_outputs(original, found.decoded.rows.axes))
+        self.runner = OnnxrtRunner(session, name="original")
+
+    def expected(self, tensors: Mapping[str, np.ndarray], image: int) -> Expected:
+        decoded = self._view.read(tensors, image)
+        ordered = candidates(decoded, self._rules.score_threshold)
+        if not self._source:
+            return Expected(nms(ordered, self._rules), decoded)
+        exported, quirks = self._source.view.read(tensors, image), self._source.proven.quirks
+        if quirks == NO_QUIRKS:
+            return Expected(exported, decoded)
+
+        # The clean result stands in only where the quirks account for the export's own.
+        clean, quirky = nms(ordered, self._rules), nms(ordered, self._rules, quirks)
+        faults = len(np.setxor1d(np.asarray(clean.anchors), np.asarray(quirky.anchors)))
+        exact = TOLERANCES["fp32"]
+        if faults and not compare(quirky, exported, decoded, self._rules, exact).has_faults:
+            return Expected(clean, decoded, faults)
+        return Expected(exported, decoded)

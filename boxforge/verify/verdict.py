@@ -1,0 +1,112 @@
+"""Totals over a run, and whether they pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from boxforge import __version__
+from boxforge.rules import NmsRules
+from boxforge.verify.compare import BORDERLINE, BOUNDED, OUTLIER, Comparison
+from boxforge.verify.tolerance import TOLERANCES, Tolerance
+
+REPORT_FORMAT = 1
+_EXAMPLES_PER_CAUSE = 5
+
+
+@dataclass
+class SideTotals:
+    name: str
+    detections: int = 0
+    matched: int = 0
+    largest_box_drift: float = 0.0
+    largest_score_drift: float = 0.0
+    #: Matched detections whose box, or whose score, is beyond the tolerance for the median.
+    shifted_boxes: int = 0
+    shifted_scores: int = 0
+    #: Images with more candidates than this side's cap.
+    overflowed_images: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+    examples: list[dict[str, str]] = field(default_factory=list)
+
+    def add(self, image: str, detections: int, comparison: Comparison, limit: Tolerance) -> None:
+        self.detections += detections
+        self.matched += len(comparison.pairs)
+        for pair in comparison.pairs:
+            self.largest_box_drift = max(self.largest_box_drift, pair.box_drift)
+            self.largest_score_drift = max(self.largest_score_drift, pair.score_drift)
+            self.shifted_boxes += pair.box_drift > limit.median_box_pixels
+            self.shifted_scores += pair.score_drift > limit.median_score
+        for difference in comparison.differences:
+            self.causes[difference.cause] += 1
+            if self.causes[difference.cause] <= _EXAMPLES_PER_CAUSE:
+                self.examples.append({"image": image, **asdict(difference)})
+
+    def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
+        if faults := [f"{n} {cause}" for cause, n in self.causes.items() if cause not in BOUNDED]:
+            first = next(one for one in self.examples if one["cause"] not in BOUNDED)
+            yield f"{', '.join(faults)}. In {first['image']}, {first['detail']}"
+            if self.overflowed_images:
+                yield f"{self.overflowed_images} images had more candidates than its cap"
+        for cause, share, least in [
+            (BORDERLINE, limit.borderline_share, 2),
+            (OUTLIER, limit.outlier_share, 1),
+        ]:
+            allowed = max(int(share * reference_detections), least)
+            if self.causes[cause] > allowed:
+                yield f"{self.causes[cause]} {cause} differences, over the {allowed} allowed"
+        if self.shifted_boxes > max(self.matched / 2, 2):
+            yield f"most boxes moved, by over {limit.median_box_pixels:g} px"
+        if self.shifted_scores > max(self.matched / 2, 2):
+            yield f"most scores changed, by over {limit.median_score:g}"
+
+
+@dataclass
+class Verdict:
+    precision: str
+    rules: NmsRules
+    reference: str
+    preprocessing: str
+    sides: list[SideTotals]
+    #: Attributes of the op that are neither the original's nor a recorded choice of the user's.
+    wrong_attributes: list[str]
+    images: int = 0
+    reference_detections: int = 0
+    export_faults: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> list[str]:
+        failures = self.wrong_attributes + [
+            f"{side.name}: {failure}"
+            for side in self.sides
+            for failure in side.failures(self.reference_detections, TOLERANCES[self.precision])
+        ]
+        if not failures and not all(side.matched for side in self.sides):
+            failures.append(
+                f"no detections to compare in {self.images} images, so nothing was checked: "
+                "give images that the model finds objects in"
+            )
+        return failures
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": REPORT_FORMAT,
+            "boxforge": __version__,
+            "passed": self.passed,
+            "failures": self.failures,
+            "precision": self.precision,
+            "tolerance": asdict(TOLERANCES[self.precision]),
+            "rules": asdict(self.rules),
+            "preprocessing": self.preprocessing,
+            "reference": self.reference,
+            "images": self.images,
+            "reference_detections": self.reference_detections,
+            "export_faults": self.export_faults,
+            "sides": [vars(side) | {"causes": dict(side.causes)} for side in self.sides],
+        }
