@@ -80,7 +80,8 @@ def fit_head(tail: Tail, blank: Arrays, rng: np.random.Generator) -> Head:
             scores = sigmoid(shaken[0, 0].ravel())
             first_anchor = int(changed.any(axis=0).argmax())
             segment = response[:, first_anchor : first_anchor + len(scores)]
-            if segment.shape[1] == len(scores) and np.abs(segment - scores).max(1).min() < 1e-5:
+            whole = segment.shape[1] == len(scores)
+            if whole and np.median(np.abs(segment - scores), axis=1).min() < 1e-5:
                 roles["class"] = name
             else:
                 roles["angle" if shaken.shape[1] == 1 else "box"] = name

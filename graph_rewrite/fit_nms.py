@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from boxforge.graph_rewrite.accounting import Findings, Trace, account, check_count_limits
 from boxforge.graph_rewrite.fit_outputs import fit_outputs
 from boxforge.graph_rewrite.nms_probe import Hypothesis, NmsProbe, Trial
@@ -20,6 +22,7 @@ from boxforge.rules import ExportQuirks, NmsRules
 
 _MOST_CANDIDATES = 1500
 _PROVEN_PAIRS = 240
+_ATTEMPTS_TO_DECIDE = 2000
 #: In px^4. Below it, not even boxes of half a pixel are affected.
 _NEGLIGIBLE_EPSILON = 1e-6
 
@@ -61,6 +64,7 @@ def fit_nms(tail: Tail, probe: NmsProbe) -> SourceNms:
     surviving = list(_hypotheses(base, suspected_quirks(trace, cap), maker))
     for _ in range(3):
         surviving = _test(probe, view, partial(maker.crowded, _objects(max_det)), surviving)
+    surviving = _tell_apart(probe, view, surviving)
     # Nothing below has had a say in the choice, but for one among hypotheses that all still fit.
     for recipe in _proof_scenes(probe, surviving[0], thresholds):
         surviving = _test(probe, view, recipe, surviving)
@@ -100,7 +104,7 @@ def _objects(max_det: int) -> int:
 
 
 def _hypotheses(base: NmsRules, suspected: ExportQuirks, maker: SceneMaker) -> Iterator[Hypothesis]:
-    """The plainest first, so that it wins where the scenes cannot tell two apart."""
+    """The plainest first, so that it wins where two do the same."""
     # A shift much smaller than the image would not be a way to keep classes apart.
     separates = maker.class_count > 1 and abs(suspected.class_offset) > maker.points.max() / 2
     offset = suspected.class_offset if separates else 0.0
@@ -114,6 +118,30 @@ def _hypotheses(base: NmsRules, suspected: ExportQuirks, maker: SceneMaker) -> I
             replace(base, overlap=overlap, suppression=suppression, class_agnostic=agnostic),
             replace(suspected, epsilon=epsilon, class_offset=offset),
         )
+
+
+def _tell_apart(
+    probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis]
+) -> list[Hypothesis]:
+    """Random scenes may fit several sets of rules, so each rival gets a scene made to decide."""
+    rules = hypotheses[0].rules
+    if rules.max_det == 1 or rules.iou_threshold == 1:  # Suppression has no effect.
+        return hypotheses
+    while rivals := [one for one in hypotheses if one.rules != hypotheses[0].rules]:
+        scene = _deciding_scene(probe.maker, hypotheses, rivals[0])
+        hypotheses = _test(probe, view, partial(scene.take, slice(None)), hypotheses)
+    return hypotheses
+
+
+def _deciding_scene(maker: SceneMaker, hypotheses: list[Hypothesis], rival: Hypothesis) -> Scene:
+    for spread in np.exp(maker.rng.uniform(-5, 1.5, _ATTEMPTS_TO_DECIDE)):
+        trial = Trial(maker, maker.crowded(1, copies=12, spread=spread), hypotheses)
+        if trial.disagreement(rival, trial.expected(hypotheses[0])):
+            return trial.scene
+    raise UnrecognisedError(
+        f"no scene shows whether its NMS is ({hypotheses[0].rules.describe()}) "
+        f"or ({rival.rules.describe()})"
+    )
 
 
 def _proof_scenes(

@@ -88,11 +88,11 @@ class SceneMaker:
         scores = np.sort(self._scores(count))[::-1]
         return Scene(anchors, distances, self.rng.normal(0, 1, count), classes, scores)
 
-    def crowded(self, objects: int, copies: int = 7) -> Scene:
+    def crowded(self, objects: int, copies: int = 7, spread: float = 1.0) -> Scene:
         """Objects of all sizes, each seen from several anchors, more or less well."""
         base = self._objects(objects).take(np.repeat(np.arange(objects), copies))
         count = len(base.anchors)
-        vagueness = np.repeat(self.rng.uniform(0.05, 0.7, objects), copies)
+        vagueness = np.repeat(self.rng.uniform(0.05, 0.7, objects) * spread, copies)
         seen = self._distorted(self._from_a_neighbour(base), self._noise(count), vagueness)
         mistaken = self.rng.random(count) < 0.2
         classes = (seen.classes + mistaken) % self.class_count
