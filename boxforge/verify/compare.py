@@ -135,14 +135,23 @@ class _Judge:
             return "is at the limit on detections"
         if (self._lead(self.anchors_of(one)[:1], one.classes[0]) <= slack).any():
             return "ties with another class"
-        rivals = self.found.take(self.found.scores >= score - slack)
-        if self.rules.suppression == "fast":
-            rivals = self._rivals(one, -slack)
-        if self._most_overlap(rivals, one) > max(
-            self.rules.iou_threshold - self.tolerance.overlap, 0
-        ):
+        if self.rules.suppression != "none" and self._could_lose(one):
             return "lost to a box that ties with it in score, or whose overlap is at the threshold"
         return None
+
+    def _could_lose(self, one: Detections) -> bool:
+        """Under `fast`, boxes that were suppressed themselves may lead to the one that was kept."""
+        slack, least = self.tolerance.score, self.rules.iou_threshold - self.tolerance.overlap
+        winners = self.found.take(self.found.scores >= one.scores[0] - slack)
+        waiting = self._rivals(one, -slack)
+        while len(one) and len(winners):
+            if self._most_overlap(winners, one) > max(least, 0):
+                return True
+            if self.rules.suppression != "fast":
+                break
+            reached = (overlaps(waiting, one, self.rules) > max(least, 0)).any(axis=1)
+            one, waiting = waiting.take(reached), waiting.take(~reached)
+        return False
 
     def _lead(self, anchors: np.ndarray, label: int) -> np.ndarray:
         """By how much this class's score is above every other class's."""
