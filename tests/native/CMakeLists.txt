@@ -1,0 +1,91 @@
+# The product's CUDA source under the CPU executor: plain, under sanitizers, and with planted faults.
+cmake_minimum_required(VERSION 3.18)
+project(boxforge_tests LANGUAGES CXX)
+
+option(BOXFORGE_GPU "Also build run_case_gpu, with nvcc" OFF)
+set(TENSORRT_INCLUDE_DIR "" CACHE PATH "Enables the plugin and its harness")
+
+get_filename_component(plugins ../../plugins ABSOLUTE)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O1;-g1;-Wall;-Wextra;-Wno-unknown-pragmas>")
+include_directories(${plugins} ${plugins}/include)
+file(GLOB core_sources CONFIGURE_DEPENDS ${plugins}/core/*.cpp)
+
+set(plain_flags "")
+set(address_flags -fsanitize=address,undefined -fno-sanitize-recover=all)
+set(thread_flags -fsanitize=thread)
+
+add_library(core_plain STATIC ${core_sources})
+add_library(core_thread ALIAS core_plain)
+add_library(core_address STATIC ${core_sources})
+target_compile_options(core_address PRIVATE ${address_flags})
+
+# The executor itself is not instrumented; it only tells the sanitizers what it does.
+foreach(mode plain address thread)
+  string(TOUPPER ${mode} upper)
+  add_library(executor_${mode} STATIC executor/executor.cpp)
+  target_compile_definitions(executor_${mode} PRIVATE EXECUTOR_${upper})
+  target_include_directories(executor_${mode} PUBLIC executor)
+  target_compile_options(executor_${mode} INTERFACE ${${mode}_flags})
+  target_link_options(executor_${mode} INTERFACE ${${mode}_flags})
+endforeach()
+
+file(CONFIGURE OUTPUT kernels.cpp CONTENT "#include \"cuda/decode_nms.cu\"\n")
+set(kernels ${CMAKE_BINARY_DIR}/kernels.cpp)
+
+add_library(emulated SHARED ${kernels} ${core_sources})
+target_link_libraries(emulated executor_plain)
+add_library(geometry_probe SHARED geometry_probe.cpp)
+
+function(add_runner name mode)
+  add_executable(${name} run_case.cpp ${kernels})
+  target_link_libraries(${name} core_${mode} executor_${mode})
+endfunction()
+
+# A runner whose copy of cuda/suppress.cuh has `right` replaced by `wrong`.
+function(add_faulty_runner name mode right wrong)
+  set(source ${plugins}/cuda/suppress.cuh)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  file(READ ${source} original)
+  string(REPLACE "${right}" "${wrong}" faulty "${original}")
+  if(faulty STREQUAL original)
+    message(FATAL_ERROR "${name}: the place for the fault is gone from ${source}")
+  endif()
+  file(CONFIGURE OUTPUT ${name}_source/cuda/suppress.cuh CONTENT "@faulty@" @ONLY)
+  add_runner(${name} ${mode})
+  target_include_directories(${name} BEFORE PRIVATE ${CMAKE_BINARY_DIR}/${name}_source)
+endfunction()
+
+add_runner(run_case_address address)
+add_runner(run_case_thread thread)
+foreach(mode plain thread)
+  add_faulty_runner(missing_barrier_${mode} ${mode}
+    "settle(shared, count, greedy);\n  __syncthreads();" "settle(shared, count, greedy);")
+endforeach()
+add_faulty_runner(write_past_end address "rank < max_det;" "rank <= max_det;")
+add_faulty_runner(divergent_barrier plain
+  "__syncthreads();\n  return kept;" "if (present) __syncthreads();\n  return kept;")
+
+add_executable(run_case_cpu run_case.cpp ${plugins}/cpu/decode_nms.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(run_case_cpu core_address executor_address Threads::Threads)
+
+if(TENSORRT_INCLUDE_DIR)
+  add_library(emulated_plugin SHARED ${plugins}/tensorrt/library.cpp ${kernels})
+  add_executable(plugin_harness plugin_harness.cpp)
+  target_link_libraries(emulated_plugin core_address executor_address)
+  target_link_libraries(plugin_harness executor_address ${CMAKE_DL_LIBS})
+  foreach(target emulated_plugin plugin_harness)
+    target_include_directories(${target} SYSTEM PRIVATE ${TENSORRT_INCLUDE_DIR})
+    target_compile_options(${target} PRIVATE -fno-sanitize=vptr)  # TensorRT's objects hide their types.
+  endforeach()
+endif()
+
+if(BOXFORGE_GPU)
+  enable_language(CUDA)
+  add_executable(run_case_gpu run_case.cpp ${plugins}/cuda/decode_nms.cu)
+  set_target_properties(run_case_gpu PROPERTIES CUDA_STANDARD 17)
+  target_include_directories(run_case_gpu SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(run_case_gpu core_plain)
+endif()

@@ -1,0 +1,52 @@
+// Runs a case through the C interface in device memory, and prints the outputs' bytes.
+// It is linked with the executor or with the real CUDA runtime.
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "case.hpp"
+
+namespace {
+
+using DeviceMemory = std::unique_ptr<void, cudaError_t (*)(void*)>;
+
+void check(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
+void check_op(int status) { require(status == 0, bf_last_error()); }
+
+DeviceMemory upload(const Bytes& bytes) {
+  void* pointer = nullptr;
+  check(cudaMalloc(&pointer, bytes.size()));
+  DeviceMemory memory(pointer, cudaFree);
+  check(cudaMemcpy(pointer, bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
+  return memory;
+}
+
+void run() {
+  Case test;
+  std::vector<DeviceMemory> owned;
+  for (size_t index = 0; index < test.inputs.size(); ++index) {
+    test.inputs[index].data = owned.emplace_back(upload(test.input_bytes[index])).get();
+  }
+  for (size_t index = 0; index < test.outputs.size(); ++index) {
+    test.outputs[index].data = owned.emplace_back(upload(test.output_bytes[index])).get();
+  }
+
+  bf_op* created = nullptr;
+  check_op(bf_op_create(test.op_name, test.fields.data(), test.fields.size(), &created));
+  const std::unique_ptr<bf_op, void (*)(bf_op*)> op(created, bf_op_destroy);
+  size_t size = 0;
+  check_op(bf_op_workspace_size(op.get(), test.inputs.data(), test.inputs.size(), &size));
+  const DeviceMemory workspace = upload(Bytes(size, 0x5a));
+  check_op(bf_op_run(op.get(), test.inputs.data(), test.inputs.size(), test.outputs.data(),
+                     test.outputs.size(), workspace.get(), nullptr));
+
+  for (size_t index = 0; index < test.outputs.size(); ++index) {
+    Bytes& bytes = test.output_bytes[index];
+    check(cudaMemcpy(bytes.data(), test.outputs[index].data, bytes.size(), cudaMemcpyDeviceToHost));
+    print(bytes);
+  }
+}
+
+}  // namespace
+
+int main() { return run_main(run); }

@@ -1,0 +1,78 @@
+"""Compiles tests/native on first need, once for all of pytest's workers."""
+
+import functools
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from boxforge.errors import MissingCapabilityError
+from boxforge.native import toolchain
+from tests.support.paths import ROOT
+
+
+def required(find):
+    try:
+        return find()
+    except MissingCapabilityError as error:
+        pytest.skip(str(error))
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+@functools.cache
+def _build(target, flavour, *options):
+    folder, cmake = ROOT / "build" / flavour, toolchain.find_cmake()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        run(cmake, "-S", ROOT / "tests/native", "-B", folder, *options)
+        run(cmake, "--build", folder, "--target", target, "--parallel", 2)
+    return next(path for path in (folder / target, folder / f"lib{target}.so") if path.exists())
+
+
+def built(target):
+    return _build(target, "tests")
+
+
+def built_for_gpu(target):
+    gpu = toolchain.find_gpu() or pytest.skip("this machine has no GPU")
+    return built_with_nvcc(target, gpu.architecture)
+
+
+def built_with_nvcc(target, architecture):
+    compiler = f"-DCMAKE_CUDA_COMPILER={toolchain.find_nvcc()}"
+    for_chip = f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"
+    return _build(target, f"tests-sm{architecture}", "-DBOXFORGE_GPU=ON", compiler, for_chip)
+
+
+def built_with_tensorrt(target):
+    headers = required(toolchain.find_tensorrt_headers)
+    flavour = "tests-tensorrt-{}.{}".format(*headers.version)
+    return _build(target, flavour, f"-DTENSORRT_INCLUDE_DIR={headers.folder}")
+
+
+def lean_runtime():
+    """The registry's interface differs between major versions, so it must match the headers."""
+    major = required(toolchain.find_tensorrt_headers).version[0]
+    package = importlib.util.find_spec("tensorrt_lean_libs")
+    folders = [Path(sys.prefix, "lean10/tensorrt_lean_libs")]
+    folders += map(Path, package.submodule_search_locations if package else [])
+    libraries = [folder / f"libnvinfer_lean.so.{major}" for folder in folders]
+    found = next(filter(Path.exists, libraries), None)
+    return found or pytest.skip(f"TensorRT {major}'s lean runtime is not installed")
+
+
+def harness():
+    """The command that takes a case through the plugin, with its kernels under the executor."""
+    return (
+        built_with_tensorrt("plugin_harness"),
+        lean_runtime(),
+        built_with_tensorrt("emulated_plugin"),
+    )

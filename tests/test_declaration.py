@@ -1,0 +1,120 @@
+"""What derives from an op's declaration, in Python and in the C++ core, with no TensorRT."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from boxforge.errors import InputError
+from boxforge.native.library import NativeOp, _describe, cpu_library
+from boxforge.ops import DECODE_NMS
+from boxforge.ops.generate import generated_files
+from tests.support.builds import built
+from tests.support.cases import ROTATED, assert_same, random_case, run_program, start_program
+from tests.support.paths import ROOT
+
+BAD_ATTRIBUTES = [
+    ("box_kind", "round"),
+    ("box_kind", 1),
+    ("strides", [8.0] * 9),
+    ("strides", [8.0, 0.0]),
+    ("bins", 1),
+    ("bins", 8.0),
+    ("bins", [8, 8]),
+    ("score_threshold", 1.5),
+    ("score_threshold", float("nan")),
+    ("iou_threshold", "0.5"),
+    ("max_det", 0),
+    ("max_det", 3841),
+    ("suppression", "greed"),
+    ("max_detections", 5),
+]
+
+
+@pytest.mark.parametrize(("path", "text"), generated_files().items(), ids=generated_files())
+def test_generated_files_are_current(path, text):
+    assert (ROOT / path).read_text() == text, "run `make generate`"
+
+
+@pytest.mark.parametrize(("name", "value"), BAD_ATTRIBUTES)
+def test_python_and_the_core_refuse_the_same_attributes(name, value):
+    case = random_case(0, ROTATED)
+    case.fields = case.values | {name: value}
+    with pytest.raises(InputError, match=name):
+        DECODE_NMS.check_attributes(case.fields)
+    done = start_program(case, built("run_case_cpu"))
+    assert (done.returncode, name in done.stderr.decode()) == (1, True)
+
+
+def test_python_and_the_core_have_the_same_defaults():
+    case = random_case(0, {"box_kind": "upright", "bins": 16, "iou_threshold": 0.7})
+    case.fields = {"box_kind": "upright", "strides": case.values["strides"]}
+    assert_same(run_program(case, built("run_case_cpu")), case.expected())
+    del case.fields["strides"]
+    assert b"needs the attribute strides" in start_program(case, built("run_case_cpu")).stderr
+
+
+def test_symbolic_sizes_stay_symbolic():
+    values = DECODE_NMS.check_attributes(ROTATED | {"strides": [8.0], "max_det": 9})
+    shapes = [["batch", channels, None, "width"] for channels in (64, 3, 1)]
+    assert DECODE_NMS.output_shapes(values, shapes)[:3] == [
+        ["batch", 1],
+        ["batch", 9, 5],
+        ["batch", 9],
+    ]
+
+
+def core_workspace(case, maps):
+    op, size = NativeOp(DECODE_NMS, case.values), ctypes.c_size_t()
+    op._call("workspace_size", op._handle, _describe(maps), len(maps), ctypes.byref(size))
+    return size.value
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "culprit"),
+    [
+        (0, lambda one: one[:, 1:], "box_logits_0"),
+        (3, lambda one: one[:, 1:], "class_logits_1"),
+        (4, lambda one: one[:, :, 1:], "angle_logits_0"),
+        (5, lambda one: one[:1], "angle_logits_1"),
+        (2, lambda one: one[0], "class_logits_0"),
+        (1, lambda one: one.astype(np.float64), "box_logits_1"),
+    ],
+)
+def test_python_and_the_core_refuse_the_same_tensors(index, change, culprit):
+    case = random_case(0, ROTATED)
+    case.maps[index] = change(case.maps[index])
+    with pytest.raises(InputError, match=culprit):
+        NativeOp(DECODE_NMS, case.values)(case.maps)
+    with pytest.raises(InputError, match=culprit):
+        core_workspace(case, case.maps)
+
+
+def shaped(batch, classes, sides):
+    """Tensors with no memory behind them."""
+    shapes = [(batch, channels, side, side) for channels in (32, classes, 1) for side in sides]
+    return [np.broadcast_to(np.float16(0), shape) for shape in shapes]
+
+
+@pytest.mark.parametrize("suppression", ["greedy", "fast"])
+def test_the_workspace_is_small_and_covers_smaller_shapes(suppression):
+    case = random_case(0, ROTATED | {"suppression": suppression}, grids=[(2, 2)] * 3)
+    sizes = [
+        core_workspace(case, shaped(n, 80, (s, s // 2, s // 4)))
+        for n, s in [(1, 8), (1, 80), (2, 80)]
+    ]
+    assert sizes == sorted(sizes)
+    assert sizes[1] < 400_000
+
+
+@pytest.mark.parametrize("shape", [(1, 80, 100_000), (1, 1203, 2000), (70_000, 1, 8), (1, 0, 8)])
+def test_sizes_beyond_the_kernels_indices_are_refused(shape):
+    batch, classes, side = shape
+    with pytest.raises(InputError, match=r"limits|at most|must have"):
+        core_workspace(random_case(0, ROTATED), shaped(batch, classes, (side, 1)))
+
+
+def test_null_arguments_are_an_error():
+    assert cpu_library().bf_op_create(None, None, 0, None) == 1
+    assert cpu_library().bf_op_run(None, None, 0, None, 0, None, None) == 1
+    assert b"null" in cpu_library().bf_last_error()

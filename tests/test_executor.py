@@ -1,0 +1,84 @@
+"""The CUDA source under shuffled schedules and sanitizers, and proof that those catch faults."""
+
+import numpy as np
+import pytest
+
+from tests.support.builds import built, built_for_gpu
+from tests.support.cases import (
+    ROTATED,
+    UPRIGHT,
+    assert_same,
+    executor,
+    random_case,
+    run_emulated,
+    run_program,
+    start_program,
+)
+
+
+def busy_case(values, **options):
+    """Two rounds of selection, several chunks, and more than one block in both kernels."""
+    rules = {"max_det": 900, "iou_threshold": 0.25}
+    options = {"grids": [(30, 32), (9, 13)], "batch": 2, "passing": 1} | options
+    return random_case(11, rules | values, **options)
+
+
+def test_the_bytes_do_not_depend_on_the_schedule():
+    case = busy_case(ROTATED, dtype=np.float16)
+    first, *others = (run_emulated(case, seed) for seed in range(5))
+    assert_same(first, case.expected())
+    for other in others:
+        assert [one.tobytes() for one in other] == [one.tobytes() for one in first]
+
+
+@pytest.mark.parametrize(("batch", "cap"), [(1, 300), (7, 4096), (3, 30_000)])
+def test_a_call_is_three_stream_operations(batch, cap):
+    executor().executor_take_stream_operations()
+    run_emulated(random_case(12, UPRIGHT | {"max_candidates": cap}, batch=batch))
+    assert executor().executor_take_stream_operations() == 3
+
+
+@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread", "run_case_cpu"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        ROTATED,
+        ROTATED | {"overlap": "probiou", "suppression": "fast"},
+        UPRIGHT | {"max_det": 20, "max_candidates": 70},
+    ],
+    ids=["greedy", "fast", "capped"],
+)
+def test_sanitizers_find_nothing(runner, values):
+    case = busy_case(values)
+    assert_same(run_program(case, built(runner)), case.expected())
+
+
+@pytest.mark.parametrize(
+    "runner", ["run_case_address", "run_case_cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("classes", [1, 8, 35, 80])
+def test_channel_last_maps_are_read_in_place(runner, classes):
+    case = random_case(13, ROTATED | {"bins": 5}, classes=classes, dtype=np.float16)
+    case.channel_last = True
+    program = built_for_gpu("run_case_gpu") if runner == "gpu" else built(runner)
+    assert_same(run_program(case, program), case.expected())
+
+
+def test_a_missing_barrier_gives_a_wrong_result():
+    case = random_case(14, ROTATED)
+    with pytest.raises(AssertionError, match=r"num_dets|det_boxes"):
+        assert_same(run_program(case, built("missing_barrier_plain")), case.expected())
+
+
+@pytest.mark.parametrize(
+    ("runner", "report"),
+    [
+        ("missing_barrier_thread", "ThreadSanitizer: data race"),
+        ("write_past_end", "AddressSanitizer: heap-buffer-overflow"),
+        ("divergent_barrier", "deadlock"),
+    ],
+)
+def test_a_planted_fault_is_reported(runner, report):
+    done = start_program(random_case(14, ROTATED), built(runner))
+    assert done.returncode != 0
+    assert report in done.stderr.decode()
