@@ -149,7 +149,7 @@ class _Judge:
                 return True
             if self.rules.suppression != "fast":
                 break
-            reached = (overlaps(waiting, one, self.rules) > max(least, 0)).any(axis=1)
+            reached = overlaps(waiting, one, self.rules).max(axis=1) > max(least, 0)
             one, waiting = waiting.take(reached), waiting.take(~reached)
         return False
 

@@ -1,0 +1,154 @@
+"""The commands as a user meets them, with good and bad input."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import boxforge
+from boxforge.native import toolchain
+from tests.support.exports import Export, classifier
+from tests.support.models import command, with_attributes
+from tests.support.paths import ROOT, SAMPLE, public_data
+
+
+def test_the_launcher_converts_the_sample(scenes, tmp_path):
+    model = tmp_path / "<b>my modèl.onnx"
+    shutil.copy(SAMPLE, model)
+    arguments = [model, "--images", scenes, "-o", "new/out"]
+    done = subprocess.run(
+        [sys.executable, ROOT / "build_engine.py", *arguments],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "score > 0.3, fast suppression per class at probiou > 0.5" in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("PASS")
+
+    out = tmp_path / "new/out"
+    manifest, report = (json.loads((out / f"{n}.json").read_text()) for n in ("manifest", "report"))
+    assert (manifest["format"], report["format"], manifest["precision"]) == (1, 1, "fp16")
+    assert manifest["classes"] == ["car", "truck", "boat", "container"]
+    others = [path for path in out.iterdir() if path.name != "manifest.json"]
+    assert manifest["files"] == {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in others}
+    assert report["passed"] and report["sides"][0]["matched"] > 50
+    assert "&lt;b&gt;my modèl.onnx" in (out / "report.html").read_text(encoding="utf-8")
+    if toolchain.is_installed("tensorrt_rtx") and not toolchain.find_gpu():
+        assert (manifest["engine"]["file"], manifest["engine"]["ran"]) == (
+            "model.rtx.engine",
+            False,
+        )
+        assert all(words in done.stdout for words in ("built but not run", "no plugin", "sm_89"))
+
+
+def test_rule_flags_reach_the_model(tmp_path, capsys):
+    flags = "--score-threshold 0.4 --iou-threshold 0 --max-det 9 --overlap iou --suppression greedy"
+    status, out, _ = command(capsys, "rewrite", SAMPLE, "-o", tmp_path / "m.onnx", *flags.split())
+    assert status == 0
+    assert "score > 0.4, greedy suppression per class at iou > 0, at most 9" in out
+    outputs = boxforge.load(tmp_path / "m.onnx").run({"images": np.zeros((1, 3, 256, 256), "f4")})
+    assert outputs["det_boxes"].shape == (1, 9, 5)
+
+
+def with_a_bad_axis():
+    model = Export().model()
+    next(node for node in model.graph.node if node.op_type == "Concat").attribute[0].i = 7
+    return model.SerializeToString()
+
+
+def with_lost_weights():
+    model = Export().model()
+    onnx.external_data_helper.set_external_data(model.graph.initializer[1], "weights.bin")
+    model.graph.initializer[1].ClearField("raw_data")
+    return model.SerializeToString()
+
+
+BAD_MODELS = {
+    "truncated": (lambda: SAMPLE.read_bytes()[:400_000], "truncated"),
+    "empty": (bytes, "is empty"),
+    "text": (lambda: b"hello, this is no model\n", "not an ONNX model"),
+    "checkpoint": (lambda: b"PK\x03\x04" + bytes(99), "PyTorch"),
+    "pointer": (lambda: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    "classifier": (lambda: classifier().SerializeToString(), "image classifier"),
+    "bad axis": (with_a_bad_axis, "Concat"),
+    "lost weights": (with_lost_weights, "weights.bin"),
+    "public broken": (
+        lambda: public_data("models/broken/yolo_fastest_xl.onnx").read_bytes(),
+        "Concat",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", BAD_MODELS)
+@pytest.mark.parametrize("verb", ["convert", "rewrite"])
+def test_a_bad_model_gets_one_line_and_leaves_nothing(kind, verb, scenes, tmp_path, capfd):
+    content, cause = BAD_MODELS[kind]
+    (model := tmp_path / "model.onnx").write_bytes(content())
+    images = ["--images", scenes] if verb == "convert" else []
+    status, out, error = command(capfd, verb, model, *images, "-o", tmp_path / "deep/out")
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert cause in error and len(error) < 400
+    assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--score-threshold 25", "score_threshold must be a number from 0 to 1"),
+        ("--iou-threshold nan", "iou_threshold"),
+        ("--max-det 0", "max_det"),
+        ("--overlap giou", "one of iou, probiou"),
+        ("--precision bf16", "fp32 or fp16"),
+        ("--target moon", "one of local, rtx"),
+        ("--images nowhere", "does not exist"),
+    ],
+)
+def test_a_bad_flag_exits_2(flags, cause, scenes, tmp_path, capsys):
+    arguments = SAMPLE, "--images", scenes, "-o", tmp_path / "out", *flags.split()
+    status, _, error = command(capsys, "convert", *arguments)
+    assert (status, cause in error, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_an_image_that_breaks_late_leaves_the_earlier_output_alone(scenes, tmp_path, capsys):
+    images, out = shutil.copytree(scenes, tmp_path / "images"), tmp_path / "out"
+    (images / "z.png").write_bytes(next(scenes.iterdir()).read_bytes()[:3000])
+    out.mkdir()
+    (out / "model.onnx").write_text("from before")
+    status, _, error = command(capsys, "convert", SAMPLE, "--images", images, "-o", out)
+    assert (status, "z.png" in error) == (2, True)
+    assert [(path.name, path.read_text()) for path in out.iterdir()] == [
+        ("model.onnx", "from before")
+    ]
+
+
+def test_an_input_is_never_overwritten(scenes, tmp_path, capsys):
+    model = shutil.copy(SAMPLE, tmp_path / "model.onnx")
+    for arguments in [
+        ("rewrite", model, "-o", model),
+        ("convert", model, "--images", scenes, "-o", tmp_path),
+        ("verify", model, model, "--images", scenes, "--json", model),
+    ]:
+        status, _, error = command(capsys, *arguments)
+        assert (status, "would be overwritten" in error) == (2, True)
+    assert model.read_bytes() == SAMPLE.read_bytes()
+
+
+def test_models_in_the_wrong_place(sample_fp32, scenes, tmp_path, capsys):
+    converted, newer = tmp_path / "converted.onnx", tmp_path / "newer.onnx"
+    onnx.save(sample_fp32.model, converted)
+    onnx.save(with_attributes(sample_fp32.model, plugin_version="2"), newer)
+    other = Export().save(tmp_path / "other.onnx")
+    for arguments, cause in [
+        (("rewrite", converted, "-o", tmp_path / "again.onnx"), "already converted"),
+        (("verify", converted, SAMPLE, "--images", scenes), "give the original first"),
+        (("verify", other, converted, "--images", scenes), "different inputs"),
+        (("verify", SAMPLE, newer, "--images", scenes), "newer boxforge"),
+    ]:
+        status, _, error = command(capsys, *arguments)
+        assert (status, cause in error) == (2, True), error

@@ -1,0 +1,174 @@
+"""Which engine is built where, and what is said about it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+from polygraphy.backend.onnxrt import OnnxrtRunner
+
+import boxforge
+from boxforge.engine import build, plan_engine, tensorrt_calls
+from boxforge.engine.plan import RTX, STANDARD
+from boxforge.errors import MissingCapabilityError
+from boxforge.models import open_session
+from boxforge.native import toolchain
+from tests.support.exports import Export
+from tests.support.models import command, with_attributes
+from tests.support.paths import SAMPLE
+
+ORIN = toolchain.Gpu("Orin", 87)
+needs_rtx = pytest.mark.skipif(
+    not toolchain.is_installed("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
+)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(gpu=None, modules=(), headers=True):
+        def find_headers():
+            if not headers:
+                raise MissingCapabilityError("no headers")
+
+        monkeypatch.setattr(toolchain, "find_gpu", lambda: gpu)
+        monkeypatch.setattr(toolchain, "is_installed", modules.__contains__)
+        monkeypatch.setattr(toolchain, "find_tensorrt_headers", find_headers)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("gpu", "modules", "headers", "builder", "obstacle"),
+    [
+        (ORIN, ["tensorrt", "tensorrt_rtx"], True, STANDARD, None),
+        (ORIN, ["tensorrt"], False, STANDARD, "no headers"),
+        (ORIN, ["tensorrt_rtx"], True, RTX, "TensorRT is not installed"),
+        (None, ["tensorrt", "tensorrt_rtx"], True, RTX, "this machine has no GPU"),
+        (None, ["tensorrt"], True, None, "this machine has no GPU"),
+    ],
+)
+def test_the_plan(machine, gpu, modules, headers, builder, obstacle):
+    machine(gpu, modules, headers)
+    assert (plan_engine().builder, plan_engine().obstacle) == (builder, obstacle)
+    if obstacle:
+        with pytest.raises(MissingCapabilityError, match=obstacle):
+            plan_engine(require_plugin=True)
+
+
+@pytest.mark.parametrize("flags", [["--require-plugin"], ["--target", "rtx"]])
+def test_asking_for_what_is_not_there_exits_3(machine, flags, scenes, tmp_path, capsys):
+    machine()
+    status, _, _ = command(
+        capsys, "convert", SAMPLE, "--images", scenes, "-o", tmp_path / "o", *flags
+    )
+    assert (status, list(tmp_path.iterdir())) == (3, [])
+
+
+def test_with_no_builder_it_says_what_to_install_and_leaves_no_stale_engine(
+    machine, scenes, tmp_path, capsys
+):
+    machine()
+    for name in ("model.rtx.engine", "notes.txt"):
+        (tmp_path / name).write_text("from before")
+    status, out, _ = command(capsys, "convert", SAMPLE, "--images", scenes, "-o", tmp_path)
+    assert (status, "No engine was built" in out, '".[rtx]"' in out) == (0, True, True)
+    left = {path.name for path in tmp_path.iterdir()}
+    assert left == {"model.onnx", "manifest.json", "report.json", "report.html", "notes.txt"}
+
+
+@needs_rtx
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("rotated", [False, True])
+def test_rtx_builds_a_dynamic_model_with_greedy_suppression(precision, rotated, scenes, tmp_path):
+    model = Export(rotated=rotated).model()
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, tmp_path / "in.onnx")
+    result = boxforge.convert(
+        tmp_path / "in.onnx", scenes, tmp_path, precision=precision, target="rtx"
+    )
+    assert result.failures == []
+    assert (tmp_path / "model.rtx.engine").stat().st_size > 100_000
+    assert "takes only [1, 3, 128, 160]" in result.engine.notes[-1]
+
+
+@needs_rtx
+def test_a_layer_that_tensorrt_refuses_fails_with_its_words_and_keeps_the_model(scenes, tmp_path):
+    edits = {"features": lambda g, x: x + g.op("Det", x.reshape(-1, 2, 2)).max(0) * 0.0}
+    original = Export(edits=edits).save(tmp_path / "in.onnx")
+    result = boxforge.convert(original, scenes, tmp_path / "out", precision="fp32", target="rtx")
+    assert len(result.failures) == 1 and "Det" in result.failures[0]
+    assert not list((tmp_path / "out").glob("*.engine"))
+    assert (tmp_path / "out/model.onnx").exists()
+
+
+@needs_rtx
+def test_a_network_in_which_the_function_displaced_the_plugin_is_refused(sample_fp32, tmp_path):
+    onnx.save(sample_fp32.model, tmp_path / "model.onnx")
+    script = (
+        "from boxforge.engine import tensorrt_calls as calls\n"
+        "calls.load_plugin = lambda path: None\n"
+        "calls.build('model.onnx', 'engine', {'images': [1, 3, 256, 256]}, 'plugin.so', [89])"
+    )
+    environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert "without the plugin layer" in done.stderr
+    assert not (tmp_path / "engine").exists()
+
+
+def test_a_builder_that_dies_is_an_error_and_not_a_dead_process(sample_fp32, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
+    engine = build.build_engine(build.EnginePlan(RTX, obstacle="test"), sample_fp32.model, tmp_path)
+    assert engine.file is None and "the builder died" in engine.error
+
+
+@pytest.mark.parametrize("engine_is_right", [True, False])
+def test_the_standard_path_with_a_double_for_tensorrt(
+    machine, engine_is_right, sample_fp16, scenes, tmp_path, monkeypatch
+):
+    """TensorRT's builder needs a GPU: this covers what we ask of it and do with its result."""
+
+    def builder_process(command, input, **options):
+        request = build.json.loads(input)
+        model = onnx.load(request["model"])
+        assert not model.functions and model.graph.node[-1].op_type == "BoxforgeDecodeNMS"
+        assert (request["plugin"], options["env"]["POLYGRAPHY_USE_TENSORRT_RTX"]) == (
+            str(plugin),
+            "0",
+        )
+        Path(request["engine"]).write_bytes(b"plan")
+        Path(command[-1]).write_text('{"version": "10.3.0"}')
+
+    def open_runner(engine, library):
+        assert (engine.read_bytes(), library.read_bytes()) == (b"plan", b"library")
+        model = with_attributes(sample_fp16.model, strides=[8.0, 16.0 if engine_is_right else 20.0])
+        return OnnxrtRunner(open_session(model), name="TensorRT engine")
+
+    plugin = tmp_path / "plugin.so"
+    plugin.write_bytes(b"library")
+    machine(ORIN, ["tensorrt"])
+    monkeypatch.setattr(build, "build_plugin", lambda: plugin)
+    monkeypatch.setattr(subprocess, "run", builder_process)
+    monkeypatch.setattr(tensorrt_calls, "open_runner", open_runner)
+    result = boxforge.convert(SAMPLE, scenes, tmp_path / "out", require_plugin=True)
+    assert [one.split(":")[0] for one in result.failures] == ["TensorRT engine"] * (
+        not engine_is_right
+    )
+    assert {"model.engine", "libboxforge_plugin.so"} < {one.name for one in result.folder.iterdir()}
+    assert onnx.load(result.folder / "model.onnx").functions
+
+
+@pytest.mark.gpu
+def test_the_sample_runs_through_the_plugin(scenes, tmp_path):
+    if obstacle := plan_engine().obstacle:
+        pytest.skip(obstacle)
+    result = boxforge.convert(SAMPLE, scenes, tmp_path, require_plugin=True)
+    assert result.failures == []
+    assert result.verdict.sides[-1].name == "TensorRT engine"

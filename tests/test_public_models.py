@@ -1,0 +1,103 @@
+"""Real exports on real images. They skip where the public test data is absent."""
+
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+
+import boxforge
+from boxforge.detections import Detections
+from boxforge.images import find_images, preprocess
+from boxforge.models import open_session, read_model, run_session
+from boxforge.native import toolchain
+from boxforge.runtime import Model
+from boxforge.verify import verify
+from tests.support.builds import harness
+from tests.support.cases import emulated_op, run_program
+from tests.support.models import assert_same_detections, batches, case_from, command
+from tests.support.paths import public_data
+
+FIBRILS, COCO = "data/fibrils", "data/coco/images/val"
+
+
+@pytest.mark.parametrize(
+    ("name", "images"),
+    [
+        ("tau_yolov8n_obb", FIBRILS),
+        ("tau_yolov8n_obb_nms", FIBRILS),
+        ("yolov8n_deq", COCO),
+        ("yolov8n_deq_nms", COCO),
+    ],
+)
+def test_convert(name, images, tmp_path, capsys):
+    model = public_data(f"models/{name}.onnx")
+    status, out, _ = command(
+        capsys, "convert", model, "--images", public_data(images), "-o", tmp_path
+    )
+    assert status == 0, out
+    if toolchain.is_installed("tensorrt_rtx") and not toolchain.find_gpu():
+        assert (tmp_path / "model.rtx.engine").stat().st_size > 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("name", "images"), [("tau_yolov8n_obb_nms", FIBRILS), ("yolov8n_deq_nms", COCO)]
+)
+def test_fp32_gives_the_originals_detections_in_every_implementation(name, images, tmp_path):
+    source = public_data(f"models/{name}.onnx")
+    model = boxforge.rewrite(source, tmp_path / "model.onnx").model
+    original, plain = open_session(read_model(source)), open_session(model)
+    runs = [
+        lambda feeds: run_session(plain, feeds),
+        boxforge.load(tmp_path / "model.onnx").run,
+        Model(model, emulated_op).run,
+    ]
+    total = 0
+    for feeds in batches(model, public_data(images)):
+        rows = original.run(None, feeds)[0][0]
+        total += (rows[:, 4] > 0).sum()
+        for run in runs:
+            assert_same_detections(Detections.from_outputs(run(feeds), 0), rows)
+    assert total > 500
+
+
+def test_the_plugin_made_from_the_tau_models_node_gives_its_detections(tmp_path):
+    source, programs = public_data("models/tau_yolov8n_obb_nms.onnx"), harness()
+    rewritten = boxforge.rewrite(source, tmp_path / "model.onnx")
+    original = open_session(read_model(source))
+    for feeds in itertools.islice(batches(rewritten.model, public_data(FIBRILS)), 1, 4):
+        counts, boxes, scores, classes, *_ = run_program(case_from(rewritten, feeds)[0], *programs)
+        assert counts[0, 0] > 40
+        found = Detections(boxes[0], scores[0], classes[0]).take(slice(counts[0, 0]))
+        assert_same_detections(found, original.run(None, feeds)[0][0])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"yolo11n_{kind}" for kind in ("raw", "nosimp", "dyn", "nms", "nms_dyn_b1")),
+        *(f"yolo11n-obb_{kind}" for kind in ("raw", "dyn", "nms", "nms_dyn_b2")),
+    ],
+)
+def test_exporter_tails(name, tmp_path):
+    source = public_data(f"tails/{name}.onnx")
+    (tmp_path / "images").mkdir()
+    for path in find_images(public_data(COCO))[:8]:
+        shutil.copy(path, tmp_path / "images")
+    boxforge.rewrite(source, tmp_path / "model.onnx")
+    verdict = verify(source, tmp_path / "model.onnx", tmp_path / "images")
+    assert verdict.failures == []
+    assert verdict.sides[0].matched > 100
+
+
+@pytest.mark.parametrize("name", ["yolo11n_nms_dyn_b1", "yolo11n-obb_nms_dyn_b2"])
+def test_an_unrolled_batch_serves_every_image_at_another_size(name, tmp_path):
+    source = public_data(f"tails/{name}.onnx")
+    rewritten = boxforge.rewrite(source, tmp_path / "model.onnx")
+    assert "beyond image" in rewritten.found.departures[-1]
+    image = preprocess(public_data(f"{COCO}/000000001000.jpg"), 3, 192, 256)
+    outputs = boxforge.load(tmp_path / "model.onnx").run({"images": np.stack([image] * 3)})
+    rows = open_session(read_model(source)).run(None, {"images": image[None]})[0][0]
+    assert outputs["num_dets"].min() > 10
+    for index in range(3):
+        assert_same_detections(Detections.from_outputs(outputs, index), rows)
