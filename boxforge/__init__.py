@@ -6,12 +6,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from boxforge.arrays import nms, rotated_iou
     from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
+    from boxforge.native.cpu import set_num_threads
     from boxforge.pipeline import convert, rewrite
     from boxforge.runtime import load
 
 __version__ = "0.1.0"
-__all__ = ["BoxforgeError", "InputError", "MissingCapabilityError", "convert", "load", "rewrite"]
+__all__ = [
+    "BoxforgeError",
+    "InputError",
+    "MissingCapabilityError",
+    "convert",
+    "load",
+    "nms",
+    "rewrite",
+    "rotated_iou",
+    "set_num_threads",
+]
 
 # Imported on first use, so that `boxforge --help` does not wait for onnxruntime.
 _HOMES = {
@@ -21,10 +33,14 @@ _HOMES = {
     "convert": "pipeline",
     "rewrite": "pipeline",
     "load": "runtime",
+    "nms": "arrays",
+    "rotated_iou": "arrays",
+    "set_num_threads": "native.cpu",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'boxforge' has no attribute {name!r}")
-    return getattr(import_module(f"boxforge.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"boxforge.{_HOMES[name]}"), name)
+    return globals()[name]

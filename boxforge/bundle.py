@@ -40,7 +40,7 @@ def write(result: Conversion, folder: Path) -> None:
         "failures": result.failures,
         "departures": result.rewrite.found.departures,
         "pinned_nodes": [asdict(node) for node in result.rewrite.pinned],
-        "engine": asdict(result.engine) | {"ran": result.engine.runs_here},
+        "engine": asdict(result.engine) | {"ran": result.engine_ran},
     }
     (folder / "model.onnx").write_bytes(result.rewrite.model.SerializeToString())
     (folder / "report.json").write_bytes(json_bytes(report))

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
 import onnx
 
 from boxforge import __version__
 from boxforge.errors import InputError
 from boxforge.models import metadata
 from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
+from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.ops.nodes import read_node
+from boxforge.rules import NmsRules
 
 RECORD_KEY = "boxforge"
 RECORD_FORMAT = 1
 #: The rules that a user may set.
-OVERRIDABLE = ("score_threshold", "iou_threshold", "max_det", "overlap", "suppression")
+OVERRIDABLE = tuple(field.name for field in fields(NmsRules))
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class OpNode:
     op: Op
     node: onnx.NodeProto
     values: dict[str, Any]
+
+    def default_thresholds(self) -> dict[str, np.ndarray]:
+        """The attributes' values, for the inputs that replace them, if the node has those."""
+        if self.values.get("thresholds") != "inputs":
+            return {}
+        return {
+            name: np.array([self.values[tensor.name]], np.float32)
+            for name, tensor in zip(self.node.input[-2:], THRESHOLD_INPUTS, strict=True)
+        }
 
 
 def op_nodes(model: onnx.ModelProto) -> list[OpNode]:
@@ -64,7 +76,8 @@ def checked_overrides(given: Mapping[str, Any]) -> dict[str, Any]:
     """The rules that were set, without those that are None."""
     if unknown := sorted(set(given) - set(OVERRIDABLE)):
         raise InputError(f"{unknown[0]} is not one of the rules {', '.join(OVERRIDABLE)}")
-    attribute = DECODE_NMS.attribute
     return {
-        name: attribute(name).check(value) for name, value in given.items() if value is not None
+        name: type(getattr(NmsRules, name))(DECODE_NMS.attribute(name).check(value))
+        for name, value in given.items()
+        if value is not None
     }

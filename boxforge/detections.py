@@ -10,7 +10,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Decoded:
-    """Every anchor before NMS: boxes [A, 4 or 5] and scores [A, C]."""
+    """Every anchor before NMS: boxes [A, 4 or 5], or [A, C, 4 or 5], and scores [A, C]."""
 
     boxes: np.ndarray
     scores: np.ndarray

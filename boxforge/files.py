@@ -16,7 +16,7 @@ StrPath = str | os.PathLike[str]
 
 def check_output(path: Path, inputs: Iterable[Path] = (), is_folder: bool = False) -> None:
     """Fails now, rather than after the work, if `path` cannot or must not be written."""
-    if path.exists() and path.is_dir() != is_folder:
+    if path.exists() and not (path.is_dir() if is_folder else path.is_file()):
         raise InputError(f"{path} exists and is not a {'folder' if is_folder else 'file'}")
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is an input, and would be overwritten: choose another output")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from boxforge.errors import InputError, first_line
+from boxforge.ops import DOMAIN
 
 _DEFAULT_SIDE = 640
 _LOOKALIKES = {
@@ -25,6 +26,26 @@ _LOOKALIKES = {
 
 
 def read_model(path: Path) -> onnx.ModelProto:
+    model = _parse(path)
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise InputError(f"cannot read the external data of {path}: {first_line(error)}") from None
+    return model
+
+
+def model_files(path: Path) -> Iterator[Path]:
+    """The model's file, then those of its external data."""
+    yield path
+    graph = _parse(path).graph
+    constants = (attribute.t for node in graph.node for attribute in node.attribute)
+    for tensor in (*graph.initializer, *constants):
+        yield from (
+            path.parent / one.value for one in tensor.external_data if one.key == "location"
+        )
+
+
+def _parse(path: Path) -> onnx.ModelProto:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -41,10 +62,6 @@ def read_model(path: Path) -> onnx.ModelProto:
         model.Clear()
     if not model.graph.node or not model.opset_import:
         raise InputError(f"{path} is truncated or is not an ONNX model")
-    try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"cannot read the external data of {path}: {first_line(error)}") from None
     return model
 
 
@@ -130,7 +147,10 @@ class ImageInput:
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> ImageInput:
-        inputs = fed_inputs(model)
+        thresholds = {
+            name for node in model.graph.node if node.domain == DOMAIN for name in node.input
+        }
+        inputs = [one for one in fed_inputs(model) if one.name not in thresholds]
         if len(inputs) != 1:
             names = ", ".join(one.name for one in inputs)
             raise InputError(f"the model has {len(inputs)} inputs ({names}), not one image")

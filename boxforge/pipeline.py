@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from boxforge.converted import checked_overrides, write_record
 from boxforge.engine import build_engine, engine_runner, plan_engine
 from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.files import StrPath, check_output, staged, write_atomically
-from boxforge.graph_rewrite import recognise, replace_tail
+from boxforge.graph_rewrite import Interface, recognise, replace_tail
 from boxforge.images import find_images
-from boxforge.models import read_model
+from boxforge.models import model_files, read_model
 from boxforge.results import Conversion, Rewrite
 from boxforge.verify import Progress, verify_models
 
@@ -32,16 +33,18 @@ def rewrite(
     *,
     precision: str = "fp32",
     extra_outputs: bool = False,
+    threshold_inputs: bool = False,
     **rules: Any,
 ) -> Rewrite:
     """Writes `model` to the file `output`, with its post-processing as one op.
 
-    `rules` may set score_threshold, iou_threshold, max_det, overlap and suppression. With
-    `extra_outputs`, the model also returns det_indices and num_overflow.
+    `rules` may set any field of `NmsRules`. With `extra_outputs`, the model also returns
+    det_indices and num_overflow. With `threshold_inputs`, it takes both thresholds as inputs.
     """
     overrides = _checked(precision, rules)
-    check_output(Path(output), [Path(model)])
-    result = _rewrite(Path(model), read_model(Path(model)), precision, overrides, extra_outputs)
+    check_output(Path(output), model_files(Path(model)))
+    interface = Interface(extra_outputs, threshold_inputs)
+    result = _rewrite(Path(model), read_model(Path(model)), precision, overrides, interface)
     write_atomically(Path(output), result.model.SerializeToString())
     return result
 
@@ -55,6 +58,7 @@ def convert(
     target: str = "local",
     require_plugin: bool = False,
     extra_outputs: bool = False,
+    threshold_inputs: bool = False,
     progress: Progress | None = None,
     **rules: Any,
 ) -> Conversion:
@@ -65,10 +69,11 @@ def convert(
     source, folder, overrides = Path(model), Path(output), _checked(precision, rules)
     check_output(folder, is_folder=True)
     for name in bundle.FILES:
-        check_output(folder / name, [source])
+        check_output(folder / name, model_files(source))
     original, paths = read_model(source), find_images(Path(images))
     plan = plan_engine(target, require_plugin)
-    rewritten = _rewrite(source, original, precision, overrides, extra_outputs)
+    interface = Interface(extra_outputs, threshold_inputs)
+    rewritten = _rewrite(source, original, precision, overrides, interface)
 
     with staged(folder, bundle.FILES) as staging:
         if plan.builder:
@@ -80,7 +85,7 @@ def convert(
             rewritten.found,
             rewritten.model,
             paths,
-            engine_runner=engine_runner(engine, staging),
+            open_engine=partial(engine_runner, engine, staging) if engine.runs_here else None,
             progress=progress,
         )
         result = Conversion(rewritten, engine, verdict, folder)
@@ -99,11 +104,11 @@ def _rewrite(
     original: onnx.ModelProto,
     precision: str,
     overrides: dict[str, Any],
-    extra_outputs: bool,
+    interface: Interface,
 ) -> Rewrite:
     found = recognise(original)
     rules = replace(found.rules, **overrides)
-    model = replace_tail(original, found, rules, extra_outputs)
+    model = replace_tail(original, found, rules, interface)
     model, pinned = to_fp16(model) if precision == "fp16" else (model, [])
     write_record(model, overrides)
     try:

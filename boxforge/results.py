@@ -60,6 +60,10 @@ class Conversion:
     def passed(self) -> bool:
         return not self.failures
 
+    @property
+    def engine_ran(self) -> bool:
+        return self.engine.runs_here and not self.verdict.sides[-1].error
+
     def sections(self) -> list[Section]:
         engine = [("Engine", list(self.engine.notes))]
         return self.rewrite.sections() + engine + verdict_sections(self.verdict)
@@ -81,5 +85,9 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
 
 def _totals(side: SideTotals) -> str:
     counts = [f"{side.matched} matched", *(f"{n} {cause}" for cause, n in side.causes.items())]
+    if side.error:
+        return f"{side.name}: did not run"
+    if side.overflowed_images:
+        counts.append(f"over its cap on candidates in {side.overflowed_images} images")
     drift = f"{side.largest_box_drift:.2g} px and {side.largest_score_drift:.2g} in score"
     return f"{side.name}: {', '.join(counts)}" + (f"; matches within {drift}" * bool(side.matched))

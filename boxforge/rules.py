@@ -42,9 +42,12 @@ class NmsRules:
     overlap: str = "iou"
     suppression: str = "greedy"
     class_agnostic: bool = False
+    multi_label: bool = False
+    #: Applied after suppression. 0 is no limit.
+    max_per_class: int = 0
 
     def describe(self) -> str:
-        parts = [f"score > {self.score_threshold:g}"]
+        parts = [f"{'every class with ' * self.multi_label}score > {self.score_threshold:g}"]
         if self.suppression == "none":
             parts.append("no suppression")
         else:
@@ -52,7 +55,9 @@ class NmsRules:
             parts.append(
                 f"{self.suppression} suppression {scope} at {self.overlap} > {self.iou_threshold:g}"
             )
-        parts.append(f"at most {self.max_det} detections from {self.max_candidates} candidates")
+        each = f" ({self.max_per_class} of a class)" if self.max_per_class else ""
+        parts.append(f"at most {self.max_det} detections{each}")
+        parts[-1] += f" from {self.max_candidates} candidates"
         return ", ".join(parts)
 
 

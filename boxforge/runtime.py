@@ -19,7 +19,7 @@ from boxforge.models import (
     run_session,
     with_outputs,
 )
-from boxforge.native.library import NativeOp
+from boxforge.native.cpu import NativeOp
 from boxforge.ops.schema import Op, Values
 
 OpFactory = Callable[[Op, Values], Callable[[Sequence[np.ndarray]], list[np.ndarray]]]
@@ -30,13 +30,16 @@ class Model:
         self.input_names = [one.name for one in fed_inputs(model)]
         self.output_names = [one.name for one in model.graph.output]
         self._last = _final_op(model)
+        defaults = self._last.default_thresholds() if self._last else {}
+        self._defaults = {name: defaults[name] for name in self.input_names if name in defaults}
         if self._last:
             self._run_op = make_op(self._last.op, self._last.values)
             model = _without(model, self._last.node)
         self._session = open_session(model)
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Every output, by name."""
+        """Every output, by name. A threshold that is left out takes the converted value."""
+        inputs = {**self._defaults, **inputs}
         if set(inputs) != set(self.input_names):
             raise InputError(f"the model's inputs are {self.input_names}, not {list(inputs)}")
         tensors = run_session(self._session, dict(inputs))

@@ -29,6 +29,8 @@ class Findings:
     score_thresholds: set[float] = field(default_factory=set)
     iou_threshold: float = 0.0
     candidate_cap: int = 0
+    #: The most boxes that a NonMaxSuppression node returns for what it takes as one class.
+    kept_limit: int = 0
     #: Whether a score or overlap that equals its threshold goes the other way than ours.
     inclusive: bool = False
     #: The constants that counts, ranks and ids are compared with, and a node that does so.
@@ -77,6 +79,31 @@ def check_known(tail: Tail) -> None:
     for node in tail.selecting:
         if node.op not in _KNOWN or not kinds.is_standard(node):
             raise UnrecognisedError(f"{describe(node)} has no place in a decode or an NMS")
+
+
+def check_anchors_alike(tail: Tail, feeds: Arrays, anchors: int) -> None:
+    """Until scores have chosen among the anchors, no fixed index may single some of them out."""
+    chosen: set[str] = set()
+    picking = []
+    for node in tail.selecting:
+        if node.op in kinds.FILTERING | {"TopK"} or any(t.name in chosen for t in node.inputs):
+            chosen.update(tensor.name for tensor in node.outputs)
+        elif node.op.startswith(("Gather", "Scatter", "Slice", "Split")):
+            picking.append(node)
+    names = [one.name for node in picking for one in (*node.inputs, *node.outputs) if one.name]
+    values = tail.run(names, feeds) if names else {}
+
+    def holds_all(tensor: gs.Tensor) -> bool:
+        return max(values[tensor.name].shape, default=0) >= anchors
+
+    for node in (node for node in picking if holds_all(node.inputs[0])):
+        parts = node.inputs[2:] if node.op.startswith("Scatter") else node.outputs
+        alike = all(map(holds_all, parts))
+        if node.op not in ("Slice", "Split") and node.inputs[1].name not in tail.data:
+            used = np.unique(values[node.inputs[1].name])
+            alike &= not holds_all(node.inputs[1]) or len(used) == 1 or len(used) >= anchors
+        if not alike:
+            raise UnrecognisedError(f"{describe(node)} singles out some of the anchors")
 
 
 def account(trace: Trace) -> Findings:
@@ -163,6 +190,7 @@ def _overlap_threshold(trace: Trace, test: gs.Node, findings: Findings) -> float
         raise UnrecognisedError(f"{describe(test)} has computed thresholds or altered scores")
     overlap, score = (_number(trace.values[name]) if name else 0.0 for name in limits[1:3])
     findings.score_thresholds.add(score)
+    findings.kept_limit = int(trace.values[limits[0]].item()) if limits[0] else 0
     return overlap
 
 

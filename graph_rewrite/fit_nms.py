@@ -9,7 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from boxforge.graph_rewrite.accounting import Findings, Trace, account, check_count_limits
+from boxforge.graph_rewrite.accounting import (
+    Findings,
+    Trace,
+    account,
+    check_anchors_alike,
+    check_count_limits,
+)
 from boxforge.graph_rewrite.fit_outputs import fit_outputs
 from boxforge.graph_rewrite.nms_probe import Hypothesis, NmsProbe, Trial
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
@@ -17,7 +23,7 @@ from boxforge.graph_rewrite.quirks import suspected_quirks
 from boxforge.graph_rewrite.scenes import Scene, SceneMaker
 from boxforge.graph_rewrite.tail import Tail
 from boxforge.graph_rewrite.views import DetectionView, side_by_side
-from boxforge.ops import DECODE_NMS
+from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import ExportQuirks, NmsRules
 
 _MOST_CANDIDATES = 1500
@@ -44,6 +50,7 @@ def fit_nms(tail: Tail, probe: NmsProbe) -> SourceNms:
     maker = probe.maker
     trace = _trace(tail, probe)
     findings = account(trace)
+    check_anchors_alike(tail, probe.feeds([maker.scattered(1)]), len(maker.points))
     thresholds = sorted(findings.score_thresholds) or [0.0]
     if not 0 <= thresholds[-1] < maker.lowest_score or not 0 <= findings.iou_threshold <= 1:
         raise UnrecognisedError("its score or overlap threshold is out of range")
@@ -62,6 +69,8 @@ def fit_nms(tail: Tail, probe: NmsProbe) -> SourceNms:
     cap = findings.candidate_cap if findings.candidate_cap < len(maker.points) else 0
     base = NmsRules(thresholds[-1], findings.iou_threshold, max_det)
     surviving = list(_hypotheses(base, suspected_quirks(trace, cap), maker))
+    if 0 < findings.kept_limit < min(max_det, cap or len(maker.points)):
+        surviving = _with_a_limit_for_each_class(probe, view, surviving, findings.kept_limit)
     for _ in range(3):
         surviving = _test(probe, view, partial(maker.crowded, _objects(max_det)), surviving)
     surviving = _tell_apart(probe, view, surviving)
@@ -71,9 +80,8 @@ def fit_nms(tail: Tail, probe: NmsProbe) -> SourceNms:
 
     rules, quirks = surviving[0].rules, surviving[0].quirks
     departures = list(_departures(quirks, findings))
-    limit = int(DECODE_NMS.attribute("max_det").high)
-    if max_det > limit or (not padded and max_det > 0.9 * len(fullest.anchors)):
-        rules = replace(rules, max_det=min(len(maker.points), limit))
+    if not padded and max_det > 0.9 * len(fullest.anchors):
+        rules = replace(rules, max_det=min(len(maker.points), TOP_K_LIMIT))
         departures.append(f"the export returns any number of detections, we {rules.max_det}")
     rules = replace(rules, max_candidates=max(rules.max_candidates, cap))
     return SourceNms(rules, surviving[0], view, tuple(departures))
@@ -120,17 +128,28 @@ def _hypotheses(base: NmsRules, suspected: ExportQuirks, maker: SceneMaker) -> I
         )
 
 
+def _with_a_limit_for_each_class(
+    probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis], limit: int
+) -> list[Hypothesis]:
+    limited = [replace(one, rules=replace(one.rules, max_per_class=limit)) for one in hypotheses]
+    return _test(probe, view, partial(probe.maker.of_one_class, 2 * limit + 8), limited)
+
+
 def _tell_apart(
     probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis]
 ) -> list[Hypothesis]:
     """Random scenes may fit several sets of rules, so each rival gets a scene made to decide."""
-    rules = hypotheses[0].rules
-    if rules.max_det == 1 or rules.iou_threshold == 1:  # Suppression has no effect.
-        return hypotheses
-    while rivals := [one for one in hypotheses if one.rules != hypotheses[0].rules]:
+    while rivals := [one for one in hypotheses if _effect(one) != _effect(hypotheses[0])]:
         scene = _deciding_scene(probe.maker, hypotheses, rivals[0])
         hypotheses = _test(probe, view, partial(scene.take, slice(None)), hypotheses)
     return hypotheses
+
+
+def _effect(hypothesis: Hypothesis) -> NmsRules | None:
+    """None where the limits leave suppression nothing to do."""
+    rules = hypothesis.rules
+    one_a_class = rules.max_per_class == 1 and not rules.class_agnostic
+    return None if one_a_class or rules.max_det == 1 or rules.iou_threshold == 1 else rules
 
 
 def _deciding_scene(maker: SceneMaker, hypotheses: list[Hypothesis], rival: Hypothesis) -> Scene:
@@ -154,8 +173,12 @@ def _proof_scenes(
         yield partial(maker.near_overlap, pairs, rules.iou_threshold, hypothesis.judge_pairs)
     yield partial(maker.near_score, thresholds)
     for first_class in range(0, maker.class_count, room):
-        yield partial(maker.scattered, min(room, maker.class_count + 8), first_class)
-    yield partial(maker.scattered, min(rules.max_det * 5 // 4 + 8, _MOST_CANDIDATES))
+        count = min(room, maker.class_count + 8)
+        yield partial(maker.scattered, count, first_class)
+        yield partial(maker.just_under, thresholds, count, first_class)
+    overfull = min(rules.max_det * 5 // 4 + 8, _MOST_CANDIDATES)
+    yield partial(maker.scattered, overfull)
+    yield partial(maker.of_one_class, overfull)
     yield partial(maker.scattered, 0)
     yield partial(maker.crowded, 60)
 

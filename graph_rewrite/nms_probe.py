@@ -58,7 +58,8 @@ class Trial:
         passing = int((self._candidates.scores > hypothesis.rules.score_threshold).sum())
         count = min(passing, hypothesis.quirks.candidate_cap or passing)
         matrix = self._matrices[_measure_of(hypothesis)]
-        kept = suppress(count, lambda index: matrix[index, index + 1 : count], hypothesis.rules)
+        classes = self._candidates.classes[:count]
+        kept = suppress(classes, lambda index: matrix[index, index + 1 : count], hypothesis.rules)
         return self._candidates.take(kept)
 
     def disagreement(self, hypothesis: Hypothesis, observed: Detections) -> int:

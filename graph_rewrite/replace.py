@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import version_converter
+from onnx import helper, version_converter
 
 from boxforge.errors import InputError, first_line
 from boxforge.graph_rewrite.recognise import Recognition
 from boxforge.models import copy_of, fed_inputs
 from boxforge.ops import DECODE_NMS, nodes
 from boxforge.ops.decode_nms import to_attributes
+from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.ops.schema import Shape
 from boxforge.rules import NmsRules
 
 _STANDARD_OUTPUTS = 4
 
 
+class Interface(NamedTuple):
+    """What the new model has beyond its image input and the four standard outputs."""
+
+    #: The source indices and the overflow count.
+    extra_outputs: bool = False
+    threshold_inputs: bool = False
+
+
+_PLAIN = Interface()
+
+
 def replace_tail(
-    model: onnx.ModelProto, found: Recognition, rules: NmsRules, extra_outputs: bool = False
+    model: onnx.ModelProto, found: Recognition, rules: NmsRules, interface: Interface = _PLAIN
 ) -> onnx.ModelProto:
-    """A new model. `extra_outputs` adds the source indices and the overflow count."""
+    """A new model."""
     values = to_attributes(found.head.coding, rules)
-    shapes = [_declared(shape, found) for shape in found.map_shapes]
+    map_shapes = [_declared(shape, found) for shape in found.map_shapes]
+    thresholds = []
+    if interface.threshold_inputs:
+        values["thresholds"], thresholds = "inputs", [one.name for one in THRESHOLD_INPUTS]
+    shapes = map_shapes + [[1]] * len(thresholds)
     outputs = nodes.output_infos(DECODE_NMS, values, shapes)
     output_names = [output.name for output in outputs]
 
-    result = _backbone(model, found, shapes, reserved=set(output_names))
+    result = _backbone(model, found, map_shapes, reserved={*output_names, *thresholds})
     maps = [output.name for output in result.graph.output]
     result.graph.value_info.extend(result.graph.output)
     del result.graph.output[:]
-    result.graph.output.extend(outputs if extra_outputs else outputs[:_STANDARD_OUTPUTS])
-    result.graph.node.append(nodes.make_node(DECODE_NMS, values, maps, output_names))
-    nodes.install_function(result, DECODE_NMS, values, shapes)
+    result.graph.output.extend(outputs if interface.extra_outputs else outputs[:_STANDARD_OUTPUTS])
+    result.graph.input.extend(
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in thresholds
+    )
+    result.graph.node.append(nodes.make_node(DECODE_NMS, values, maps + thresholds, output_names))
+    nodes.install_function(result, result.graph.node[-1], shapes)
     return result
 
 

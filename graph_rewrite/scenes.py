@@ -88,6 +88,18 @@ class SceneMaker:
         scores = np.sort(self._scores(count))[::-1]
         return Scene(anchors, distances, self.rng.normal(0, 1, count), classes, scores)
 
+    def of_one_class(self, count: int) -> Scene:
+        scene = self.scattered(count)
+        label = self.rng.integers(self.class_count)
+        return replace(scene, classes=np.full_like(scene.classes, label))
+
+    def just_under(self, thresholds: list[float], count: int, first_class: int) -> Scene:
+        """Scattered boxes that fail only the highest threshold, in case a class is let off."""
+        *_, lower, highest = 0, *thresholds
+        scene = self.scattered(count if highest > 1e-4 else 0, first_class)
+        shares = np.linspace(0.1, 0.5, len(scene.anchors))
+        return replace(scene, scores=highest - (highest - lower) * shares)
+
     def crowded(self, objects: int, copies: int = 7, spread: float = 1.0) -> Scene:
         """Objects of all sizes, each seen from several anchors, more or less well."""
         base = self._objects(objects).take(np.repeat(np.arange(objects), copies))
@@ -121,7 +133,8 @@ class SceneMaker:
         near = np.add.outer(thresholds, np.concatenate([steps, -steps])).ravel()
         spread = self.rng.uniform(0, 1, 12).round(3) + 5e-4
         scores = np.unique(np.concatenate([near, spread, [3e-4, 0.99997]]))[::-1]
-        scores = scores[(scores > 2e-6) & (scores < 1 - 2e-6)][: len(self.points)]
+        clear = np.abs(np.subtract.outer(scores, thresholds)).min(axis=1) > 5e-6
+        scores = scores[clear & (scores > 2e-6) & (scores < 1 - 2e-6)][: len(self.points)]
         return replace(self.scattered(len(scores)), scores=scores)
 
     def _scores(self, count: int) -> np.ndarray:

@@ -17,15 +17,28 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 # Field checks, shapes and workspace. A backend supplies the launch functions that it calls.
 add_library(boxforge_core OBJECT
-  core/attributes.cpp core/c_interface.cpp core/decode_nms.cpp core/op.cpp core/signature.cpp)
+  core/attributes.cpp core/c_interface.cpp core/nms.cpp core/op.cpp core/rotated_iou.cpp
+  core/signature.cpp)
 target_include_directories(boxforge_core PUBLIC . include)
 target_compile_options(boxforge_core PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 
+# A library for each instruction set. In one library, the linker could hand an inline function
+# compiled for AVX-512 to a processor that lacks it.
+function(add_cpu_library name)
+  add_library(${name} SHARED cpu/c_interface.cpp cpu/nms.cpp cpu/rotated_iou.cpp)
+  target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math ${ARGN})
+  target_link_libraries(${name} PRIVATE boxforge_core Threads::Threads)
+  install(TARGETS ${name} LIBRARY DESTINATION lib)
+endfunction()
+
 if(BOXFORGE_CPU)
   find_package(Threads REQUIRED)
-  add_library(boxforge_cpu SHARED cpu/decode_nms.cpp)
-  target_link_libraries(boxforge_cpu PRIVATE boxforge_core Threads::Threads)
-  install(TARGETS boxforge_cpu LIBRARY DESTINATION lib)
+  add_cpu_library(boxforge_cpu)  # SSE2 or NEON, which every x86-64 or aarch64 has.
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2)
+    add_cpu_library(boxforge_cpu_avx2 ${avx2})
+    add_cpu_library(boxforge_cpu_avx512 ${avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw)
+  endif()
 endif()
 
 if(BOXFORGE_CUDA OR BOXFORGE_TENSORRT)
@@ -34,7 +47,7 @@ if(BOXFORGE_CUDA OR BOXFORGE_TENSORRT)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 86-real 87-real 89-real 90)
   endif()
   enable_language(CUDA)
-  add_library(boxforge_kernels OBJECT cuda/decode_nms.cu)
+  add_library(boxforge_kernels OBJECT cuda/nms.cu cuda/rotated_iou.cu)
   target_link_libraries(boxforge_kernels PRIVATE boxforge_core)
 endif()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -49,9 +50,11 @@ def test_the_launcher_converts_the_sample(scenes, tmp_path):
 
 def test_rule_flags_reach_the_model(tmp_path, capsys):
     flags = "--score-threshold 0.4 --iou-threshold 0 --max-det 9 --overlap iou --suppression greedy"
+    flags += " --class-agnostic --multi-label --max-per-class 4 --max-candidates 77"
     status, out, _ = command(capsys, "rewrite", SAMPLE, "-o", tmp_path / "m.onnx", *flags.split())
     assert status == 0
-    assert "score > 0.4, greedy suppression per class at iou > 0, at most 9" in out
+    assert "every class with score > 0.4, greedy suppression across classes at iou > 0" in out
+    assert "at most 9 detections (4 of a class) from 77 candidates" in out
     outputs = boxforge.load(tmp_path / "m.onnx").run({"images": np.zeros((1, 3, 256, 256), "f4")})
     assert outputs["det_boxes"].shape == (1, 9, 5)
 
@@ -152,3 +155,26 @@ def test_models_in_the_wrong_place(sample_fp32, scenes, tmp_path, capsys):
     ]:
         status, _, error = command(capsys, *arguments)
         assert (status, cause in error) == (2, True), error
+
+
+def test_nor_are_external_weights_images_or_special_files(scenes, tmp_path, capsys):
+    model, weights, pipe = tmp_path / "model.onnx", tmp_path / "weights.bin", tmp_path / "pipe"
+    onnx.save(Export().model(), model, save_as_external_data=True, location=weights.name)
+    os.mkfifo(pipe)
+    for *arguments, target, cause in [
+        ("rewrite", model, "-o", weights, "would be overwritten"),
+        (
+            "verify",
+            model,
+            model,
+            "--images",
+            scenes,
+            "--json",
+            min(scenes.iterdir()),
+            "overwritten",
+        ),
+        ("rewrite", model, "-o", pipe, "not a file"),
+    ]:
+        before = target.stat()
+        status, _, error = command(capsys, *arguments, target)
+        assert (status, cause in error, target.stat().st_mtime_ns) == (2, True, before.st_mtime_ns)

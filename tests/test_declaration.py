@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from boxforge.errors import InputError
-from boxforge.native.library import NativeOp, _describe, cpu_library
+from boxforge.native.cpu import NativeOp, cpu_library
+from boxforge.native.library import _describe, last_error
 from boxforge.ops import DECODE_NMS
 from boxforge.ops.generate import generated_files
 from tests.support.builds import built
-from tests.support.cases import ROTATED, assert_same, random_case, run_program, start_program
+from tests.support.cases import ROTATED, assert_same, random_case
 from tests.support.paths import ROOT
+from tests.support.runners import run_program, start_program
 
 BAD_ATTRIBUTES = [
     ("box_kind", "round"),
@@ -25,7 +27,8 @@ BAD_ATTRIBUTES = [
     ("score_threshold", float("nan")),
     ("iou_threshold", "0.5"),
     ("max_det", 0),
-    ("max_det", 3841),
+    ("max_det", 2**20 + 1),
+    ("max_per_class", -1),
     ("suppression", "greed"),
     ("max_detections", 5),
 ]
@@ -66,7 +69,9 @@ def test_symbolic_sizes_stay_symbolic():
 
 def core_workspace(case, maps):
     op, size = NativeOp(DECODE_NMS, case.values), ctypes.c_size_t()
-    op._call("workspace_size", op._handle, _describe(maps), len(maps), ctypes.byref(size))
+    tensors = _describe([(one.shape, one.dtype) for one in maps])
+    if op.library.bf_op_workspace_size(op.handle, tensors, len(maps), ctypes.byref(size)):
+        raise InputError(last_error(op.library))
     return size.value
 
 
@@ -83,11 +88,11 @@ def core_workspace(case, maps):
 )
 def test_python_and_the_core_refuse_the_same_tensors(index, change, culprit):
     case = random_case(0, ROTATED)
-    case.maps[index] = change(case.maps[index])
+    case.inputs[index] = change(case.inputs[index])
     with pytest.raises(InputError, match=culprit):
-        NativeOp(DECODE_NMS, case.values)(case.maps)
+        NativeOp(DECODE_NMS, case.values)(case.inputs)
     with pytest.raises(InputError, match=culprit):
-        core_workspace(case, case.maps)
+        core_workspace(case, case.inputs)
 
 
 def shaped(batch, classes, sides):
@@ -96,15 +101,15 @@ def shaped(batch, classes, sides):
     return [np.broadcast_to(np.float16(0), shape) for shape in shapes]
 
 
-@pytest.mark.parametrize("suppression", ["greedy", "fast"])
-def test_the_workspace_is_small_and_covers_smaller_shapes(suppression):
-    case = random_case(0, ROTATED | {"suppression": suppression}, grids=[(2, 2)] * 3)
+@pytest.mark.parametrize("rules", [{}, {"suppression": "fast"}, {"max_per_class": 5}])
+def test_the_workspace_is_small_and_covers_smaller_shapes(rules):
+    case = random_case(0, ROTATED | rules, grids=[(2, 2)] * 3)
     sizes = [
         core_workspace(case, shaped(n, 80, (s, s // 2, s // 4)))
         for n, s in [(1, 8), (1, 80), (2, 80)]
     ]
     assert sizes == sorted(sizes)
-    assert sizes[1] < 400_000
+    assert sizes[1] < 2**19
 
 
 @pytest.mark.parametrize("shape", [(1, 80, 100_000), (1, 1203, 2000), (70_000, 1, 8), (1, 0, 8)])

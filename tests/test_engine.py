@@ -1,5 +1,6 @@
 """Which engine is built where, and what is said about it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,18 +8,31 @@ from pathlib import Path
 
 import onnx
 import pytest
+from polygraphy.backend.base import BaseRunner
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
 import boxforge
 from boxforge.engine import build, plan_engine, tensorrt_calls
 from boxforge.engine.plan import RTX, STANDARD
-from boxforge.errors import MissingCapabilityError
+from boxforge.errors import BoxforgeError, MissingCapabilityError
 from boxforge.models import open_session
 from boxforge.native import toolchain
+from tests.support.cases import (
+    ROTATED,
+    ROTATED_BOXES,
+    UPRIGHT,
+    iou_case,
+    nms_case,
+    random_case,
+    random_pairs,
+    with_sin_cos,
+)
 from tests.support.exports import Export
 from tests.support.models import command, with_attributes
 from tests.support.paths import SAMPLE
+from tests.support.runners import op_model
 
+EVERY_OPTION = {"multi_label": 1, "max_per_class": 4, "class_agnostic": 1}
 ORIN = toolchain.Gpu("Orin", 87)
 needs_rtx = pytest.mark.skipif(
     not toolchain.is_installed("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
@@ -136,7 +150,7 @@ def test_the_standard_path_with_a_double_for_tensorrt(
     """TensorRT's builder needs a GPU: this covers what we ask of it and do with its result."""
 
     def builder_process(command, input, **options):
-        request = build.json.loads(input)
+        request = json.loads(input)
         model = onnx.load(request["model"])
         assert not model.functions and model.graph.node[-1].op_type == "BoxforgeDecodeNMS"
         assert (request["plugin"], options["env"]["POLYGRAPHY_USE_TENSORRT_RTX"]) == (
@@ -163,6 +177,60 @@ def test_the_standard_path_with_a_double_for_tensorrt(
     )
     assert {"model.engine", "libboxforge_plugin.so"} < {one.name for one in result.folder.iterdir()}
     assert onnx.load(result.folder / "model.onnx").functions
+
+
+@pytest.mark.parametrize("step", ["build_plugin", "open_runner", "activate", "infer"])
+def test_a_failure_around_the_engine_keeps_the_model_and_the_cpu_verdict(
+    machine, step, scenes, tmp_path, monkeypatch
+):
+    def attempt(name, result=None):
+        if name == step:
+            raise (BoxforgeError if name == "build_plugin" else RuntimeError)(f"{name} went wrong")
+        return result
+
+    class Runner(BaseRunner):
+        def activate_impl(self):
+            attempt("activate")
+
+        def infer_impl(self, feed_dict):
+            attempt("infer")
+
+    def run_builder(plan, model, image, plugin, engine):
+        engine.write_bytes(b"plan")
+        return "10.3.0"
+
+    machine(ORIN, ["tensorrt"])
+    monkeypatch.setattr(build, "build_plugin", lambda: attempt("build_plugin", SAMPLE))
+    monkeypatch.setattr(build, "_run_builder", run_builder)
+    monkeypatch.setattr(tensorrt_calls, "open_runner", lambda *_: attempt("open_runner", Runner()))
+    result = boxforge.convert(SAMPLE, scenes, tmp_path)
+    assert len(result.failures) == 1 and f"{step} went wrong" in result.failures[0]
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["sides"][0]["matched"] > 50 and not report["engine"]["ran"]
+
+
+@needs_rtx
+@pytest.mark.parametrize(
+    "case",
+    [
+        random_case(0, ROTATED | EVERY_OPTION).with_threshold_inputs(0.5, 0.5),
+        nms_case(0, UPRIGHT | EVERY_OPTION | {"box_sharing": "per_class"}),
+        nms_case(0, ROTATED_BOXES | {"overlap": "probiou", "suppression": "fast", "max_det": 5000}),
+        iou_case(*random_pairs(20), "pairwise"),
+        iou_case(*with_sin_cos(random_pairs(20)), overlap="probiou"),
+    ],
+    ids=lambda case: case.op.name,
+)
+def test_rtx_builds_each_ops_function(case, tmp_path):
+    onnx.save(op_model(case), tmp_path / "model.onnx")
+    request = {"model": "model.onnx", "engine": "engine", "profile": {}, "plugin": None}
+    subprocess.run(
+        [sys.executable, "-m", tensorrt_calls.__name__, "reply"],
+        input=json.dumps(request | {"rtx_architectures": [89]}).encode(),
+        cwd=tmp_path,
+        env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"},
+    )
+    assert list(json.loads(reply := (tmp_path / "reply").read_text())) == ["version"], reply
 
 
 @pytest.mark.gpu

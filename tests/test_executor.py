@@ -3,17 +3,20 @@
 import numpy as np
 import pytest
 
+from boxforge.ops import ROTATED_IOU_GRADIENT
 from tests.support.builds import built, built_for_gpu
 from tests.support.cases import (
     ROTATED,
+    ROTATED_BOXES,
     UPRIGHT,
+    Case,
     assert_same,
-    executor,
+    clustered_boxes,
+    iou_case,
+    nms_case,
     random_case,
-    run_emulated,
-    run_program,
-    start_program,
 )
+from tests.support.runners import executor, run_cpu, run_emulated, run_program, start_program
 
 
 def busy_case(values, **options):
@@ -36,6 +39,33 @@ def test_a_call_is_three_stream_operations(batch, cap):
     executor().executor_take_stream_operations()
     run_emulated(random_case(12, UPRIGHT | {"max_candidates": cap}, batch=batch))
     assert executor().executor_take_stream_operations() == 3
+    rules = {"max_candidates": cap, "multi_label": 1, "max_per_class": 3}
+    run_emulated(nms_case(12, UPRIGHT | rules, batch=batch).with_threshold_inputs(0.5, 0.5))
+    assert executor().executor_take_stream_operations() == 3
+    run_emulated(iou_case(*np.ones((2, batch, 40, 5)), "pairwise"))
+    assert executor().executor_take_stream_operations() == 1
+
+
+def test_a_crowd_costs_barriers_by_the_chunk_and_not_by_the_candidate():
+    case = busy_case(ROTATED | {"max_det": 3000}, batch=1)
+    executor().executor_take_barriers()
+    run_emulated(case)
+    assert case.expected(suppression="none")[0].item() > 1000
+    assert executor().executor_take_barriers() < 110
+
+
+@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
+@pytest.mark.parametrize("pairing", ["pairwise", "aligned"])
+def test_sanitizers_find_nothing_in_the_other_ops(runner, pairing):
+    a, b = (clustered_boxes(np.random.default_rng(seed), (2, 131), side=30) for seed in (0, 1))
+    case = iou_case(a[:, :19] if pairing == "pairwise" else a, b, pairing)
+    (overlaps,) = run_program(case, built(runner))
+    np.testing.assert_allclose(overlaps, case.expected()[0], rtol=0, atol=1e-5)
+    case = Case({"pairing": pairing}, [*case.inputs, overlaps], ROTATED_IOU_GRADIENT)
+    for got, want in zip(run_program(case, built(runner)), run_cpu(case), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)
+    case = nms_case(0, ROTATED_BOXES | {"box_sharing": "per_class"}, classes=8, dtype=np.float16)
+    assert_same(run_program(case, built(runner)), case.expected())
 
 
 @pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread", "run_case_cpu"])
@@ -45,8 +75,9 @@ def test_a_call_is_three_stream_operations(batch, cap):
         ROTATED,
         ROTATED | {"overlap": "probiou", "suppression": "fast"},
         UPRIGHT | {"max_det": 20, "max_candidates": 70},
+        UPRIGHT | {"multi_label": 1, "max_per_class": 150, "max_candidates": 700},
     ],
-    ids=["greedy", "fast", "capped"],
+    ids=["greedy", "fast", "capped", "per class"],
 )
 def test_sanitizers_find_nothing(runner, values):
     case = busy_case(values)

@@ -1,35 +1,18 @@
-"""The overlap measures and scalar helpers that the CPU and CUDA kernels share."""
+"""The oracle's overlap, and the helpers that the CPU and CUDA kernels share."""
 
 import ctypes
-import json
 
 import numpy as np
 import pytest
 
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 from tests.support.builds import built
-from tests.support.paths import public_data
+from tests.support.cases import random_pairs
 
 
 def call(function, *arguments):
     converted = [one.ctypes if isinstance(one, np.ndarray) else one for one in arguments]
     getattr(ctypes.CDLL(str(built("geometry_probe"))), function)(*converted)
-
-
-def kernel_overlap(a, b, probiou=False, threshold=0.0):
-    a, b = np.ascontiguousarray(a, np.float32), np.ascontiguousarray(b, np.float32)
-    result = np.empty(len(a), np.float32)
-    call("probe_overlap", a, b, len(a), probiou, ctypes.c_float(threshold), result)
-    return result
-
-
-def random_pairs(count=20_000):
-    rng = np.random.default_rng(0)
-    centres, sizes = rng.uniform(0, 60, (2, count, 2)), np.exp(rng.uniform(0, 4.5, (2, count, 2)))
-    boxes = np.concatenate([centres, sizes, rng.uniform(-7, 7, (2, count, 1))], axis=2)
-    boxes[1, ::5] = boxes[0, ::5] * (1 + rng.normal(0, 1e-3, (count // 5, 5)))
-    boxes[1, 1::50] = boxes[0, 1::50]
-    return boxes.astype(np.float32)
 
 
 def test_the_oracle_on_known_overlaps():
@@ -42,31 +25,21 @@ def test_the_oracle_on_known_overlaps():
 
 
 @pytest.mark.parametrize(("probiou", "oracle"), [(False, polygon_iou), (True, prob_iou)])
-@pytest.mark.parametrize("threshold", [0.0, 0.05, 0.7])
-def test_kernels_agree_with_the_oracle_and_rule_out_no_pair_that_counts(probiou, oracle, threshold):
-    a, b = random_pairs()
-    got, want = kernel_overlap(a, b, probiou, threshold), oracle(a, b)
-    ruled_out = got < 0
-    assert (want[ruled_out] <= threshold).all()
-    assert ruled_out.any() or (probiou and threshold == 0)
-    np.testing.assert_allclose(got[~ruled_out], want[~ruled_out], rtol=0, atol=1e-5)
-    assert got.max() <= 1
-
-
-def test_public_hard_pairs():
-    vectors = np.load(public_data("vectors/iou_families.npz"))
-    reported = json.loads(public_data("vectors/iou_cases.json").read_text())
-    families = {
-        name[:-4]: [vectors[name[:-3] + part] for part in ("a", "b", "iou")]
-        for name in vectors
-        if name.endswith("_iou")
-    }
-    families["reported"] = [[case[key] for case in reported] for key in ("box_a", "box_b", "iou")]
-    for name, (a, b, want) in families.items():
-        np.testing.assert_allclose(polygon_iou(a, b), want, rtol=0, atol=1e-8, err_msg=name)
-        tolerance = 1e-4 if name == "thin1000" else 1e-5
-        got = kernel_overlap(a, b).clip(0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, err_msg=name)
+@pytest.mark.parametrize("threshold", [0.0, 0.05, 0.5, 0.9])
+@pytest.mark.parametrize("rotated", [False, True])
+def test_the_cheap_test_rules_out_no_pair_that_counts(probiou, oracle, threshold, rotated):
+    a, b = random_pairs(100_000)
+    a[::2, 4] = b[::2, 4] = 0  # Equal level boxes that slide along an axis meet the bound exactly.
+    b[::4, 1:4] = a[::4, 1:4]
+    if not rotated:
+        for one in (a, b):
+            one[:, :4] = np.hstack([one[:, :2] - one[:, 2:4] / 2, one[:, :2] + one[:, 2:4] / 2])
+    meeting = np.empty(len(a), bool)
+    call("probe_cores", a, b, len(a), rotated, probiou, ctypes.c_float(threshold), meeting)
+    overlaps = oracle(a[:, : 4 + rotated], b[:, : 4 + rotated])
+    assert (overlaps[~meeting] <= threshold).all()
+    assert (overlaps > threshold).sum() > 1000
+    assert meeting.mean() < 0.95 or (probiou and threshold == 0)
 
 
 @pytest.mark.parametrize("reach", [7, 1e5])

@@ -1,4 +1,4 @@
-"""nvcc's view of the kernels, and the adapter under TensorRT's real lean runtime."""
+"""The adapter under TensorRT's real lean runtime."""
 
 import re
 
@@ -6,38 +6,21 @@ import numpy as np
 import pytest
 
 from boxforge.native import toolchain
-from boxforge.native.plugin import SOURCES, build_plugin
-from tests.support.builds import built_with_nvcc, harness, required, run
+from boxforge.native.plugin import build_plugin
+from tests.support.builds import harness, required, run
 from tests.support.cases import (
     ROTATED,
+    ROTATED_BOXES,
     UPRIGHT,
     assert_same,
+    iou_case,
+    nms_case,
     random_case,
-    run_program,
-    start_program,
+    random_pairs,
+    with_sin_cos,
 )
 from tests.support.models import batches, case_from, command
-
-
-@pytest.mark.parametrize("architecture", [75, 87, 90])
-def test_kernels_need_no_stack_and_only_launch_and_clear(architecture, tmp_path):
-    compiled = tmp_path / "kernels.o"
-    report = run(
-        *(toolchain.find_nvcc(), "-std=c++17", "-O2", f"-arch=sm_{architecture}", "-Xptxas=-v"),
-        *("-Werror=all-warnings", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"),
-        *("-c", SOURCES / "cuda/decode_nms.cu", "-o", compiled),
-    )
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report) == ["0"] * 12
-    calls = set(re.findall(r" U (cuda\w+)", run("nm", compiled)))
-    assert calls == {"cudaLaunchKernel", "cudaMemsetAsync", "cudaGetErrorString"}
-
-
-def test_the_gpu_runner_links_and_without_a_gpu_fails_cleanly():
-    if toolchain.find_gpu():
-        pytest.skip("with a GPU, the conformance suite runs it")
-    done = start_program(random_case(0, UPRIGHT), built_with_nvcc("run_case_gpu", 87))
-    assert done.returncode == 1
-    assert re.search(b"CUDA|driver", done.stderr)
+from tests.support.runners import run_program, start_program
 
 
 @pytest.mark.parametrize(("dtype", "channel_last"), [("f4", False), ("f2", False), ("f2", True)])
@@ -51,10 +34,26 @@ def test_from_creation_to_enqueue(dtype, channel_last):
         "overlap": "probiou",
         "suppression": "fast",
         "class_agnostic": 1,
+        "multi_label": 1,
+        "max_per_class": 9,
     }
     case = random_case(1, values, dtype=dtype)
     case.channel_last = channel_last
     assert_same(run_program(case, *harness()), case.expected())
+
+
+@pytest.mark.parametrize("sharing", ["shared", "per_class"])
+def test_the_nms_plugin_with_thresholds_as_inputs(sharing):
+    case = nms_case(1, ROTATED_BOXES | {"box_sharing": sharing}, dtype=np.float16)
+    expected = case.expected(score_threshold=0.8)
+    assert_same(run_program(case.with_threshold_inputs(0.8, 0.4), *harness()), expected)
+
+
+@pytest.mark.parametrize(("pairing", "rows"), [("pairwise", 7), ("aligned", 20)])
+def test_the_iou_plugin(pairing, rows):
+    a, b = with_sin_cos(random_pairs(20))
+    case = iou_case(a[:rows], b, pairing, overlap="probiou")
+    np.testing.assert_allclose(run_program(case, *harness()), case.expected(), rtol=0, atol=1e-5)
 
 
 def test_the_plugin_made_from_the_samples_node_gives_its_detections(sample_fp32, scenes):

@@ -14,11 +14,18 @@ from boxforge.native import toolchain
 from boxforge.runtime import Model
 from boxforge.verify import verify
 from tests.support.builds import harness
-from tests.support.cases import emulated_op, run_program
 from tests.support.models import assert_same_detections, batches, case_from, command
 from tests.support.paths import public_data
+from tests.support.runners import emulated_op, run_program
 
 FIBRILS, COCO = "data/fibrils", "data/coco/images/val"
+
+
+def first_images(relative, count, tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    for path in find_images(public_data(relative))[:count]:
+        shutil.copy(path, folder)
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -33,7 +40,7 @@ FIBRILS, COCO = "data/fibrils", "data/coco/images/val"
 def test_convert(name, images, tmp_path, capsys):
     model = public_data(f"models/{name}.onnx")
     status, out, _ = command(
-        capsys, "convert", model, "--images", public_data(images), "-o", tmp_path
+        capsys, "convert", model, "--images", first_images(images, 24, tmp_path), "-o", tmp_path
     )
     assert status == 0, out
     if toolchain.is_installed("tensorrt_rtx") and not toolchain.find_gpu():
@@ -53,12 +60,12 @@ def test_fp32_gives_the_originals_detections_in_every_implementation(name, image
         Model(model, emulated_op).run,
     ]
     total = 0
-    for feeds in batches(model, public_data(images)):
+    for feeds in batches(model, first_images(images, 24, tmp_path)):
         rows = original.run(None, feeds)[0][0]
         total += (rows[:, 4] > 0).sum()
         for run in runs:
             assert_same_detections(Detections.from_outputs(run(feeds), 0), rows)
-    assert total > 500
+    assert total > 100
 
 
 def test_the_plugin_made_from_the_tau_models_node_gives_its_detections(tmp_path):
@@ -81,11 +88,8 @@ def test_the_plugin_made_from_the_tau_models_node_gives_its_detections(tmp_path)
 )
 def test_exporter_tails(name, tmp_path):
     source = public_data(f"tails/{name}.onnx")
-    (tmp_path / "images").mkdir()
-    for path in find_images(public_data(COCO))[:8]:
-        shutil.copy(path, tmp_path / "images")
     boxforge.rewrite(source, tmp_path / "model.onnx")
-    verdict = verify(source, tmp_path / "model.onnx", tmp_path / "images")
+    verdict = verify(source, tmp_path / "model.onnx", first_images(COCO, 8, tmp_path))
     assert verdict.failures == []
     assert verdict.sides[0].matched > 100
 

@@ -188,6 +188,8 @@ AFTER_DECODING = {
     "a class filter": ("filter", lambda g, b, c, i: c.reshape(-1) > 0.5, "known rules"),
     "an anchor filter": ("filter", lambda g, b, c, i: ~g.op("Equal", i, 333), "333"),
     "a region mask": ("best", all_but_one, "table"),
+    "one score struck out": ("best", lambda g, x: g.op("ScatterND", x, [[171]], [0.0]), "singles"),
+    "one score replaced": ("best", lambda g, x: x.pick(np.arange(420).clip(max=418), 0), "singles"),
     "a cap on scores": ("best", lambda g, x: g.op("Min", x, 0.999999), "Min"),
     "a clip for NMS alone": ("measured", lambda g, x: g.op("Min", x, 9e3), "Min"),
     "boxes grown for NMS": ("measured", lambda g, x: x + np.array([0, 0, 1.0, 1]), "known rules"),
@@ -214,6 +216,31 @@ def test_a_changed_tail_is_refused_with_the_nearest_miss(kind, change):
 def test_a_changed_rotated_tail_is_refused(edits):
     with pytest.raises(InputError, match="cannot convert"):
         recognise(Export(**KINDS["matrix"], edits=edits).model())
+
+
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_class_with_a_lower_threshold_of_its_own_is_refused(label):
+    export = Export(nms="op", classes=80, score_threshold=0.1, top_k=420)
+
+    def let_off(g, best):
+        passes = (best > 0.5) | (g.op("Equal", export.labels, label) & (best > 0.25))
+        return g.where(passes, best, 0.0)
+
+    export.edits["best"] = let_off
+    with pytest.raises(InputError, match="no known rules"):
+        recognise(export.model())
+
+
+@pytest.mark.parametrize(("limit", "recovered"), [(1, 1), (20, 20), (100, 0)])
+def test_a_limit_for_each_class_is_recovered(limit, recovered, scenes):
+    export = Export(nms="op", classes=80, max_det=100, max_per_class=limit)
+    assert recognise_and_verify(export.model(), scenes).rules.max_per_class == recovered
+
+
+@pytest.mark.parametrize("threshold", [1e-4, 1e-3, 1e-2])
+def test_a_low_score_threshold_is_recovered(threshold):
+    found = recognise(Export(nms="op", score_threshold=threshold).model())
+    assert found.rules.score_threshold == threshold
 
 
 def test_an_extra_output_is_not_dropped_silently():

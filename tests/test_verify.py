@@ -8,14 +8,14 @@ from PIL import Image
 import boxforge
 from boxforge.detections import Decoded, Detections
 from boxforge.images import find_images
-from boxforge.models import read_model
+from boxforge.models import copy_of, open_session, read_model, run_session
 from boxforge.oracle.nms import candidates, nms
 from boxforge.rules import NmsRules
 from boxforge.verify import verify, verify_models
 from boxforge.verify.compare import compare
 from boxforge.verify.tolerance import TOLERANCES
 from tests.support.exports import Export
-from tests.support.models import command, with_attributes, with_edited_tensor
+from tests.support.models import batches, command, with_attributes, with_edited_tensor
 from tests.support.paths import SAMPLE
 
 both_precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -101,6 +101,8 @@ def test_no_detections_is_not_a_pass(sample_fp32, tmp_path):
         {"score_threshold": 0.05, "max_det": 7},
         {"overlap": "iou", "suppression": "greedy", "iou_threshold": 0.85},
         {"suppression": "none"},
+        {"score_threshold": 0.001, "multi_label": True, "max_per_class": 3},
+        {"class_agnostic": True, "max_candidates": 60},
     ],
 )
 def test_the_users_own_rules_are_the_reference(rules, scenes, tmp_path):
@@ -121,7 +123,7 @@ def test_a_raw_model_with_a_wrong_threshold_fails(scenes, tmp_path):
 def causes(boxes, scores, found, rules=None, precision="fp32"):
     rules = rules or NmsRules(iou_threshold=0.5)
     decoded = Decoded(np.array(boxes, float), np.array(scores, float).reshape(len(boxes), -1))
-    reference = nms(candidates(decoded, rules.score_threshold), rules)
+    reference = nms(candidates(decoded, rules), rules)
     rows = [np.array(column) for column in zip(*found, strict=True)]
     comparison = compare(reference, Detections(*rows), decoded, rules, TOLERANCES[precision])
     return sorted(one.cause for one in comparison.differences)
@@ -174,3 +176,44 @@ def test_tolerated_differences_are_bounded(sample_fp16, scenes, cause):
     verdict = check(sample_fp16, sample_fp16.model, scenes)
     verdict.sides[0].causes[cause] = verdict.reference_detections // 5
     assert len(verdict.failures) == 1 and f"{cause} differences" in verdict.failures[0]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_thresholds_as_inputs_verify_and_take_effect(precision, scenes, tmp_path):
+    path = tmp_path / "out.onnx"
+    model = boxforge.rewrite(SAMPLE, path, precision=precision, threshold_inputs=True).model
+    assert verify(SAMPLE, path, scenes).failures == []
+    loaded, image = boxforge.load(path), next(batches(model, scenes))
+    usual = loaded.run(image)["num_dets"].item()
+    changed = {"score_threshold": np.float32([0.3]), "iou_threshold": np.float32([0.99])}
+    looser = loaded.run(image | changed)["num_dets"].item()
+    assert (
+        5 < usual < looser == run_session(open_session(model), image | changed)["num_dets"].item()
+    )
+
+
+def test_an_overflow_is_said_even_in_a_pass(scenes, tmp_path, capsys):
+    boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", max_candidates=20)
+    status, out, _ = command(capsys, "verify", SAMPLE, tmp_path / "out.onnx", "--images", scenes)
+    assert (status, "over its cap on candidates in 6 images" in out) == (0, True)
+
+
+def test_an_fp16_file_that_no_runtime_loads_does_not_pass(sample_fp16, scenes):
+    model = copy_of(sample_fp16.model)
+    weights = next(one for one in model.graph.initializer if len(one.dims) == 4)
+    widened = onnx.numpy_helper.to_array(weights).astype(np.float32)
+    weights.CopyFrom(onnx.numpy_helper.from_array(widened, weights.name))
+    with pytest.raises(boxforge.InputError, match="cannot load"):
+        check(sample_fp16, model, scenes)
+
+
+def test_a_dynamic_model_that_mixes_the_images_of_a_batch_fails(scenes, tmp_path):
+    original = Export().model()
+    original.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(original, tmp_path / "in.onnx")
+    rewritten = boxforge.rewrite(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    first = rewritten.model.graph.node[0].output[0]
+    mixed = with_edited_tensor(rewritten.model, first, lambda g, x: x * 0.0 + x.pick([0], axis=0))
+    for model, passes in [(rewritten.model, True), (mixed, False)]:
+        verdict = verify_models(original, rewritten.found, model, find_images(scenes)[:3])
+        assert (verdict.passed, verdict.images) == (passes, 3)

@@ -1,8 +1,12 @@
-"""The commands. Each imports the library when it runs, so that --help is quick."""
+"""The commands. Each imports the library when it runs, so that --help is quick.
+
+The parameters of `convert` and `rewrite` are those of the functions in pipeline.py, by name.
+"""
 
 import logging
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +39,7 @@ def _common(
 
 @app.command()
 def convert(
+    context: typer.Context,
     model: options.Model,
     images: options.Images,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
@@ -46,31 +51,22 @@ def convert(
         bool, Option("--require-plugin", help="Exit 3 unless the engine can hold the plugin.")
     ] = False,
     extra_outputs: options.ExtraOutputs = False,
+    threshold_inputs: options.ThresholdInputs = False,
     score_threshold: options.ScoreThreshold = None,
     iou_threshold: options.IouThreshold = None,
     max_det: options.MaxDet = None,
     overlap: options.Overlap = None,
     suppression: options.Suppression = None,
+    max_per_class: options.MaxPerClass = None,
+    max_candidates: options.MaxCandidates = None,
+    class_agnostic: options.ClassAgnostic = None,
+    multi_label: options.MultiLabel = None,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
     from boxforge import pipeline
 
     with progress_bar() as progress:
-        result = pipeline.convert(
-            model,
-            images,
-            output,
-            precision=precision,
-            target=target,
-            require_plugin=require_plugin,
-            extra_outputs=extra_outputs,
-            progress=progress,
-            score_threshold=score_threshold,
-            iou_threshold=iou_threshold,
-            max_det=max_det,
-            overlap=overlap,
-            suppression=suppression,
-        )
+        result = pipeline.convert(**context.params, progress=progress)
     show_sections([*result.sections(), ("Wrote", [str(output)])])
     show_outcome(result.failures)
     raise typer.Exit(0 if result.passed else 1)
@@ -78,30 +74,26 @@ def convert(
 
 @app.command()
 def rewrite(
+    context: typer.Context,
     model: options.Model,
     output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
     precision: options.Precision = "fp32",
     extra_outputs: options.ExtraOutputs = False,
+    threshold_inputs: options.ThresholdInputs = False,
     score_threshold: options.ScoreThreshold = None,
     iou_threshold: options.IouThreshold = None,
     max_det: options.MaxDet = None,
     overlap: options.Overlap = None,
     suppression: options.Suppression = None,
+    max_per_class: options.MaxPerClass = None,
+    max_candidates: options.MaxCandidates = None,
+    class_agnostic: options.ClassAgnostic = None,
+    multi_label: options.MultiLabel = None,
 ) -> None:
     """Replace a model's decode and NMS with one op."""
     from boxforge import pipeline
 
-    result = pipeline.rewrite(
-        model,
-        output,
-        precision=precision,
-        extra_outputs=extra_outputs,
-        score_threshold=score_threshold,
-        iou_threshold=iou_threshold,
-        max_det=max_det,
-        overlap=overlap,
-        suppression=suppression,
-    )
+    result = pipeline.rewrite(**context.params)
     show_sections([*result.sections(), ("Wrote", [str(output)])])
 
 
@@ -115,11 +107,15 @@ def verify(
     """Check that a converted model gives the original's detections."""
     from boxforge.bundle import json_bytes
     from boxforge.files import check_output, write_atomically
+    from boxforge.images import find_images
+    from boxforge.models import model_files
     from boxforge.results import verdict_sections
     from boxforge.verify import verify as run_verify
 
     if json_file:
-        check_output(json_file, [original, converted, images])
+        check_output(
+            json_file, chain(*map(model_files, (original, converted)), find_images(images))
+        )
     with progress_bar() as progress:
         verdict = run_verify(original, converted, images, progress=progress)
     if json_file:

@@ -13,6 +13,9 @@ Precision = Annotated[str, Option(metavar="fp32|fp16", help="Decode and NMS are 
 ExtraOutputs = Annotated[
     bool, Option("--extra-outputs", help="Also return det_indices and num_overflow.")
 ]
+ThresholdInputs = Annotated[
+    bool, Option("--threshold-inputs", help="Take both thresholds as inputs, at run time.")
+]
 ScoreThreshold = Annotated[float | None, Option(help="Keep scores above.", rich_help_panel=_RULES)]
 IouThreshold = Annotated[
     float | None, Option(help="Suppress overlaps above.", rich_help_panel=_RULES)
@@ -20,3 +23,13 @@ IouThreshold = Annotated[
 MaxDet = Annotated[int | None, Option(help="Most detections an image.", rich_help_panel=_RULES)]
 Overlap = Annotated[str | None, Option(metavar="iou|probiou", rich_help_panel=_RULES)]
 Suppression = Annotated[str | None, Option(metavar="greedy|fast|none", rich_help_panel=_RULES)]
+MaxPerClass = Annotated[
+    int | None, Option(help="Most detections of one class.", rich_help_panel=_RULES)
+]
+MaxCandidates = Annotated[int | None, Option(help="Most that enter NMS.", rich_help_panel=_RULES)]
+ClassAgnostic = Annotated[
+    bool | None, Option(help="Suppress across classes.", rich_help_panel=_RULES)
+]
+MultiLabel = Annotated[
+    bool | None, Option(help="Keep every class of a box, not the best.", rich_help_panel=_RULES)
+]

@@ -19,6 +19,7 @@ from boxforge.engine.plan import ENGINE_FILES, RTX, STANDARD, EnginePlan
 from boxforge.errors import BoxforgeError
 from boxforge.models import ImageInput
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
+from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import without_functions
 
 _RTX_ARCHITECTURES = (86, 89, 120)
@@ -49,8 +50,8 @@ def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engi
     if plan.builder is None:
         return Engine(None, (f"No engine was built: {plan.obstacle}.", plan.advice()))
     file, image = ENGINE_FILES[plan.builder], ImageInput.of(model)
-    plugin = None if plan.obstacle else build_plugin()
     try:
+        plugin = None if plan.obstacle else build_plugin()
         version = _run_builder(plan, model, image, plugin, folder / file)
     except BoxforgeError as error:
         (folder / file).unlink(missing_ok=True)
@@ -70,7 +71,7 @@ def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engi
         shutil.copy(plugin, folder / PLUGIN_FILE)
         notes.append(f"It holds the plugin layer: load {PLUGIN_FILE} before the engine.")
     else:
-        notes.append(plan.advice())
+        notes += [f"Its NMS takes at most {TOP_K_LIMIT} candidates an image.", plan.advice()]
     if any(map(image.is_dynamic, range(4))):
         notes.append(f"The model is dynamic, but the engine takes only {list(image.shape)}.")
     plugin_file = PLUGIN_FILE if plugin else None
@@ -78,9 +79,7 @@ def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engi
 
 
 def engine_runner(engine: Engine, folder: Path) -> Any:
-    """A Polygraphy runner for the engine, or None where it cannot run."""
-    if not engine.runs_here:
-        return None
+    """A Polygraphy runner for an engine that runs here."""
     plugin = folder / engine.plugin_file if engine.plugin_file else None
     return tensorrt_calls.open_runner(folder / str(engine.file), plugin)
 

@@ -7,13 +7,15 @@ builder may abort, so each build has a process of its own.
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from boxforge.errors import BoxforgeError, first_line
-from boxforge.native.toolchain import OLDEST_TENSORRT
+from boxforge.errors import BoxforgeError
+from boxforge.native.toolchain import OLDEST_TENSORRT, in_cuda_wheels
 from boxforge.ops import OPS
 
 
@@ -32,15 +34,22 @@ def load_plugin(path: Path) -> None:
             raise BoxforgeError(f"TensorRT did not register {op.name} from {path}")
 
 
+def _load_cuda_runtime() -> None:
+    """Polygraphy searches LD_LIBRARY_PATH, but not the folder of CUDA 13's wheels."""
+    from polygraphy import cuda
+
+    folders = [os.environ.get("LD_LIBRARY_PATH"), *in_cuda_wheels("lib")]
+    with mock.patch.dict(os.environ, LD_LIBRARY_PATH=":".join(map(str, filter(None, folders)))):
+        cuda.wrapper()
+
+
 def open_runner(engine: Path, plugin: Path | None) -> Any:
     from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 
-    try:
-        if plugin:
-            load_plugin(plugin)
-        return TrtRunner(engine_from_bytes(engine.read_bytes()), name="TensorRT engine")
-    except Exception as error:  # Polygraphy's and TensorRT's errors have no common base.
-        raise BoxforgeError(f"the engine does not load: {first_line(error)}") from None
+    _load_cuda_runtime()
+    if plugin:
+        load_plugin(plugin)
+    return TrtRunner(engine_from_bytes(engine.read_bytes()), name="TensorRT engine")
 
 
 def check_plugin_layer(network: Any) -> None:

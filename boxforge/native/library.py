@@ -1,4 +1,4 @@
-"""The C interface of plugins/include/boxforge/boxforge.h, on NumPy arrays."""
+"""The C interface of plugins/include/boxforge/boxforge.h."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-import boxforge.native
-from boxforge.errors import InputError, MissingCapabilityError
+from boxforge.errors import BoxforgeError, InputError
 from boxforge.ops.schema import Op, Values
 
 #: The values of bf_type.
 TYPE_CODES = {np.dtype(name): code for code, name in enumerate(["f4", "f2", "i4", "u1"])}
 _MAX_RANK = 8
+_PLANS_KEPT = 256
 
 
 class _Field(ctypes.Structure):
@@ -53,64 +53,89 @@ def open_library(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.bf_last_error.restype = ctypes.c_char_p
     library.bf_op_destroy.restype = None
+    pointer, count = ctypes.c_void_p, ctypes.c_int32
+    library.bf_op_run.argtypes = pointer, pointer, count, pointer, count, pointer, pointer
     return library
 
 
-@functools.cache
-def cpu_library() -> ctypes.CDLL:
-    # An editable install keeps the sources and the compiled files in two folders.
-    for folder in boxforge.native.__path__:
-        path = Path(folder) / "lib" / "libboxforge_cpu.so"
-        if path.is_file():
-            return open_library(path)
-    raise MissingCapabilityError("the CPU library is not built: install boxforge with pip")
+def last_error(library: ctypes.CDLL) -> str:
+    return library.bf_last_error().decode(errors="replace")
 
 
-class NativeOp:
-    """An op of a library that works on host memory. Calls release the GIL."""
+def address_of(array: np.ndarray) -> int:
+    try:  # Three times as quick as `array.ctypes`, which matters in a call of 40 microseconds.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # It is read-only or empty.
+        return array.ctypes.data
 
-    def __init__(self, op: Op, values: Values, library: ctypes.CDLL | None = None) -> None:
-        self._op, self._values = op, op.check_attributes(values)
-        self._library = library or cpu_library()
-        arrays = {name: field_array(value) for name, value in self._values.items()}
+
+#: A tensor without its data: the shape, and the name of the dtype or the dtype itself.
+Spec = tuple[tuple[int, ...], Any]
+
+
+class Plan:
+    """A checked call for inputs of one shape and type, in host or device memory."""
+
+    def __init__(
+        self, op: CompiledOp, inputs: Sequence[Spec], channel_last: Sequence[bool]
+    ) -> None:
+        shapes: list[Any] = op.declared.output_shapes(op.values, [shape for shape, _ in inputs])
+        slots = op.declared.output_slots(op.values)
+        self.outputs: list[Spec] = [
+            (tuple(shape), slot.dtype) for shape, slot in zip(shapes, slots, strict=True)
+        ]
+        self._library, self._handle, self._input_count = op.library, op.handle, len(inputs)
+        self._tensors = _describe([*inputs, *self.outputs])
+        for tensor, is_channel_last in zip(self._tensors, channel_last, strict=False):
+            tensor.layout = is_channel_last
+        size = ctypes.c_size_t()
+        arguments = self._handle, self._tensors, len(inputs), ctypes.byref(size)
+        if self._library.bf_op_workspace_size(*arguments) != 0:
+            raise InputError(last_error(self._library))
+        self.workspace_size = size.value
+
+    def run(self, addresses: Sequence[int], workspace: int, stream: int = 0) -> None:
+        """`addresses` are those of the inputs, then of the outputs. The GIL is released."""
+        tensors = type(self._tensors).from_buffer_copy(self._tensors)  # Threads share a plan.
+        for tensor, address in zip(tensors, addresses, strict=True):
+            tensor.data = address
+        inputs = tensors, self._input_count
+        outputs = ctypes.byref(tensors[self._input_count]), len(self.outputs)
+        if self._library.bf_op_run(self._handle, *inputs, *outputs, workspace, stream) != 0:
+            raise BoxforgeError(last_error(self._library))
+
+
+class CompiledOp:
+    """An op of one library, with its attributes."""
+
+    def __init__(self, op: Op, values: Values, library: ctypes.CDLL) -> None:
+        self.declared, self.values, self.library = op, op.check_attributes(values), library
+        arrays = {name: field_array(value) for name, value in self.values.items()}
         fields = (_Field * len(arrays))(
             *(
                 _Field(name.encode(), array.ctypes.data, TYPE_CODES[array.dtype], array.size)
                 for name, array in arrays.items()
             )
         )
-        self._handle = ctypes.c_void_p()
-        self._call("create", op.name.encode(), fields, len(fields), ctypes.byref(self._handle))
-        weakref.finalize(self, self._library.bf_op_destroy, self._handle)
+        self.handle = ctypes.c_void_p()
+        if library.bf_op_create(op.name.encode(), fields, len(fields), ctypes.byref(self.handle)):
+            raise InputError(last_error(library))
+        weakref.finalize(self, library.bf_op_destroy, self.handle)
+        self._plans: dict[object, Plan] = {}
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
-        shapes: list[Any] = self._op.output_shapes(self._values, [one.shape for one in inputs])
-        slots = self._op.output_slots(self._values)
-        given, size = _describe(inputs), ctypes.c_size_t()
-        self._call("workspace_size", self._handle, given, len(given), ctypes.byref(size))
-        outputs = [
-            self._allocate(*pair) for pair in zip(shapes, (s.dtype for s in slots), strict=True)
-        ]
-        workspace = self._allocate([size.value], "uint8")
-        memory = ctypes.c_void_p(workspace.ctypes.data)
-        self._call(
-            "run", self._handle, given, len(given), _describe(outputs), len(outputs), memory, None
-        )
-        return outputs
-
-    def _allocate(self, shape: Sequence[int], dtype: str) -> np.ndarray:
-        return np.empty(shape, dtype)
-
-    def _call(self, function: str, *arguments: Any) -> None:
-        if getattr(self._library, f"bf_op_{function}")(*arguments) != 0:
-            raise InputError(self._library.bf_last_error().decode(errors="replace"))
+    def plan(self, inputs: tuple[Spec, ...], channel_last: tuple[bool, ...] = ()) -> Plan:
+        """It is valid as long as this op lives. `channel_last` marks the inputs in BF_HWC8."""
+        plan = self._plans.get((inputs, channel_last))
+        if plan is None:
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            plan = self._plans[inputs, channel_last] = Plan(self, inputs, channel_last)
+        return plan
 
 
-def _describe(arrays: Sequence[np.ndarray]) -> ctypes.Array[_Tensor]:
-    def describe(array: np.ndarray) -> _Tensor:
-        type_code = TYPE_CODES.get(array.dtype, len(TYPE_CODES))
-        dims = (ctypes.c_int64 * _MAX_RANK)(*array.shape)
-        return _Tensor(array.ctypes.data, type_code, 0, array.ndim, dims)
+def _describe(specs: Sequence[Spec]) -> ctypes.Array[_Tensor]:
+    def describe(shape: tuple[int, ...], dtype: Any) -> _Tensor:
+        type_code = TYPE_CODES.get(np.dtype(dtype), len(TYPE_CODES))
+        return _Tensor(None, type_code, 0, len(shape), (ctypes.c_int64 * _MAX_RANK)(*shape))
 
-    return (_Tensor * len(arrays))(*map(describe, arrays))
+    return (_Tensor * len(specs))(*(describe(*spec) for spec in specs))

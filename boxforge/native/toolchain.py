@@ -56,6 +56,14 @@ def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+def in_cuda_wheels(relative: str) -> list[Path]:
+    """This path in each CUDA toolkit that pip installed, the newest first."""
+    wheels = importlib.util.find_spec("nvidia")
+    folders = (wheels and wheels.submodule_search_locations) or []
+    paths = [path for folder in folders for path in Path(folder).glob(f"cu[0-9]*/{relative}")]
+    return sorted(paths, reverse=True)
+
+
 def find_nvcc() -> Path:
     """The system's compiler comes before PyPI's, since it suits the system's driver."""
     if named := os.environ.get("CUDACXX"):
@@ -64,9 +72,7 @@ def find_nvcc() -> Path:
         raise MissingCapabilityError(f"CUDACXX is {named}, which is not a program")
     homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
     places = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    wheels = importlib.util.find_spec("nvidia")
-    for folder in (wheels and wheels.submodule_search_locations) or []:
-        places += map(str, sorted(Path(folder).glob("cu*/bin/nvcc"), reverse=True))
+    places += map(str, in_cuda_wheels("bin/nvcc"))
     for place in places:
         if found := shutil.which(place):
             return Path(found)

@@ -1,8 +1,21 @@
-"""The ops that boxforge puts into models."""
+"""The ops that boxforge puts into models. Declaring them needs only NumPy."""
 
 from boxforge.ops.decode_nms import DECODE_NMS
+from boxforge.ops.nms import NMS
+from boxforge.ops.rotated_iou import ROTATED_IOU, ROTATED_IOU_GRADIENT
 from boxforge.ops.schema import DOMAIN, Op
 
-OPS: dict[str, Op] = {op.name: op for op in [DECODE_NMS]}
+OPS: dict[str, Op] = {op.name: op for op in [DECODE_NMS, NMS, ROTATED_IOU]}
+#: The libraries also have the gradient, which is neither a node nor a plugin.
+NATIVE_OPS = (*OPS.values(), ROTATED_IOU_GRADIENT)
 
-__all__ = ["DECODE_NMS", "DOMAIN", "OPS", "Op"]
+__all__ = [
+    "DECODE_NMS",
+    "DOMAIN",
+    "NATIVE_OPS",
+    "NMS",
+    "OPS",
+    "ROTATED_IOU",
+    "ROTATED_IOU_GRADIENT",
+    "Op",
+]

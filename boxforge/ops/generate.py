@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from boxforge.ops import DOMAIN, OPS
+from boxforge.ops import DOMAIN, NATIVE_OPS, OPS
 from boxforge.ops.schema import Attribute, ByChoice, Dim, Multiple, Op, Symbol, Tensor
 
 _NOTICE = "Generated from boxforge/ops by `make generate`. Do not edit."
+_TYPE_TEXTS = {"float": "float16, float32", "map": "float16 (also `kHWC8`), float32"}
 
 
 def generated_files() -> dict[str, str]:
@@ -60,8 +61,8 @@ def _cpp_tensor(tensor: Tensor) -> str:
 
 def _cpp_schemas() -> str:
     lines = [f"// {_NOTICE}"]
-    for op in OPS.values():
-        lines.append(f'{{"{op.name}", "{op.version}",')
+    for op in NATIVE_OPS:
+        lines.append(f'{{"{op.name}", "{op.version}", {json.dumps(op.name in OPS)},')
         for entries in (
             map(_cpp_attribute, op.attributes),
             map(_cpp_tensor, op.inputs),
@@ -88,7 +89,7 @@ def _tensor_table(title: str, tensors: Iterable[Tensor]) -> list[str]:
             notes.append(f"One for each entry of `{tensor.each}`.")
         if tensor.when:
             notes.append(f"Only where `{tensor.when[0]}` is {tensor.when[1]}.")
-        dtype = "float16 or float32" if tensor.dtype == "float" else tensor.dtype
+        dtype = _TYPE_TEXTS.get(tensor.dtype, tensor.dtype)
         shape = ", ".join(map(_dim_text, tensor.dims))
         lines.append(f"| `{tensor.name}` | {dtype} | [{shape}] | {' '.join(notes)} |")
     return lines

@@ -11,23 +11,21 @@ from onnx import helper
 
 from boxforge.errors import InputError
 from boxforge.models import copy_of
+from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.schema import DOMAIN, Op, Shape, Values
 
 MIN_OPSET = 13
 #: The first IR version with model-local functions.
 MIN_IR_VERSION = 8
-
-
-def _plugin_key(op: Op) -> dict[str, str]:
-    # TensorRT's parser prefers the plugin to the function only if both of these are present.
-    return {"plugin_version": str(op.version), "plugin_namespace": ""}
+#: The first in which nodes of one op can have different functions.
+_OVERLOAD_IR_VERSION = 10
 
 
 def make_node(
     op: Op, values: Values, inputs: Sequence[str], outputs: Sequence[str]
 ) -> onnx.NodeProto:
-    attributes = op.check_attributes(values) | _plugin_key(op)
+    attributes = op.node_attributes(values)
     return helper.make_node(op.name, inputs, outputs, name=op.name, domain=DOMAIN, **attributes)
 
 
@@ -48,6 +46,8 @@ def read_node(op: Op, node: onnx.NodeProto) -> dict[str, Any]:
 def make_function(
     op: Op, values: Values, shapes: Sequence[Shape], opset: int
 ) -> onnx.FunctionProto:
+    if op.body is None:
+        raise InputError(f"{op.name} cannot be part of a model")
     # Parsers before TensorRT 10.8 can confuse a function's names with the outer graph's.
     prefix = f"{op.name}_body_"
     builder = Builder(opset, prefix)
@@ -60,7 +60,7 @@ def make_function(
         [value.name for value in outputs],
         builder.nodes,
         [helper.make_opsetid("", opset)],
-        attributes=[*(attribute.name for attribute in op.attributes), *_plugin_key(op)],
+        attributes=[*(attribute.name for attribute in op.attributes), *op.plugin_key()],
         doc_string=op.doc,
     )
 
@@ -76,13 +76,23 @@ def output_infos(op: Op, values: Values, shapes: Sequence[Shape]) -> list[onnx.V
     ]
 
 
-def install_function(
-    model: onnx.ModelProto, op: Op, values: Values, shapes: Sequence[Shape]
-) -> None:
-    """Makes `model`, which holds a node of `op`, runnable without a plugin."""
-    model.functions.append(make_function(op, values, shapes, standard_opset(model)))
-    model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
-    model.ir_version = max(model.ir_version, MIN_IR_VERSION)
+def install_function(model: onnx.ModelProto, node: onnx.NodeProto, shapes: Sequence[Shape]) -> None:
+    """Makes `node`, one of our ops in `model`, runnable without a plugin."""
+    op = OPS[node.op_type]
+    function = make_function(op, read_node(op, node), shapes, standard_opset(model))
+    variants = [one for one in model.functions if (one.domain, one.name) == (DOMAIN, op.name)]
+    same = next((one for one in variants if one.node == function.node), None)
+    if same is None:
+        same = model.functions.add()
+        same.CopyFrom(function)
+        if variants:
+            same.overload = f"variant_{len(variants)}"
+    if same.overload:
+        node.overload = same.overload
+    if all(one.domain != DOMAIN for one in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
+    needed = _OVERLOAD_IR_VERSION if same.overload else MIN_IR_VERSION
+    model.ir_version = max(model.ir_version, needed)
 
 
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -51,7 +51,7 @@ class Attribute:
 
         if self.kind == "choice" and isinstance(value, str) and value in self.choices:
             return value
-        if self.kind == "int" and in_range(value, Integral):
+        if self.kind == "int" and in_range(value, (Integral, np.bool_)):
             return int(value)
         if self.kind == "float" and in_range(value, Real):
             return shortest_float32(value)
@@ -90,10 +90,10 @@ Dim = int | Symbol | Multiple | ByChoice
 
 @dataclass(frozen=True)
 class Tensor:
-    """An input or output. The dtype "float" stands for float16 or float32."""
+    """An input or output. A "float" is float16 or float32; a "map" may also be channel-last."""
 
     name: str
-    dtype: Literal["float", "float32", "int32"]
+    dtype: Literal["map", "float", "float32", "int32"]
     dims: tuple[Dim, ...]
     doc: str
     #: Repeated once for each entry of this list attribute.
@@ -121,8 +121,8 @@ class Op:
     outputs: tuple[Tensor, ...]
     #: The NumPy oracle.
     reference: Callable[[Values, Sequence[np.ndarray]], list[np.ndarray]]
-    #: The op in standard ONNX operators.
-    body: Callable[[Builder, Values, Sequence[Value], Sequence[Shape]], list[Value]]
+    #: The op in standard ONNX operators. One without it is never a node or a plugin.
+    body: Callable[[Builder, Values, Sequence[Value], Sequence[Shape]], list[Value]] | None = None
 
     def attribute(self, name: str) -> Attribute:
         for attribute in self.attributes:
@@ -138,6 +138,13 @@ class Op:
             if value is None:
                 raise InputError(f"{self.name} needs the attribute {name}")
         return values
+
+    def plugin_key(self) -> dict[str, str]:
+        # TensorRT's parser prefers the plugin to the function only if both of these are present.
+        return {"plugin_version": str(self.version), "plugin_namespace": ""}
+
+    def node_attributes(self, given: Values) -> dict[str, Any]:
+        return self.check_attributes(given) | self.plugin_key()
 
     def input_slots(self, values: Values) -> list[Slot]:
         return self._slots(self.inputs, values)

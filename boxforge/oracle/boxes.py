@@ -12,7 +12,19 @@ def as_rotated(boxes: ArrayLike) -> np.ndarray:
     if array.shape[-1] == 5:
         return array
     low, high = array[..., :2], array[..., 2:]
-    return np.concatenate([(low + high) / 2, high - low, np.zeros_like(low[..., :1])], axis=-1)
+    size = np.abs(high - low)
+    return np.concatenate([(low + high) / 2, size, np.zeros_like(low[..., :1])], axis=-1)
+
+
+def with_radians(boxes: ArrayLike) -> np.ndarray:
+    """Rotated boxes [..., 5], from those or from [..., 6] that end in a sine and a cosine."""
+    array = np.asarray(boxes, np.float64)
+    if array.shape[-1] == 5:
+        return array
+    sin, cos = array[..., 4:5], array[..., 5:]
+    length = np.hypot(sin, cos)
+    angle = np.where((length > 0) & (length < np.inf), np.arctan2(sin, cos), np.nan)
+    return np.concatenate([array[..., :4], angle], axis=-1)
 
 
 def rotation(angle: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -14,20 +15,19 @@ from boxforge.rules import ExportQuirks, NmsRules
 NO_QUIRKS = ExportQuirks()
 
 
-def candidates(
-    decoded: Decoded, score_threshold: float, logits: np.ndarray | None = None
-) -> Detections:
-    """Each anchor's best class where it passes the threshold, best first.
+def candidates(decoded: Decoded, rules: NmsRules, logits: np.ndarray | None = None) -> Detections:
+    """Each anchor's best class, or each of its classes, that passes the threshold; best first.
 
     `logits`, where given, order the scores that the sigmoid has rounded to one value.
     """
-    merit = decoded.scores if logits is None else logits
-    merit = np.where(np.isnan(merit), -np.inf, merit)
-    classes, best = merit.argmax(axis=1), merit.max(axis=1)
-    scores = decoded.scores[np.arange(len(classes)), classes]
-    passing = np.flatnonzero(scores > np.float32(score_threshold))
-    anchors = passing[np.argsort(-best[passing], kind="stable")]
-    return Detections(decoded.boxes[anchors], scores[anchors], classes[anchors], anchors)
+    passing = np.isfinite(decoded.scores) & (decoded.scores > np.float32(rules.score_threshold))
+    merit = np.where(passing, decoded.scores if logits is None else logits, -np.inf)
+    passing &= merit > -np.inf
+    if not rules.multi_label:
+        passing &= merit.argmax(axis=1)[:, None] == np.arange(merit.shape[1])
+    anchors, classes = np.argwhere(passing)[np.argsort(-merit[passing], kind="stable")].T
+    boxes = decoded.boxes[anchors, classes] if decoded.boxes.ndim == 3 else decoded.boxes[anchors]
+    return Detections(boxes, decoded.scores[anchors, classes], classes, anchors)
 
 
 def overlaps(
@@ -50,14 +50,17 @@ def overlaps(
 
 
 def suppress(
-    count: int, overlaps_with_later: Callable[[int], np.ndarray], rules: NmsRules
+    classes: np.ndarray, overlaps_with_later: Callable[[int], np.ndarray], rules: NmsRules
 ) -> np.ndarray:
-    """Which of `count` ordered candidates are kept."""
-    suppressed = np.zeros(count, bool)
+    """Which of the ordered candidates, of these classes, are kept."""
+    suppressed = np.zeros(len(classes), bool)
     kept: list[int] = []
-    for index in range(count):
+    survivors: Counter[int] = Counter()
+    for index, label in enumerate(classes):
         if not suppressed[index]:
-            kept.append(index)
+            survivors[label] += 1
+            if not 0 < rules.max_per_class < survivors[label]:
+                kept.append(index)
         if len(kept) == rules.max_det:
             break
         if rules.suppression == "fast" or (rules.suppression == "greedy" and not suppressed[index]):
@@ -74,4 +77,4 @@ def nms(ordered: Detections, rules: NmsRules, quirks: ExportQuirks = NO_QUIRKS) 
         one, later = usable.take(slice(index, index + 1)), usable.take(slice(index + 1, None))
         return overlaps(one, later, rules, quirks)[0]
 
-    return usable.take(suppress(len(usable), overlaps_with_later, rules))
+    return usable.take(suppress(usable.classes, overlaps_with_later, rules))

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from boxforge.oracle.boxes import as_rotated, corners, rotation
 
 
+@np.errstate(invalid="ignore")
 def polygon_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """Exact IoU, by Sutherland-Hodgman clipping and the shoelace formula."""
     a, b = np.broadcast_arrays(as_rotated(first), as_rotated(second))
@@ -30,6 +31,7 @@ def polygon_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     return np.clip(result, 0, 1)
 
 
+@np.errstate(all="ignore")
 def prob_iou(first: ArrayLike, second: ArrayLike, epsilon: float = 0.0) -> np.ndarray:
     """One minus the Hellinger distance between the boxes' Gaussians.
 
@@ -39,19 +41,18 @@ def prob_iou(first: ArrayLike, second: ArrayLike, epsilon: float = 0.0) -> np.nd
     spread_a, spread_b = _covariance(a), _covariance(b)
     spread = spread_a + spread_b
     dx, dy = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]
-    with np.errstate(all="ignore"):
-        mahalanobis = (
-            spread[..., 1, 1] * dx**2 - 2 * spread[..., 0, 1] * dx * dy + spread[..., 0, 0] * dy**2
-        ) / (_determinant(spread) + epsilon)
-        geometric_mean = np.sqrt(_determinant(spread_a) * _determinant(spread_b))
-        ratio = _determinant(spread) / (4 * geometric_mean + epsilon)
-        bhattacharyya = np.maximum(mahalanobis / 4 + np.log(ratio) / 2, 0)
-        result = 1 - np.sqrt(1 - np.exp(-bhattacharyya))
+    mahalanobis = (
+        spread[..., 1, 1] * dx**2 - 2 * spread[..., 0, 1] * dx * dy + spread[..., 0, 0] * dy**2
+    ) / (_determinant(spread) + epsilon)
+    geometric_mean = np.sqrt(_determinant(spread_a) * _determinant(spread_b))
+    ratio = _determinant(spread) / (4 * geometric_mean + epsilon)
+    bhattacharyya = np.maximum(mahalanobis / 4 + np.log(ratio) / 2, 0)
+    result = 1 - np.sqrt(1 - np.exp(-bhattacharyya))
     return np.where(_has_area(a) & _has_area(b) & np.isfinite(result), result, 0.0)
 
 
 def _has_area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2] > 0) & (boxes[..., 3] > 0)
+    return (boxes[..., 2] > 0) & (boxes[..., 3] > 0) & np.isfinite(boxes).all(axis=-1)
 
 
 def _covariance(boxes: np.ndarray) -> np.ndarray:

@@ -118,6 +118,8 @@ class _Judge:
             return f"is below the score threshold of {self.rules.score_threshold:g}"
         if len(self.found) > self.rules.max_det:
             return f"is among more than {self.rules.max_det} detections"
+        if 0 < self.rules.max_per_class < (self.found.classes == one.classes[0]).sum():
+            return f"is among more than {self.rules.max_per_class} detections of its class"
         others = self.found.take(np.arange(len(self.found)) != index)
         overlap, slack = self._most_overlap(others, one), _OVERLAP_ROUNDING
         if self.rules.suppression == "fast" and overlap <= self.rules.iou_threshold + slack:
@@ -133,6 +135,11 @@ class _Judge:
             return "is at the score threshold"
         if len(self.found) == self.rules.max_det and score <= self.found.scores.min() + slack:
             return "is at the limit on detections"
+        of_its_class = self.found.scores[self.found.classes == one.classes[0]]
+        if 0 < self.rules.max_per_class == len(of_its_class) and score <= min(of_its_class) + slack:
+            return "is at the limit on detections of its class"
+        if self._is_at_the_cap(score):
+            return "is at the cap on candidates"
         if (self._lead(self.anchors_of(one)[:1], one.classes[0]) <= slack).any():
             return "ties with another class"
         if self.rules.suppression != "none" and self._could_lose(one):
@@ -153,8 +160,14 @@ class _Judge:
             one, waiting = waiting.take(reached), waiting.take(~reached)
         return False
 
+    def _is_at_the_cap(self, score: float) -> bool:
+        scores = self.decoded.scores if self.rules.multi_label else self.decoded.scores.max(axis=1)
+        return (scores >= score - self.tolerance.score).sum() > self.rules.max_candidates
+
     def _lead(self, anchors: np.ndarray, label: int) -> np.ndarray:
-        """By how much this class's score is above every other class's."""
+        """By how much this class's score is above those that it must beat."""
+        if self.rules.multi_label:
+            return np.full(len(anchors), np.inf)
         scores = self.decoded.scores[anchors]
         return scores[:, label] - np.delete(scores, label, axis=1).max(axis=1, initial=-np.inf)
 

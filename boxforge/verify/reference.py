@@ -38,7 +38,7 @@ class Reference:
 
     def expected(self, tensors: Mapping[str, np.ndarray], image: int) -> Expected:
         decoded = self._view.read(tensors, image)
-        ordered = candidates(decoded, self._rules.score_threshold)
+        ordered = candidates(decoded, self._rules)
         if not self._source:
             return Expected(nms(ordered, self._rules), decoded)
         exported, quirks = self._source.view.read(tensors, image), self._source.proven.quirks

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,16 +49,15 @@ def verify_models(
     converted: onnx.ModelProto,
     images: Sequence[Path],
     *,
-    engine_runner: Any = None,
+    open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
+    """`open_engine` gives a Polygraphy runner. If that fails, the other sides are still judged."""
     op, image_input = _the_op(converted), found.image
     _check_same_input(image_input, ImageInput.of(converted))
     rules = replace(found.rules, **recorded_overrides(converted))
     reference = Reference(original, found, rules)
     sides = cpu_sides(converted, op, image_input.name)
-    if engine_runner is not None:
-        sides.append(Side(engine_runner, (image_input.name,)))
     batch, *size = image_input.shape
     verdict = Verdict(
         precision="fp16" if uses_fp16(converted) else "fp32",
@@ -70,20 +69,39 @@ def verify_models(
     )
 
     original_side = Side(reference.runner, (image_input.name,))
+    # The original and the engine take `batch` images. A dynamic model must also keep two apart.
+    group = 2 if image_input.is_dynamic(0) and ImageInput.of(converted).is_dynamic(0) else batch
+    parts = [slice(first, first + batch) for first in range(0, group, batch)]
     with contextlib.ExitStack() as active:
         for side in (original_side, *sides):
             active.enter_context(side.runner)
-        for first in range(0, len(images), batch):
-            paths = images[first : first + batch]
+        engine, engine_totals = None, SideTotals("TensorRT engine")
+        if open_engine:
+            verdict.sides.append(engine_totals)
+            with _recorded_in(engine_totals):
+                runner = active.enter_context(open_engine())
+                engine = Side(runner, (image_input.name,), op.default_thresholds())
+
+        for first in range(0, len(images), group):
+            paths = images[first : first + group]
             pixels = [preprocess(path, *size) for path in paths]
-            tensors = {image_input.name: np.stack(pixels + pixels[-1:] * (batch - len(paths)))}
-            originals = _run(original_side, tensors)
-            expected = [reference.expected(originals, image) for image in range(len(paths))]
-            for side, totals in zip(sides, verdict.sides, strict=True):
-                outputs = _run(side, tensors)
+            tensors = {image_input.name: np.stack(pixels + pixels[-1:] * (group - len(paths)))}
+            originals = [_run(original_side, tensors, part) for part in parts]
+            expected = [
+                reference.expected(originals[image // batch], image % batch)
+                for image in range(len(paths))
+            ]
+            for side, totals in zip(sides, verdict.sides, strict=False):
+                outputs = _run(side, tensors, slice(None))
                 for image, path in enumerate(paths):
                     _judge(outputs, image, path, expected[image], verdict, totals)
                 tensors = outputs | tensors
+            if engine and not engine_totals.error:
+                with _recorded_in(engine_totals):
+                    results = [engine.run(tensors, part) for part in parts]
+                    for image, path in enumerate(paths):
+                        where = results[image // batch], image % batch, path
+                        _judge(*where, expected[image], verdict, engine_totals)
             verdict.images += len(paths)
             verdict.reference_detections += sum(len(one.detections) for one in expected)
             verdict.export_faults += sum(one.export_faults for one in expected)
@@ -92,9 +110,17 @@ def verify_models(
     return verdict
 
 
-def _run(side: Side, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+@contextlib.contextmanager
+def _recorded_in(totals: SideTotals) -> Iterator[None]:
     try:
-        return side.run(tensors)
+        yield
+    except Exception as error:  # Polygraphy's and TensorRT's errors have no common base.
+        totals.error = first_line(error)
+
+
+def _run(side: Side, tensors: Mapping[str, np.ndarray], images: slice) -> dict[str, np.ndarray]:
+    try:
+        return side.run(tensors, images)
     except Exception as error:  # The runtimes' errors have no common base.
         raise BoxforgeError(f"the {side.name} failed to run: {first_line(error)}") from None
 
@@ -120,7 +146,7 @@ def _judge(
 def _the_op(converted: onnx.ModelProto) -> OpNode:
     found = op_nodes(converted)
     names = {output.name for output in converted.graph.output}
-    if len(found) != 1:
+    if [one.op for one in found] != [DECODE_NMS]:
         raise InputError("the second model was not converted by boxforge: give the original first")
     if absent := [one.name for one in DECODE_NMS.outputs[:4] if one.name not in names]:
         raise InputError(f"the converted model has no output {absent[0]}")
@@ -141,6 +167,7 @@ def _wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[s
     """These fail the check even where the images happen not to show them."""
     expected = to_attributes(found.head.coding, rules)
     del expected["max_candidates"]  # Any cap is right as long as it loses nothing.
+    del expected["thresholds"]
     return [
         f"the converted model has {name} = {op.values[name]}, where {value} is expected"
         for name, value in expected.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,23 +16,27 @@ from polygraphy.common import TensorMetadata
 from boxforge.calib import with_explicit_rounding
 from boxforge.converted import OpNode
 from boxforge.models import open_session, with_outputs
-from boxforge.native.library import NativeOp
+from boxforge.native.cpu import NativeOp
 
 
 @dataclass(frozen=True)
 class Side:
-    """One way to run the converted model. It may be fed from an earlier side's outputs."""
+    """One way to run a model. It may be fed from an earlier side's outputs."""
 
     runner: Any
+    #: Those of its inputs that have a batch axis.
     inputs: tuple[str, ...]
+    thresholds: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.runner.name
 
-    def run(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        feeds = {name: tensors[name] for name in self.inputs}
-        return dict(self.runner.infer(feeds, check_inputs=False))
+    def run(self, tensors: Mapping[str, np.ndarray], images: slice) -> dict[str, np.ndarray]:
+        feeds = {name: tensors[name][images] for name in self.inputs} | dict(self.thresholds)
+        outputs = self.runner.infer(feeds, check_inputs=False)
+        # TensorRT's runner reuses its buffers.
+        return {name: np.array(array) for name, array in outputs.items()}
 
 
 class NativeOpRunner(BaseRunner):
@@ -57,9 +61,12 @@ class NativeOpRunner(BaseRunner):
 
 def cpu_sides(converted: onnx.ModelProto, found: OpNode, image_input: str) -> list[Side]:
     """The file as any onnxruntime runs it, then the native op on the same head maps."""
-    exposed = [*found.node.input, *filter(None, found.node.output)]
+    open_session(converted)  # The rounded copy is all FP32, and would hide a clash of types.
+    thresholds = found.default_thresholds()
+    maps = tuple(name for name in found.node.input if name not in thresholds)
+    exposed = [*maps, *filter(None, found.node.output)]
     session = open_session(with_outputs(with_explicit_rounding(converted), exposed))
     return [
-        Side(OnnxrtRunner(session, name="ONNX function"), (image_input,)),
-        Side(NativeOpRunner(found, name="CPU library"), tuple(found.node.input)),
+        Side(OnnxrtRunner(session, name="ONNX function"), (image_input,), thresholds),
+        Side(NativeOpRunner(found, name="CPU library"), maps, thresholds),
     ]

@@ -28,6 +28,8 @@ class SideTotals:
     shifted_scores: int = 0
     #: Images with more candidates than this side's cap.
     overflowed_images: int = 0
+    #: Why it stopped running, if it did.
+    error: str | None = None
     causes: Counter[str] = field(default_factory=Counter)
     examples: list[dict[str, str]] = field(default_factory=list)
 
@@ -45,6 +47,8 @@ class SideTotals:
                 self.examples.append({"image": image, **asdict(difference)})
 
     def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
+        if self.error:
+            yield f"it did not run: {self.error}"
         if faults := [f"{n} {cause}" for cause, n in self.causes.items() if cause not in BOUNDED]:
             first = next(one for one in self.examples if one["cause"] not in BOUNDED)
             yield f"{', '.join(faults)}. In {first['image']}, {first['detail']}"

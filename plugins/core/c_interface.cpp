@@ -1,30 +1,11 @@
-#include <exception>
-#include <stdexcept>
-#include <string>
-
+#include "core/guarded.hpp"
 #include "core/op.hpp"
+
+using boxforge::guarded;
 
 struct bf_op : boxforge::Op {
   using Op::Op;
 };
-
-namespace {
-
-thread_local std::string last_error;
-
-template <class Action>
-int guarded(bool arguments_given, Action action) {
-  try {
-    if (!arguments_given) throw std::invalid_argument("a required argument is null");
-    action();
-    return 0;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return 1;
-  }
-}
-
-}  // namespace
 
 int bf_op_create(const char* name, const bf_field* fields, int32_t field_count, bf_op** op) {
   return guarded(name && op && (field_count == 0 || (fields && field_count > 0)),
@@ -44,4 +25,4 @@ int bf_op_run(const bf_op* op, const bf_tensor* inputs, int32_t input_count,
 
 void bf_op_destroy(bf_op* op) { delete op; }
 
-const char* bf_last_error(void) { return last_error.c_str(); }
+const char* bf_last_error(void) { return boxforge::last_error.c_str(); }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "core/decode_nms.hpp"
+#include "core/kernels.hpp"
 
 namespace boxforge {
 namespace {
@@ -17,6 +17,9 @@ const OpSchema& schema_named(std::string_view name) {
 
 std::unique_ptr<Kernel> make_kernel(const OpSchema& schema, const Attributes& attributes) {
   if (schema.name == "BoxforgeDecodeNMS") return make_decode_nms(attributes);
+  if (schema.name == "BoxforgeNMS") return make_nms(attributes);
+  if (schema.name == "BoxforgeRotatedIoU") return make_rotated_iou(attributes);
+  if (schema.name == "BoxforgeRotatedIoUGradient") return make_rotated_iou_gradient(attributes);
   throw std::logic_error(schema.name + " has no kernel");
 }
 

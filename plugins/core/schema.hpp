@@ -26,7 +26,7 @@ struct DimSchema {
   std::vector<int64_t> numbers;
 };
 
-enum class TypeRule { kFloat, kFloat32, kInt32 };
+enum class TypeRule { kMap, kFloat, kFloat32, kInt32 };
 
 struct TensorSchema {
   std::string name;
@@ -37,6 +37,7 @@ struct TensorSchema {
 
 struct OpSchema {
   std::string name, version;
+  bool is_plugin;
   std::vector<AttributeSchema> attributes;
   std::vector<TensorSchema> inputs, outputs;
 };

@@ -77,8 +77,9 @@ void check(const std::vector<Slot>& slots, const bf_tensor* inputs, const bf_ten
 }  // namespace
 
 bool Slot::accepts(bf_type given_type, bf_layout layout) const {
-  if (type == TypeRule::kFloat && given_type == BF_FLOAT16) {
-    return layout == BF_LINEAR || (layout == BF_HWC8 && dims.size() == 4);
+  if (given_type == BF_FLOAT16 && layout == BF_HWC8) return type == TypeRule::kMap;
+  if (given_type == BF_FLOAT16 && layout == BF_LINEAR) {
+    return type == TypeRule::kMap || type == TypeRule::kFloat;
   }
   return layout == BF_LINEAR && given_type == (type == TypeRule::kInt32 ? BF_INT32 : BF_FLOAT32);
 }

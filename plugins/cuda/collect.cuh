@@ -1,7 +1,8 @@
-// The first kernel: reads each class logit once, and lists the anchors whose best one passes.
+// The first kernel: reads each merit once, and lists the candidates that pass. The list's order
+// depends on timing; the keys alone decide the result. The grid is tiles by images.
 #pragma once
 
-#include "core/decode_nms.hpp"
+#include "boxforge/nms.hpp"
 #include "cuda/warp.cuh"
 
 namespace boxforge {
@@ -9,89 +10,110 @@ namespace boxforge {
 // A block takes a tile of one level's cells, and splits each cell's classes between threads.
 constexpr int kTileCells = 64, kClassSlices = 4, kCollectThreads = kTileCells * kClassSlices;
 
-BF_INLINE int tiles_of(const Level& level) { return (level.cells + kTileCells - 1) / kTileCells; }
+BF_INLINE int tiles_of(const Merits::Level& level) {
+  return (level.cells + kTileCells - 1) / kTileCells;
+}
 
-struct BestClass {
-  float logit;
-  int label;
+// A thread's cell within the tile, and which of that cell's classes it reads.
+struct Share {
+  int column, slice;
+};
 
-  // NaN never wins, and a tie stays with the earlier class.
-  __device__ __forceinline__ void offer(float other_logit, int other_label) {
-    if (other_logit > logit) *this = {other_logit, other_label};
+struct alignas(16) Pack {
+  uint32_t words[4];
+
+  __device__ __forceinline__ float get(int index, float) const {
+    return bit_cast<float>(words[index]);
+  }
+  __device__ __forceinline__ float get(int index, Half) const {
+    return to_float(Half{uint16_t(words[index / 2] >> (index % 2 * 16))});
   }
 };
 
-template <class Element>
-__device__ __forceinline__ void scan_strided(const Element* logits, int64_t step, int classes,
-                                             int slice, BestClass& best) {
+template <class Element, class Visit>
+__device__ __forceinline__ void scan_cell(const Map& map, const Element* merits, int classes,
+                                          int slice, Visit visit) {
+  constexpr int kPackSize = sizeof(Pack) / sizeof(Element);
+  const bool packed = map.channel_step == 1 && map.cell_step % kPackSize == 0 &&
+                      reinterpret_cast<uintptr_t>(map.values.data) % alignof(Pack) == 0;
+  if (!packed) {
 #pragma unroll 4
-  for (int label = slice; label < classes; label += kClassSlices) {
-    best.offer(to_float(logits[label * step]), label);
+    for (int label = slice; label < classes; label += kClassSlices) {
+      visit(to_float(merits[int64_t(label) * map.channel_step]), label);
+    }
+    return;
+  }
+  for (int first = slice * kPackSize; first < classes; first += kClassSlices * kPackSize) {
+    const Pack pack = *reinterpret_cast<const Pack*>(merits + first);
+#pragma unroll
+    for (int index = 0; index < kPackSize; ++index) {
+      if (first + index < classes) visit(pack.get(index, Element{}), first + index);
+    }
   }
 }
 
-struct alignas(16) HalfPack {
-  static constexpr int kSize = 8;
-  uint32_t pairs[kSize / 2];
-};
+// Calls `visit(merit, anchor, label)` for this thread's share, in the order of the labels.
+template <class Visit>
+__device__ __forceinline__ Share scan_share(const Merits& merits, Visit visit) {
+  const int image = int(blockIdx.y), thread = int(threadIdx.x);
+  int tile = int(blockIdx.x), index = 0;
+  while (tile >= tiles_of(merits.levels[index])) tile -= tiles_of(merits.levels[index++]);
+  const Merits::Level& level = merits.levels[index];
+  const Map& map = level.map;
 
-__device__ __forceinline__ void scan_packed(const Half* logits, int classes, int slice,
-                                            BestClass& best) {
-  constexpr int kSize = HalfPack::kSize;
-  for (int first = slice * kSize; first < classes; first += kClassSlices * kSize) {
-    const HalfPack pack = *reinterpret_cast<const HalfPack*>(logits + first);
-#pragma unroll
-    for (int index = 0; index < kSize; ++index) {
-      const Half logit = {uint16_t(pack.pairs[index / 2] >> (index % 2 * 16))};
-      if (first + index < classes) best.offer(to_float(logit), first + index);
-    }
+  // Neighbouring threads read neighbouring memory: cells of a plane, or classes of a cell.
+  const Share share = map.cell_step == 1 ? Share{thread % kTileCells, thread / kTileCells}
+                                         : Share{thread / kClassSlices, thread % kClassSlices};
+  const int cell = tile * kTileCells + share.column;
+  if (cell >= level.cells) return share;
+  const auto at_anchor = [&](float merit, int label) {
+    visit(merit, level.first_anchor + cell, label);
+  };
+  if (map.values.is_half) {
+    scan_cell(map, map.at<Half>(image, 0, cell), merits.class_count, share.slice, at_anchor);
+  } else {
+    scan_cell(map, map.at<float>(image, 0, cell), merits.class_count, share.slice, at_anchor);
   }
+  return share;
 }
 
 struct CollectStorage {
   Key best[kClassSlices][kTileCells];
 };
 
-// Grid: tiles by images. The list's order depends on timing; the keys alone decide the result.
 __global__ void __launch_bounds__(kCollectThreads)
-    collect_candidates(const __grid_constant__ DecodeNmsCall call) {
-  const DflHead& head = call.head;
-  const int image = int(blockIdx.y), thread = int(threadIdx.x);
-  int tile = int(blockIdx.x), level_index = 0;
-  while (tile >= tiles_of(head.levels[level_index])) tile -= tiles_of(head.levels[level_index++]);
-  const Level& level = head.levels[level_index];
-  const Map& map = level.classes;
-
-  // Neighbouring threads read neighbouring memory: cells of a plane, or 16-byte packs of a cell.
-  const bool packed = map.is_half && map.channel_step == 1 &&
-                      map.cell_step % HalfPack::kSize == 0 &&
-                      reinterpret_cast<uintptr_t>(map.data) % alignof(HalfPack) == 0;
-  const int column = packed ? thread / kClassSlices : thread % kTileCells;
-  const int slice = packed ? thread % kClassSlices : thread / kTileCells;
-  const int cell = tile * kTileCells + column;
-
-  BestClass best = {call.rules.logit_threshold, -1};
-  if (cell < level.cells) {
-    if (packed) {
-      scan_packed(map.at<Half>(image, 0, cell), head.class_count, slice, best);
-    } else if (map.is_half) {
-      scan_strided(map.at<Half>(image, 0, cell), map.channel_step, head.class_count, slice, best);
-    } else {
-      scan_strided(map.at<float>(image, 0, cell), map.channel_step, head.class_count, slice, best);
-    }
-  }
+    collect_best_class(const __grid_constant__ NmsCall call) {
+  const float highest = call.merits.highest();
+  float best = call.rules.merit_floor(call.merits);
+  Origin origin = {0, -1};
+  // NaN never wins, and a tie stays with the earlier class.
+  const Share share = scan_share(call.merits, [&](float merit, int anchor, int label) {
+    if (merit > best && merit <= highest) best = merit, origin = {anchor, label};
+  });
   CollectStorage& shared = block_shared<CollectStorage>();
-  shared.best[slice][column] =
-      best.label < 0 ? 0 : head.key_for(best.logit, level.first_anchor + cell, best.label);
+  shared.best[share.slice][share.column] =
+      origin.label < 0 ? 0 : call.merits.key_for(best, origin.anchor, origin.label);
   __syncthreads();
 
-  if (thread >= kTileCells) return;
+  if (threadIdx.x >= kTileCells) return;
   Key key = 0;
-  for (int other = 0; other < kClassSlices; ++other) {
-    if (shared.best[other][thread] > key) key = shared.best[other][thread];
+  for (int slice = 0; slice < kClassSlices; ++slice) {
+    if (shared.best[slice][threadIdx.x] > key) key = shared.best[slice][threadIdx.x];
   }
-  const int slot = reserve_slot(&call.scratch.counts[image], key != 0);
+  const int image = int(blockIdx.y), slot = reserve_slot(&call.scratch.counts[image], key != 0);
   if (key != 0) call.scratch.keys_of(image)[slot] = key;
+}
+
+__global__ void __launch_bounds__(kCollectThreads)
+    collect_every_class(const __grid_constant__ NmsCall call) {
+  const int image = int(blockIdx.y);
+  const float floor = call.rules.merit_floor(call.merits), highest = call.merits.highest();
+  scan_share(call.merits, [&](float merit, int anchor, int label) {
+    if (!(merit > floor && merit <= highest)) return;
+    // The compiler joins a warp's additions into one.
+    const int slot = atomicAdd(&call.scratch.counts[image], 1);
+    call.scratch.keys_of(image)[slot] = call.merits.key_for(merit, anchor, label);
+  });
 }
 
 }  // namespace boxforge

@@ -2,7 +2,7 @@
 // max_det within the first round, so the rest of a crowded image is never sorted.
 #pragma once
 
-#include "boxforge/nms.hpp"
+#include "boxforge/candidates.hpp"
 #include "cuda/warp.cuh"
 
 namespace boxforge {

@@ -23,6 +23,16 @@ __device__ __forceinline__ int warp_inclusive_sum(int value) {
   return value;
 }
 
+// The sum over each group of `kGroup` neighbouring lanes, in all of them.
+template <int kGroup, class Value>
+__device__ __forceinline__ Value sum_of_lanes(Value value) {
+#pragma unroll
+  for (int distance = 1; distance < kGroup; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 // A slot of its own for each lane that wants one, for one atomic operation a warp.
 __device__ __forceinline__ int reserve_slot(int* counter, bool wanted) {
   const unsigned wanting = __ballot_sync(kAllLanes, wanted);

@@ -43,7 +43,9 @@ class Creator final : public IPluginCreatorV3One {
 
 struct Creators {
   Creators() {
-    for (const OpSchema& schema : op_schemas()) pointers.push_back(&owned.emplace_back(schema));
+    for (const OpSchema& schema : op_schemas()) {
+      if (schema.is_plugin) pointers.push_back(&owned.emplace_back(schema));
+    }
   }
 
   std::deque<Creator> owned;

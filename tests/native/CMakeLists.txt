@@ -3,9 +3,13 @@ cmake_minimum_required(VERSION 3.18)
 project(boxforge_tests LANGUAGES CXX)
 
 option(BOXFORGE_GPU "Also build run_case_gpu, with nvcc" OFF)
+option(BOXFORGE_PRODUCT "Also build run_case_library, on the product's own CPU library" OFF)
 set(TENSORRT_INCLUDE_DIR "" CACHE PATH "Enables the plugin and its harness")
 
 get_filename_component(plugins ../../plugins ABSOLUTE)
+if(BOXFORGE_PRODUCT)
+  add_subdirectory(${plugins} product)
+endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O1;-g1;-Wall;-Wextra;-Wno-unknown-pragmas>")
@@ -31,7 +35,8 @@ foreach(mode plain address thread)
   target_link_options(executor_${mode} INTERFACE ${${mode}_flags})
 endforeach()
 
-file(CONFIGURE OUTPUT kernels.cpp CONTENT "#include \"cuda/decode_nms.cu\"\n")
+file(CONFIGURE OUTPUT kernels.cpp
+  CONTENT "#include \"cuda/nms.cu\"\n#include \"cuda/rotated_iou.cu\"\n")
 set(kernels ${CMAKE_BINARY_DIR}/kernels.cpp)
 
 add_library(emulated SHARED ${kernels} ${core_sources})
@@ -65,11 +70,19 @@ foreach(mode plain thread)
 endforeach()
 add_faulty_runner(write_past_end address "rank < max_det;" "rank <= max_det;")
 add_faulty_runner(divergent_barrier plain
-  "__syncthreads();\n  return kept;" "if (present) __syncthreads();\n  return kept;")
+  "__syncthreads();\n  return done;" "if (candidate < count) __syncthreads();\n  return done;")
 
-add_executable(run_case_cpu run_case.cpp ${plugins}/cpu/decode_nms.cpp)
+# With 16 lanes, so that AVX-512's width is run on any machine.
+add_executable(run_case_cpu run_case.cpp ${plugins}/cpu/nms.cpp ${plugins}/cpu/rotated_iou.cpp)
+target_compile_definitions(run_case_cpu PRIVATE PORTABLE_LANES=16)
+target_compile_options(run_case_cpu PRIVATE -O0 -Wno-psabi)
 find_package(Threads REQUIRED)
 target_link_libraries(run_case_cpu core_address executor_address Threads::Threads)
+
+if(BOXFORGE_PRODUCT)
+  add_executable(run_case_library run_case.cpp)
+  target_link_libraries(run_case_library boxforge_cpu executor_plain)
+endif()
 
 if(TENSORRT_INCLUDE_DIR)
   add_library(emulated_plugin SHARED ${plugins}/tensorrt/library.cpp ${kernels})
@@ -84,7 +97,7 @@ endif()
 
 if(BOXFORGE_GPU)
   enable_language(CUDA)
-  add_executable(run_case_gpu run_case.cpp ${plugins}/cuda/decode_nms.cu)
+  add_executable(run_case_gpu run_case.cpp ${plugins}/cuda/nms.cu ${plugins}/cuda/rotated_iou.cu)
   set_target_properties(run_case_gpu PROPERTIES CUDA_STANDARD 17)
   target_include_directories(run_case_gpu SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(run_case_gpu core_plain)

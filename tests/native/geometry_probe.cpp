@@ -1,27 +1,25 @@
-// The shared geometry on its own, for pairs of boxes that no head would decode to.
+// Scalar helpers on their own.
 #include "boxforge/boxforge.h"
-#include "boxforge/nms.hpp"
+#include "boxforge/overlap.hpp"
 
 using namespace boxforge;
 
-// Writes each pair's overlap, or -1 where the cheap test rules it out at `threshold`.
-extern "C" BF_API void probe_overlap(const Box* a, const Box* b, int count, bool probiou,
-                                     float threshold, float* overlaps) {
-  NmsRules rules{};
-  rules.overlap = probiou ? Overlap::kProbIou : Overlap::kIou;
-  rules.overlap_threshold = threshold;
-  with_measure(rules, true, [&](auto measure) {
+// Whether the cheap test lets each pair through at `threshold`.
+extern "C" BF_API void probe_cores(const Box* a, const Box* b, int count, bool rotated,
+                                   bool probiou, float threshold, bool* meeting) {
+  with_measure(probiou ? Overlap::kProbIou : Overlap::kIou, rotated, [&](auto measure) {
     using Measure = decltype(measure);
+    const auto core = [&](const Box& box) {
+      return Measure::core(Measure::shape_of(box, rotated), Measure::spread(threshold));
+    };
     for (int index = 0; index < count; ++index) {
-      const Shape first = shape_of<Measure>(a[index], true, 0, rules);
-      const Shape second = shape_of<Measure>(b[index], true, 0, rules);
-      const bool near = may_overlap(first.footprint, second.footprint);
-      overlaps[index] = near ? Measure::between(first, second) : -1;
+      meeting[index] = meet(core(a[index]), core(b[index]));
     }
   });
 }
 
-extern "C" BF_API void probe_direction(const float* angles, int count, Direction* directions) {
+extern "C" BF_API void probe_direction(const float* angles, int count,
+                                       DirectionOf<float>* directions) {
   for (int index = 0; index < count; ++index) directions[index] = direction_of(angles[index]);
 }
 

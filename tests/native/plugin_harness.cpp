@@ -89,6 +89,7 @@ std::vector<DynamicPluginTensorDesc> profile_of(const std::vector<PluginTensorDe
   for (const PluginTensorDesc& desc : descs) {
     DynamicPluginTensorDesc& one =
         profile.emplace_back(DynamicPluginTensorDesc{desc, desc.dims, desc.dims, desc.dims});
+    if (desc.dims.nbDims == 1) continue;  // A threshold.
     one.desc.dims.d[0] = -1;
     one.max.d[0] += 1;
   }

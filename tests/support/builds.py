@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,23 @@ def built_with_nvcc(target, architecture):
     compiler = f"-DCMAKE_CUDA_COMPILER={toolchain.find_nvcc()}"
     for_chip = f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"
     return _build(target, f"tests-sm{architecture}", "-DBOXFORGE_GPU=ON", compiler, for_chip)
+
+
+def tool(name, package):
+    return shutil.which(name) or pytest.skip(f"{name} is absent: install {package}")
+
+
+@functools.cache
+def on_aarch64():
+    """The command that runs a case through the product's CPU library, cross-compiled."""
+    compiler, emulator = (
+        tool("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu"),
+        tool("qemu-aarch64", "qemu-user"),
+    )
+    system = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
+    options = "-DBOXFORGE_PRODUCT=ON", f"-DCMAKE_CXX_COMPILER={compiler}", *system
+    libc = Path(run(compiler, "-print-file-name=libc.so.6").strip()).resolve()
+    return emulator, "-L", libc.parents[1], _build("run_case_library", "tests-aarch64", *options)
 
 
 def built_with_tensorrt(target):

@@ -1,40 +1,35 @@
-"""Calls of the decode + NMS op, and the ways to run one."""
+"""Calls of the ops, with the oracle's answer."""
 
-import ctypes
-import os
-import platform
-import struct
-import subprocess
 from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
-from onnx import helper
 
-from boxforge.models import open_session
-from boxforge.native.library import TYPE_CODES, NativeOp, field_array, open_library
-from boxforge.ops import DECODE_NMS, nodes
+from boxforge.ops import DECODE_NMS, NMS, ROTATED_IOU, Op
 from boxforge.oracle.decode import Logits
-from tests.support.builds import built
 
 ROTATED = {"box_kind": "rotated", "angle_scale": np.pi, "angle_offset": -np.pi / 4}
-UPRIGHT = {"box_kind": "upright"}
+UPRIGHT, ROTATED_BOXES = {"box_kind": "upright"}, {"box_kind": "rotated"}
 
 
 @dataclass
 class Case:
     values: dict
-    maps: list
+    inputs: list
+    op: Op = DECODE_NMS
     #: Runners send the FP16 maps channel-last, as TensorRT's kHWC8.
     channel_last: bool = False
     #: Sent as the node's attributes in place of `values`.
     fields: dict = field(default_factory=dict)
 
     def __post_init__(self):
-        self.values = DECODE_NMS.check_attributes(self.values)
+        self.values = self.op.check_attributes(self.values)
 
     def expected(self, **changes):
-        return DECODE_NMS.reference(self.values | changes, self.maps)
+        return self.op.reference(self.values | changes, self.inputs)
+
+    def with_threshold_inputs(self, score, overlap):
+        thresholds = [np.array([one], np.float32) for one in (score, overlap)]
+        return Case(self.values | {"thresholds": "inputs"}, self.inputs + thresholds, self.op)
 
     def is_decisive(self):
         """Whether no overlap is so near the threshold that float32 could go either way."""
@@ -78,123 +73,74 @@ def planted_case(values, rows, grid=(6, 8), classes=2):
     return Case({"strides": [8.0], "bins": bins} | values, maps)
 
 
+def random_pairs(count):
+    """Rotated boxes of all shapes, some nearly and some exactly equal."""
+    rng = np.random.default_rng(0)
+    centres, sizes = rng.uniform(0, 60, (2, count, 2)), np.exp(rng.uniform(0, 4.5, (2, count, 2)))
+    boxes = np.concatenate([centres, sizes, rng.uniform(-7, 7, (2, count, 1))], axis=2)
+    boxes[1, ::5] = boxes[0, ::5] * (1 + rng.normal(0, 1e-3, (count // 5, 5)))
+    boxes[1, 1::50] = boxes[0, 1::50]
+    return boxes.astype(np.float32)
+
+
+def clustered_boxes(rng, shape, rotated=True, side=100):
+    """Boxes [..., N, 4 or 5], about four to an object."""
+    objects = np.concatenate(
+        [
+            rng.uniform(0, side, (*shape, 2)),
+            rng.uniform(4, 30, (*shape, 2)),
+            rng.uniform(-4, 4, (*shape, 1)),
+        ],
+        axis=-1,
+    )
+    boxes = objects[..., rng.integers(max(shape[-1] // 4, 1), size=shape[-1]), :]
+    boxes = boxes + rng.normal(0, 1, boxes.shape) * [1.5, 1.5, 0.8, 0.8, 0.1]
+    if not rotated:
+        centres, halves = boxes[..., :2], boxes[..., 2:4] / 2
+        boxes = np.concatenate([centres - halves, centres + halves], axis=-1)
+    return boxes.astype(np.float32)
+
+
+def nms_case(seed, values, count=150, classes=3, batch=2, dtype=np.float32, side=100):
+    values = {"iou_threshold": 0.4, "score_threshold": 0.5, "box_sharing": "shared"} | values
+    for attempt in range(50):
+        rng = np.random.default_rng([seed, attempt])
+        boxes = clustered_boxes(rng, (batch, count), values["box_kind"] == "rotated", side)
+        if values["box_sharing"] == "per_class":
+            boxes = boxes[:, :, None] + rng.normal(0, 0.3, (batch, count, classes, boxes.shape[-1]))
+        scores = rng.random((batch, count, classes))
+        case = Case(values, [boxes.astype(dtype), scores.astype(dtype)], NMS)
+        if case.is_decisive():
+            return case
+    raise AssertionError("found no case that stays clear of the threshold")
+
+
+def listed_case(values, boxes, scores):
+    """One image of the NMS op. `scores` are [N] or [N, C]."""
+    boxes, scores = np.array([boxes], np.float32), np.array([scores], np.float32)
+    kind = ROTATED_BOXES if boxes.shape[-1] == 5 else UPRIGHT
+    return Case(kind | values, [boxes, scores.reshape(*boxes.shape[:2], -1)], NMS)
+
+
+def with_sin_cos(boxes, length=1.0):
+    angles = np.asarray(boxes, np.float64)[..., 4:]
+    columns = [np.asarray(boxes)[..., :4], np.sin(angles) * length, np.cos(angles) * length]
+    return np.concatenate(columns, axis=-1).astype(np.float32)
+
+
+def iou_case(a, b, pairing="aligned", **values):
+    """Boxes [N, 5 or 6] or [B, N, 5 or 6]."""
+    inputs = [np.array(one, np.float32, ndmin=3) for one in (a, b)]
+    angle = "radians" if inputs[0].shape[-1] == 5 else "sin_cos"
+    return Case({"pairing": pairing, "angle": angle} | values, inputs, ROTATED_IOU)
+
+
+def kept(outputs, image=0):
+    return outputs[4][image, : outputs[0][image, 0]].tolist()
+
+
 def assert_same(outputs, expected):
     for tensor, got, want in zip(DECODE_NMS.outputs, outputs, expected, strict=True):
         assert (got.dtype, got.shape) == (np.dtype(tensor.dtype), want.shape), tensor.name
         tolerance = {"det_boxes": 5e-4, "det_scores": 3e-7}.get(tensor.name, 0)
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, err_msg=tensor.name)
-
-
-def op_model(case, opset=17, dynamic=False):
-    shapes = [["batch", one.shape[1], None, None] if dynamic else one.shape for one in case.maps]
-    inputs = [
-        helper.make_tensor_value_info(f"in{n}", helper.np_dtype_to_tensor_dtype(one.dtype), shape)
-        for n, (one, shape) in enumerate(zip(case.maps, shapes, strict=True))
-    ]
-    outputs = nodes.output_infos(DECODE_NMS, case.values, shapes)
-    names = [[one.name for one in infos] for infos in (inputs, outputs)]
-    graph = helper.make_graph(
-        [nodes.make_node(DECODE_NMS, case.values, *names)], "op", inputs, outputs
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    nodes.install_function(model, DECODE_NMS, case.values, shapes)
-    onnx.checker.check_model(model, full_check=True)
-    return model
-
-
-def run_function(case, **options):
-    feeds = {f"in{index}": one for index, one in enumerate(case.maps)}
-    return open_session(op_model(case, **options)).run(None, feeds)
-
-
-def _poison(shape, dtype):
-    return (
-        np.frombuffer(b"\x5a" * (int(np.prod(shape)) * np.dtype(dtype).itemsize), dtype)
-        .reshape(shape)
-        .copy()
-    )
-
-
-class PoisonedOp(NativeOp):
-    def _allocate(self, shape, dtype):
-        return _poison(shape, dtype)
-
-
-def executor() -> ctypes.CDLL:
-    return open_library(built("emulated"))
-
-
-def emulated_op(op, values):
-    """The CUDA source under the CPU executor."""
-    return PoisonedOp(op, values, executor())
-
-
-def run_cpu(case):
-    return PoisonedOp(DECODE_NMS, case.values)(case.maps)
-
-
-def run_emulated(case, seed=0):
-    executor().executor_seed(seed)
-    return emulated_op(DECODE_NMS, case.values)(case.maps)
-
-
-def _blank_outputs(case):
-    shapes = DECODE_NMS.output_shapes(case.values, [one.shape for one in case.maps])
-    return [_poison(s, one.dtype) for s, one in zip(shapes, DECODE_NMS.outputs, strict=True)]
-
-
-def _encode(case):
-    """The format that tests/native/case.hpp reads."""
-
-    def numbers(*values):
-        return struct.pack(f"{len(values)}q", *values)
-
-    def blob(array):
-        return numbers(array.nbytes) + array.tobytes()
-
-    def tensor(array):
-        packed = case.channel_last and array.dtype == np.float16
-        header = numbers(TYPE_CODES[array.dtype], packed, array.ndim, *array.shape)
-        if packed:  # The padding would win every comparison if a kernel read it.
-            padding = [(0, 0)] * 3 + [(0, -array.shape[1] % 8)]
-            array = np.pad(array.transpose(0, 2, 3, 1), padding, constant_values=6e4)
-        return header + blob(array)
-
-    fields = {name: field_array(value) for name, value in (case.fields or case.values).items()}
-    parts = [blob(field_array(DECODE_NMS.name)), numbers(len(fields))]
-    for name, array in fields.items():
-        parts += [
-            blob(field_array(name)),
-            numbers(TYPE_CODES[array.dtype], array.size),
-            blob(array),
-        ]
-    for arrays in (case.maps, _blank_outputs(case)):
-        parts += [numbers(len(arrays)), *map(tensor, arrays)]
-    return b"".join(parts)
-
-
-def start_program(case, *command):
-    # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
-    fixed_addresses = ["setarch", platform.machine(), "-R"]
-    if subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode != 0:
-        fixed_addresses = []
-    return subprocess.run(
-        [*fixed_addresses, *map(str, command)],
-        input=_encode(case),
-        capture_output=True,
-        env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"},
-        timeout=300,
-    )
-
-
-def run_program(case, *command):
-    done = start_program(case, *command)
-    assert done.returncode == 0, done.stderr.decode()[:4000]
-    outputs, offset = [], 0
-    for blank in _blank_outputs(case):
-        outputs.append(
-            np.frombuffer(done.stdout, blank.dtype, blank.size, offset).reshape(blank.shape)
-        )
-        offset += blank.nbytes
-    assert offset == len(done.stdout)
-    return outputs

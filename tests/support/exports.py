@@ -32,6 +32,8 @@ class Export:
     class_offset: float = 1000.0
     #: Boxes are multiplied by this before their overlap is measured.
     scale: float = 1.0
+    #: Suppress with one NonMaxSuppression class for each class, and this limit.
+    max_per_class: int = 0
     batch: int = 1
     opset: int = 17
     metadata: dict = field(default_factory=dict)
@@ -111,7 +113,9 @@ class Export:
 
     def _detect(self, boxes, scores):
         g = self.g
-        labels = g.op("ArgMax", scores, axis=1, keepdims=0)
+        if self.max_per_class:
+            return self._class_by_class(boxes, scores)
+        self.labels = labels = g.op("ArgMax", scores, axis=1, keepdims=0)
         best, order = g.multi_op("TopK", 2, self._edit("best", scores.max(1)), [self.top_k])
         boxes, labels = boxes.pick(order, 0), labels.pick(order, 0).cast(np.float32).unsqueeze(1)
         passing = best > self.score_threshold
@@ -132,6 +136,17 @@ class Export:
         columns = [self._cut(boxes, 0, 4), best.unsqueeze(1), labels, self._cut(boxes, 4, 5)]
         table = g.op("Concat", *columns, axis=1).pick(self._cut(kept, 0, self.max_det, 0), 0)
         return self._cut(g.op("Pad", table, [0, 0, self.max_det, 0]), 0, self.max_det, 0)
+
+    def _class_by_class(self, boxes, scores):
+        g, best = self.g, scores.max(1).unsqueeze(1)
+        by_class = g.op("Transpose", g.where(g.op("Equal", scores, best), scores, 0.0), perm=[1, 0])
+        limits = [self.max_per_class], [self.iou_threshold], [self.score_threshold]
+        operands = boxes.unsqueeze(0), by_class.unsqueeze(0), *limits
+        chosen = g.op("NonMaxSuppression", *operands, center_point_box=1)
+        rows, labels = chosen.pick(2, axis=1), chosen.pick([1], axis=1).cast(np.float32)
+        table = g.op("Concat", boxes.pick(rows, 0), best.pick(rows, 0), labels, axis=1)
+        table = g.op("Pad", table, [0, 0, self.max_det, 0])
+        return table.pick(g.multi_op("TopK", 2, table.pick(4, axis=1), [self.max_det])[1], 0)
 
     def _by_the_op(self, boxes, scores):
         operands = boxes.unsqueeze(0), scores.reshape(1, 1, -1), [1 << 20], [self.iou_threshold]

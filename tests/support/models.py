@@ -10,7 +10,8 @@ from boxforge.detections import Detections
 from boxforge.images import find_images, preprocess
 from boxforge.models import ImageInput, open_session, run_session, with_outputs
 from boxforge.ops.builder import Builder, Value
-from tests.support.cases import Case, assert_same, run_cpu
+from tests.support.cases import Case, assert_same
+from tests.support.runners import run_cpu
 
 
 def command(capsys, *arguments):

@@ -1,70 +1,48 @@
-// What the CPU and CUDA suppression share: the order of candidates, the rules and the outputs.
+// What the CPU and CUDA suppression share: the rules, the scratch memory and the outputs.
 #pragma once
 
+#include "boxforge/candidates.hpp"
 #include "boxforge/overlap.hpp"
 
 namespace boxforge {
 
-// A candidate. Keys are unique and never 0; a greater one has a greater logit or a lower index.
-using Key = unsigned long long;
-
-BF_INLINE Key make_key(float logit, uint32_t index) {
-  const uint32_t bits = bit_cast<uint32_t>(logit + 0.0f);  // Adding zero makes -0 tie with +0.
-  const uint32_t ordered = bits & 0x80000000u ? ~bits : bits | 0x80000000u;
-  return Key(ordered) << 32 | ~index;
-}
-
-BF_INLINE uint32_t index_of(Key key) { return ~uint32_t(key); }
-
-BF_INLINE float logit_of(Key key) {
-  const uint32_t ordered = uint32_t(key >> 32);
-  return bit_cast<float>(ordered & 0x80000000u ? ordered & 0x7fffffffu : ~ordered);
-}
-
-// In the order of the declaration's choices.
-enum class Overlap { kIou, kProbIou };
+// In the order of the declarations' choices.
 enum class Suppression { kGreedy, kFast, kNone };
 
 struct NmsRules {
-  float logit_threshold;
-  float overlap_threshold;
-  int max_det, max_candidates;
+  float merit_threshold, overlap_threshold;
+  // Where these are not null, they point at the thresholds to use in place of the two above.
+  const float *score_input, *overlap_input;
+  int max_det, max_candidates, max_per_class;
   Overlap overlap;
   Suppression suppression;
-  bool class_agnostic;
+  bool class_agnostic, multi_label;
+
+  BF_INLINE float merit_floor(const Merits& merits) const {
+    return score_input ? merits.merit_for(*score_input) : merit_threshold;
+  }
+
+  // NaN suppresses nothing.
+  BF_INLINE float overlap_limit() const {
+    const float limit = overlap_input ? *overlap_input : overlap_threshold;
+    return limit < 1 ? greater(limit, 0.0f) : 1.0f;
+  }
+
+  BF_INLINE int group_of(int label) const { return class_agnostic ? 0 : label; }
 };
 
-// Calls `use` with the measure that the rules ask for.
-template <class Use>
-void with_measure(const NmsRules& rules, bool rotated, Use use) {
-  if (rules.overlap == Overlap::kProbIou) return use(ProbIou{});
-  if (rotated) return use(RotatedIou{});
-  use(UprightIou{});
-}
-
-BF_INLINE bool is_finite(const Box& box) {
-  return is_finite(box.values[0] + box.values[1] + box.values[2] + box.values[3] + box.values[4]);
-}
-
-// A box that is not finite gets a NaN reach, so that it meets nothing.
+// A box ready to be compared. Only boxes of one group suppress each other.
 template <class Measure>
-BF_INLINE Shape shape_of(const Box& box, bool rotated, int label, const NmsRules& rules) {
-  const float* v = box.values;
-  Shape shape = rotated ? Shape{{v[0], v[1], 0, 0}, v[2] / 2, v[3] / 2, direction_of(v[4])}
-                        : Shape{{(v[0] + v[2]) / 2, (v[1] + v[3]) / 2, 0, 0},
-                                (v[2] - v[0]) / 2,
-                                (v[3] - v[1]) / 2,
-                                {1, 0}};
-  shape.footprint.reach =
-      is_finite(box) ? Measure::reach(shape.half_w, shape.half_h, rules.overlap_threshold) : NAN;
-  shape.footprint.group = rules.class_agnostic ? 0 : label;
-  return shape;
-}
+struct alignas(16) Contender {
+  Bounds core;
+  typename Measure::template Shape<float> shape;
+  int32_t group;
+};
 
 struct Detection {
   Box box;
   float score;
-  int32_t label, anchor;
+  Origin origin;
 };
 
 struct DetectionOutputs {
@@ -82,22 +60,41 @@ struct DetectionOutputs {
     for (int column = 0; column < 4; ++column) box[column] = detection.box.values[column];
     if (box_columns == 5) box[4] = detection.box.values[4];
     scores[row] = detection.score;
-    labels[row] = detection.label;
-    anchors[row] = detection.anchor;
+    labels[row] = detection.origin.label;
+    anchors[row] = detection.origin.anchor;
   }
 };
 
 // Scratch memory, for all images.
 struct NmsScratch {
+  using LargestContender = Contender<RotatedIou>;
+
   int32_t* counts;
+  int32_t* class_counts;
   Key* keys;
-  Shape* suppressors;
-  int keys_per_image, suppressors_per_image;
+  LargestContender* suppressors;
+  int class_counts_per_image, keys_per_image, suppressors_per_image;
+
+  BF_INLINE int32_t* class_counts_of(int image) const {
+    return class_counts + int64_t(image) * class_counts_per_image;
+  }
 
   BF_INLINE Key* keys_of(int image) const { return keys + int64_t(image) * keys_per_image; }
-  BF_INLINE Shape* suppressors_of(int image) const {
-    return suppressors + int64_t(image) * suppressors_per_image;
+
+  template <class Measure>
+  BF_INLINE Contender<Measure>* suppressors_of(int image) const {
+    static_assert(sizeof(Contender<Measure>) <= sizeof(LargestContender));
+    return reinterpret_cast<Contender<Measure>*>(suppressors +
+                                                 int64_t(image) * suppressors_per_image);
   }
+};
+
+// All of a call but its boxes.
+struct NmsCall {
+  Merits merits;
+  NmsRules rules;
+  NmsScratch scratch;
+  DetectionOutputs outputs;
 };
 
 }  // namespace boxforge

@@ -1,4 +1,5 @@
-// FP32 helpers for both host and device.
+// FP32 helpers for both host and device. Geometry is written over a type `Real`, which is float or
+// the CPU's SIMD lanes, so it has no branches and calls only what both provide.
 #pragma once
 
 #include <math.h>
@@ -9,7 +10,7 @@
 #include <cuda_fp16.h>
 #define BF_INLINE __host__ __device__ __forceinline__
 #else
-#define BF_INLINE inline
+#define BF_INLINE inline __attribute__((always_inline))
 #endif
 
 namespace boxforge {
@@ -43,40 +44,65 @@ BF_INLINE float to_float(Half value) {
 #ifdef __CUDA_ARCH__
 BF_INLINE float lesser(float a, float b) { return fminf(a, b); }
 BF_INLINE float greater(float a, float b) { return fmaxf(a, b); }
+// Within 2 ulp, and without the call that exact division makes for subnormals.
+BF_INLINE float reciprocal(float value) { return __fdividef(1.0f, value); }
 #else
 // x86 has no instruction for fminf's NaN rule, so the host would call the library.
 BF_INLINE float lesser(float a, float b) { return a < b ? a : b; }
 BF_INLINE float greater(float a, float b) { return a > b ? a : b; }
+BF_INLINE float reciprocal(float value) { return 1.0f / value; }
 #endif
 
 BF_INLINE int lesser(int a, int b) { return a < b ? a : b; }
-BF_INLINE float clamp(float value, float low, float high) {
-  return lesser(greater(value, low), high);
-}
-BF_INLINE float squared(float value) { return value * value; }
-BF_INLINE bool is_finite(float value) { return fabsf(value) < INFINITY; }
+BF_INLINE float select(bool condition, float yes, float no) { return condition ? yes : no; }
+BF_INLINE float magnitude(float value) { return fabsf(value); }
+BF_INLINE float square_root(float value) { return sqrtf(value); }
+BF_INLINE float fused(float a, float b, float addend) { return fmaf(a, b, addend); }
+BF_INLINE float exp_minus_one(float value) { return expm1f(value); }
+BF_INLINE bool has_bit(float value, uint32_t bit) { return bit_cast<uint32_t>(value) & bit; }
 BF_INLINE float sigmoid(float logit) { return 1.0f / (1.0f + expf(-logit)); }
 
-struct Direction {
-  float cos, sin;
+template <class Real, class Limit>
+BF_INLINE Real clamp(Real value, Limit low, Limit high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class Real>
+BF_INLINE Real squared(Real value) {
+  return value * value;
+}
+
+// 0 if every value is finite, and otherwise NaN.
+template <class... Real>
+BF_INLINE auto zero_if_finite(Real... values) {
+  return ((values * 0.0f) + ...);
+}
+
+// Adding this leaves the nearest integer in a float's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+template <class Real>
+struct DirectionOf {
+  Real cos, sin;
 };
 
 // Within 2e-7 up to 1e5 radians. CUDA's sincosf would bring FP64 code and a stack frame.
-BF_INLINE Direction direction_of(float angle) {
-  constexpr float kRounder = 0x1.8p23f;  // Adding this leaves the nearest integer in the low bits.
-  const float shifted = fmaf(angle, 0.63661977f, kRounder);
-  const uint32_t quadrant = bit_cast<uint32_t>(shifted);
-  const float quarter_turns = shifted - kRounder;
-  float x = fmaf(quarter_turns, -0x1.921fb6p0f, angle);
-  x = fmaf(quarter_turns, 0x1.777a5cp-25f, x);
+template <class Real>
+BF_INLINE DirectionOf<Real> direction_of(Real angle) {
+  const Real shifted = fused(angle, 0.63661977f, kRounder);
+  const Real quarter_turns = shifted - kRounder;
+  Real x = fused(quarter_turns, 0x1.777a5cp-25f, fused(quarter_turns, -0x1.921fb6p0f, angle));
+  // An angle so large that its neighbours are radians away must still give a unit vector.
+  x = select(magnitude(x) < 1.2f, x, zero_if_finite(angle));
 
-  const float x2 = x * x;
-  const float sin =
+  const Real x2 = x * x;
+  const Real sin =
       x + x * x2 * (-1.f / 6 + x2 * (1.f / 120 + x2 * (-1.f / 5040 + x2 * (1.f / 362880))));
-  const float cos_rest = 1.f / 24 + x2 * (-1.f / 720 + x2 * (1.f / 40320 - x2 * (1.f / 3628800)));
-  const float cos = 1.f + x2 * (-0.5f + x2 * cos_rest);
-  const Direction turned = quadrant & 1 ? Direction{-sin, cos} : Direction{cos, sin};
-  return quadrant & 2 ? Direction{-turned.cos, -turned.sin} : turned;
+  const Real cos_rest = 1.f / 24 + x2 * (-1.f / 720 + x2 * (1.f / 40320 - x2 * (1.f / 3628800)));
+  const Real cos = 1.f + x2 * (-0.5f + x2 * cos_rest);
+  const auto quarter_turn = has_bit(shifted, 1), half_turn = has_bit(shifted, 2);
+  const Real sign = select(half_turn, Real(-1.0f), Real(1.0f));
+  return {select(quarter_turn, -sin, cos) * sign, select(quarter_turn, cos, sin) * sign};
 }
 
 }  // namespace boxforge

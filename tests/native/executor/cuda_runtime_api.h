@@ -18,3 +18,4 @@ cudaError_t cudaMemsetAsync(void* pointer, int value, size_t size, cudaStream_t 
 // Controls for the tests. The seed decides the order of blocks and threads, and the poison.
 extern "C" __attribute__((visibility("default"))) void executor_seed(unsigned seed);
 extern "C" __attribute__((visibility("default"))) int executor_take_stream_operations();
+extern "C" __attribute__((visibility("default"))) int executor_take_barriers();

@@ -29,7 +29,7 @@ struct Thread {
 };
 
 thread_local std::mt19937 random_order;
-thread_local int stream_operations = 0;
+thread_local int stream_operations = 0, barriers_passed = 0;
 
 class Block {
  public:
@@ -115,6 +115,7 @@ void Block::serve(Thread& thread) {
 void Block::arrive_at_barrier(Thread& thread) {
   if (++at_barrier_ < threads_.size()) return;
   at_barrier_ = 0;
+  ++barriers_passed;
   for (Thread& other : threads_) {
     if (other.line != thread.line) fail("threads wait at different barriers", other);
     wake(other);
@@ -234,3 +235,4 @@ cudaError_t cudaMemsetAsync(void* pointer, int value, size_t size, cudaStream_t)
 
 void executor_seed(unsigned seed) { cpu_executor::random_order.seed(seed); }
 int executor_take_stream_operations() { return std::exchange(cpu_executor::stream_operations, 0); }
+int executor_take_barriers() { return std::exchange(cpu_executor::barriers_passed, 0); }

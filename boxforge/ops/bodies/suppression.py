@@ -1,36 +1,42 @@
-"""Suppression in standard ONNX operators, with fixed shapes so that TensorRT can build it."""
+"""Suppression, with fixed shapes so that TensorRT can build it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from boxforge.ops.builder import Builder, Value
-from boxforge.ops.overlap_body import Shapes, prob_iou, rotated_iou, upright_iou
+from boxforge.ops.bodies.overlap import measure_for
 from boxforge.ops.schema import Values
 
-#: The largest k for which TensorRT builds a TopK.
-TOP_K_LIMIT = 3840
+if TYPE_CHECKING:
+    from boxforge.ops.builder import Builder, Value
+
 _TILE_ROWS = 32
 
 
 def kept_mask(
-    g: Builder, values: Values, shapes: Shapes, labels: Value, valid: Value, width: int
+    g: Builder,
+    values: Values,
+    box: Sequence[Value],
+    labels: Value,
+    valid: Value,
+    limit: Value,
+    width: int,
 ) -> Value:
-    """1 for each of the `width` ordered candidates that is kept. All tensors are [B, width]."""
+    """1 for each of the `width` ordered candidates that is kept. The tensors are [B, width]."""
     alive = valid.cast(np.float32)
     if values["suppression"] == "none":
         return alive
-    upright = values["box_kind"] == "upright"
-    iou = upright_iou if upright else rotated_iou
-    overlap = prob_iou if values["overlap"] == "probiou" else iou
-    threshold = g.attribute("iou_threshold")
-    ranks = np.arange(width)
+    overlap, shapes = measure_for(g, values["overlap"], box)
+    form, ranks = type(shapes), np.arange(width)
     columns = [one.unsqueeze(1) for one in (*shapes, labels)]
 
     def hits(rows: list[Value]) -> Value:
         """[B, rows, width]: whether a row's box would suppress a column's."""
         rows = [one.unsqueeze(2) for one in rows]
-        above = overlap(g, Shapes(*rows[:-1]), Shapes(*columns[:-1])) > threshold
+        above = overlap(g, form(*rows[:-1]), form(*columns[:-1])) > limit
         return above if values["class_agnostic"] else above & g.op("Equal", rows[-1], columns[-1])
 
     def keep_the_best(_trip: Value, waiting: Value, kept: Value) -> tuple[Value, list[Value]]:
@@ -43,7 +49,8 @@ def kept_mask(
 
     if values["suppression"] == "greedy":
         priority = alive * (width - ranks).astype(np.float32)
-        return g.loop(values["max_det"], [priority, alive * 0.0], keep_the_best)[1]
+        trips = width if values["max_per_class"] else min(values["max_det"], width)
+        return g.loop(trips, [priority, alive * 0.0], keep_the_best)[1]
 
     in_use = (alive * (ranks + 1).astype(np.float32)).max(0, 1).cast(np.int64)
 

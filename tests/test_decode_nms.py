@@ -6,40 +6,15 @@ import itertools
 import numpy as np
 import pytest
 
-from boxforge.ops import DECODE_NMS
-from tests.support import cases
-from tests.support.builds import built_for_gpu
-from tests.support.cases import ROTATED, UPRIGHT, Case, assert_same, planted_case, random_case
+from tests.support.cases import ROTATED, UPRIGHT, Case, assert_same, kept, planted_case, random_case
+from tests.support.runners import against_the_oracle, all_four, kernels, run_function
 
-
-def run_oracle(case):
-    outputs = zip(case.expected(), DECODE_NMS.outputs, strict=True)
-    return [array.astype(tensor.dtype) for array, tensor in outputs]
-
-
-def run_gpu(case):
-    return cases.run_program(case, built_for_gpu("run_case_gpu"))
-
-
-KERNELS = [
-    pytest.param(cases.run_cpu, id="cpu"),
-    pytest.param(cases.run_emulated, id="cuda-executor"),
-    pytest.param(run_gpu, id="cuda-gpu", marks=pytest.mark.gpu),
-]
-BUILT = [pytest.param(cases.run_function, id="function"), *KERNELS]
-kernels = pytest.mark.parametrize("run", KERNELS)
-against_the_oracle = pytest.mark.parametrize("run", BUILT)
-all_four = pytest.mark.parametrize("run", [pytest.param(run_oracle, id="oracle"), *BUILT])
 both_kinds = pytest.mark.parametrize("kind", [UPRIGHT, ROTATED], ids=["upright", "rotated"])
 
 #: With this coding a logit of 0 is an angle of 0, so that planted boxes are the same in both kinds.
 LEVEL = {"box_kind": "rotated", "angle_scale": 2.0, "angle_offset": -1.0}
 both_planted = pytest.mark.parametrize("kind", [UPRIGHT, LEVEL], ids=["upright", "rotated"])
 SQUARE = (2, 2, 2, 2)
-
-
-def kept(outputs, image=0):
-    return outputs[4][image, : outputs[0][image, 0]].tolist()
 
 
 @against_the_oracle
@@ -69,20 +44,36 @@ def arbitrary_case(seed):
         "score_threshold": pick(0.0, 0.05, 0.25, 0.8),
         "iou_threshold": pick(0.1, 0.3, 0.5, 0.7),
         "max_det": pick(1, 7, 100, 300),
-        "max_candidates": pick(1, 33, 256, 3000),
+        "max_candidates": pick(1, 33, 256, 1100),
         "overlap": pick("iou", "probiou"),
         "suppression": pick("greedy", "fast"),
         "class_agnostic": pick(0, 1),
+        "multi_label": pick(0, 0, 1),
+        "max_per_class": pick(0, 0, 1, 6),
     }
     grids = [tuple(rng.integers(1, 17, 2)) for _ in range(pick(1, 2, 3, 4))]
     shape = {"classes": pick(1, 2, 9, 80), "batch": pick(1, 3)}
-    return random_case(seed, values, grids, dtype=pick(np.float16, np.float32), **shape)
+    case = random_case(seed, values, grids, dtype=pick(np.float16, np.float32), **shape)
+    return case, case.expected()
 
 
 @against_the_oracle
 @pytest.mark.parametrize("seed", range(30))
 def test_arbitrary_heads_and_rules(run, seed):
-    assert_same(run(arbitrary_case(seed)), arbitrary_case(seed).expected())
+    case, expected = arbitrary_case(seed)
+    assert_same(run(case), expected)
+
+
+@against_the_oracle
+@pytest.mark.parametrize(
+    ("score", "overlap"),
+    [(0.7, 0.3), (0, 0.3), (-1, 2), (1, 0.3), (7, 0.3), (np.nan, 0.3), (0.7, np.nan), (0.9, -1)],
+)
+def test_thresholds_as_inputs(run, score, overlap):
+    case = random_case(1, ROTATED | {"iou_threshold": 0.3})
+    clamped = {"score_threshold": np.clip(score, 0, 1), "iou_threshold": np.clip(overlap, 0, 1)}
+    expected = case.expected(**{name: np.nan_to_num(one, nan=1) for name, one in clamped.items()})
+    assert_same(run(case.with_threshold_inputs(score, overlap)), expected)
 
 
 @functools.cache
@@ -90,14 +81,21 @@ def crowd(suppression, max_candidates, tied):
     rules = {"suppression": suppression, "max_candidates": max_candidates, "max_det": 3000}
     size = {"grids": [(60, 64), (30, 32)], "batch": 1, "dtype": np.float16, "passing": 1}
     case = random_case(3, UPRIGHT | rules | {"iou_threshold": 0.21}, **size)
-    for scores in case.maps[2:] if tied else []:
+    for scores in case.inputs[2:] if tied else []:
         scores[:] = 1
     return case, case.expected()
 
 
 @kernels
-@pytest.mark.parametrize("suppression", ["greedy", "fast"])
-@pytest.mark.parametrize(("cap", "tied"), [(30_000, False), (2500, False), (4097, True)])
+@pytest.mark.parametrize(
+    ("suppression", "cap", "tied"),
+    [
+        ("greedy", 30_000, False),
+        ("greedy", 4097, True),
+        ("fast", 2500, False),
+        ("fast", 1100, True),
+    ],
+)
 def test_thousands_of_candidates(run, suppression, cap, tied):
     case, expected = crowd(suppression, cap, tied)
     assert expected[5][0, 0] == max(4800 - cap, 0)
@@ -106,7 +104,7 @@ def test_thousands_of_candidates(run, suppression, cap, tied):
 
 def test_the_function_stops_at_tensorrts_top_k_limit_and_says_so():
     case, _ = crowd("greedy", 30_000, False)
-    outputs = cases.run_function(case)
+    outputs = run_function(case)
     assert outputs[5][0, 0] == 4800 - 3840
     assert_same(outputs, case.expected(max_candidates=3840))
 
@@ -114,7 +112,7 @@ def test_the_function_stops_at_tensorrts_top_k_limit_and_says_so():
 @pytest.mark.parametrize("opset", [13, 17, 18, 21])
 def test_the_function_at_any_opset_with_dynamic_shapes(opset):
     case = random_case(4, ROTATED)
-    assert_same(cases.run_function(case, opset=opset, dynamic=True), case.expected())
+    assert_same(run_function(case, opset=opset, dynamic=True), case.expected())
 
 
 @all_four
@@ -205,7 +203,7 @@ def test_what_is_not_finite_is_dropped_and_suppresses_nothing(run, kind, suppres
         np.random.default_rng(6),
     )
     clean = case.expected()
-    for one, value in itertools.product(case.maps, [np.nan, np.inf, -np.inf]):
+    for one, value in itertools.product(case.inputs, [np.nan, np.inf, -np.inf]):
         one.flat[rng.integers(one.size, size=6)] = value
     outputs = run(case)
     assert kept(outputs) != kept(clean)
@@ -229,7 +227,7 @@ def test_the_cap_keeps_the_best_and_counts_the_rest(run):
 @against_the_oracle
 def test_an_image_gives_the_same_bytes_whatever_else_is_in_the_batch(run):
     case = random_case(8, ROTATED, batch=3)
-    alone = run(Case(case.values, [one[1:2] for one in case.maps]))
+    alone = run(Case(case.values, [one[1:2] for one in case.inputs]))
     assert alone[0][0, 0] > 10
     assert [one[1].tobytes() for one in run(case)] == [one[0].tobytes() for one in alone]
 
@@ -237,7 +235,7 @@ def test_an_image_gives_the_same_bytes_whatever_else_is_in_the_batch(run):
 @against_the_oracle
 def test_maps_of_both_float_types_in_one_call(run):
     case = random_case(9, ROTATED, dtype=np.float16)
-    case.maps[1::2] = [one.astype(np.float32) for one in case.maps[1::2]]
+    case.inputs[1::2] = [one.astype(np.float32) for one in case.inputs[1::2]]
     assert_same(run(case), case.expected())
 
 
@@ -245,6 +243,6 @@ def test_maps_of_both_float_types_in_one_call(run):
 @pytest.mark.parametrize("part", [np.s_[:0], np.s_[:, :, :0]], ids=["no images", "no cells"])
 def test_empty_tensors(run, part):
     case = random_case(10, ROTATED)
-    outputs = run(Case(case.values, [one[part] for one in case.maps]))
-    assert outputs[1].shape == (len(case.maps[0][part]), 300, 5)
+    outputs = run(Case(case.values, [one[part] for one in case.inputs]))
+    assert outputs[1].shape == (len(case.inputs[0][part]), 300, 5)
     assert not any(one.any() for one in outputs)

@@ -1,0 +1,32 @@
+"""The CUDA library: the C interface on device memory. It needs nvcc, and no CMake or TensorRT."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+from pathlib import Path
+
+from boxforge.native.cache import SOURCES, cached_build, run_tool
+from boxforge.native.library import open_library
+from boxforge.native.toolchain import find_nvcc
+
+_FILE = "libboxforge_cuda.so"
+
+_log = logging.getLogger(__name__)
+
+
+@functools.cache
+def cuda_library(architecture: int) -> ctypes.CDLL:
+    """For GPUs of one architecture: 87 for sm_87."""
+    nvcc = find_nvcc()
+    options = ["-std=c++17", "-O3", f"-arch=sm_{architecture}", "--shared"]
+    options += ["-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"]
+    options.append(f"-L{nvcc.parents[1] / 'lib'}")  # PyPI's toolkit has no lib64.
+
+    def build(folder: Path) -> None:
+        _log.info("Compiling the CUDA kernels for sm_%d", architecture)
+        sources = [*sorted(SOURCES.glob("core/*.cpp")), *sorted(SOURCES.glob("cuda/*.cu"))]
+        run_tool(nvcc, *options, *sources, "-o", folder / _FILE)
+
+    return open_library(cached_build(_FILE, (options, run_tool(nvcc, "--version")), build))

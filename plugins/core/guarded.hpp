@@ -1,0 +1,24 @@
+// Turns exceptions into the C interface's status and message.
+#pragma once
+
+#include <exception>
+#include <stdexcept>
+#include <string>
+
+namespace boxforge {
+
+inline thread_local std::string last_error;
+
+template <class Action>
+int guarded(bool arguments_usable, Action action) {
+  try {
+    if (!arguments_usable) throw std::invalid_argument("an argument is null or out of range");
+    action();
+    return 0;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return 1;
+  }
+}
+
+}  // namespace boxforge

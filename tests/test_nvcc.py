@@ -1,0 +1,76 @@
+"""What nvcc makes of the kernels."""
+
+import functools
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from boxforge.errors import BoxforgeError
+from boxforge.native import toolchain
+from boxforge.native.cache import SOURCES
+from boxforge.native.cpu import NativeOp
+from boxforge.native.cuda import cuda_library
+from boxforge.ops import ROTATED_IOU
+from tests.support.builds import built_with_nvcc, run
+from tests.support.cases import UPRIGHT, random_case
+from tests.support.paths import ROOT
+from tests.support.runners import start_program
+
+#: Every instruction of the FP64 unit, and every conversion to or from its type.
+FP64 = re.compile(r"^D(ADD|MUL|FMA|SETP|MNMX|MMA)\b|\.F64\b|64H\b")
+both_chips = pytest.mark.parametrize("architecture", [87, 90])
+without_a_gpu = pytest.mark.skipif(bool(toolchain.find_gpu()), reason="this machine has a GPU")
+
+
+@functools.cache
+def compiled(source, architecture):
+    """ptxas's report, and the opcodes without the padding."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = run(
+            *(toolchain.find_nvcc(), "-std=c++17", "-O3", f"-arch=sm_{architecture}", "-cubin"),
+            *("-Xptxas=-v", "-Werror=all-warnings", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"),
+            *(source, "-o", cubin := Path(folder, "kernels.cubin")),
+        )
+        listing = run(toolchain.in_cuda_wheels("bin/nvdisasm")[0], "--print-code", cubin)
+    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ +)?([A-Z][\w.]*)", listing)
+    return report, [opcode for opcode in opcodes if opcode != "NOP"]
+
+
+@both_chips
+@pytest.mark.parametrize(("name", "kernels"), [("nms", 8), ("rotated_iou", 6)])
+def test_no_kernel_has_a_stack_a_spill_or_fp64(name, kernels, architecture):
+    report, opcodes = compiled(SOURCES / f"cuda/{name}.cu", architecture)
+    assert report.count("Compiling entry function") == kernels
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
+    assert len(opcodes) > 1000
+    assert not [one for one in opcodes if FP64.search(one) or one.startswith(("LDL", "STL"))]
+
+
+def test_fp64_would_be_noticed(tmp_path):
+    (source := tmp_path / "wide.cu").write_text("__global__ void f(float* x) { *x = *x * 0.1; }")
+    assert len(list(filter(FP64.search, compiled(source, 87)[1]))) == 3
+
+
+@both_chips
+def test_a_pair_takes_at_most_450_instructions(architecture):
+    assert 100 < len(compiled(ROOT / "tests/native/pair_iou.cu", architecture)[1]) <= 450
+
+
+@without_a_gpu
+def test_the_gpu_runner_links_and_its_kernels_only_launch_and_clear():
+    runner = built_with_nvcc("run_case_gpu", 75)
+    done = start_program(random_case(0, UPRIGHT), runner)
+    assert done.returncode == 1
+    assert re.search(b"CUDA|driver", done.stderr)
+    calls = set(re.findall(r" U (cuda\w+)", run("nm", *runner.parent.rglob("*.cu.o"))))
+    assert calls == {"cudaLaunchKernel", "cudaMemsetAsync", "cudaGetErrorString"}
+
+
+@without_a_gpu
+def test_the_cuda_library_builds_and_gets_as_far_as_the_launch(tmp_path, monkeypatch):
+    monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
+    with pytest.raises(BoxforgeError, match="CUDA: "):
+        NativeOp(ROTATED_IOU, {}, cuda_library(90))([np.ones((1, 2, 5), np.float32)] * 2)
