@@ -1,0 +1,133 @@
+"""Rotated IoU for training, with an analytic gradient. It exports to boxforge's ONNX op."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from boxforge.errors import InputError
+
+try:
+    import torch
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        'boxforge.torch needs PyTorch: run `pip install ".[torch]"` in the boxforge folder'
+    ) from None
+
+from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.native.tensors import TensorOp
+from boxforge.ops import DOMAIN, ROTATED_IOU, ROTATED_IOU_GRADIENT
+from boxforge.ops.rotated_iou import PairLayout
+
+__all__ = ["RotatedIouLoss", "export", "iou_loss", "rotated_iou"]
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def rotated_iou(a: torch.Tensor, b: torch.Tensor, aligned: bool = False) -> torch.Tensor:
+    """As `boxforge.rotated_iou`, on CPU or CUDA tensors, and differentiable once by both."""
+    layout = PairLayout.of(a.shape, b.shape, aligned)
+    a, b = a.float().reshape(layout.a), b.float().reshape(layout.b)
+    if torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
+        overlaps = torch.onnx.ops.symbolic(
+            f"{DOMAIN}::{ROTATED_IOU.name}",
+            (a, b),
+            _node_attributes(layout.pairing, layout.angle),
+            dtype=torch.float32,
+            shape=_result_shape(a, b, layout.pairing),
+            version=1,
+        )
+    else:
+        overlaps = _forward(a, b, layout.pairing, layout.angle)
+    return overlaps.reshape(layout.result)
+
+
+def iou_loss(
+    predicted: torch.Tensor, target: torch.Tensor, reduction: str = "mean"
+) -> torch.Tensor:
+    """1 - IoU of each box with the target in its row. The mean of no boxes is 0."""
+    if reduction not in _REDUCTIONS:
+        raise InputError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
+    losses = 1 - rotated_iou(predicted, target, aligned=True)
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" and losses.numel() else losses.sum()
+
+
+class RotatedIouLoss(torch.nn.Module):
+    def __init__(self, reduction: str = "mean") -> None:
+        super().__init__()
+        self.reduction = reduction
+
+    def forward(self, predicted: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return iou_loss(predicted, target, self.reduction)
+
+
+def export(model: torch.nn.Module, inputs: tuple[Any, ...], path: StrPath, **options: Any) -> None:
+    """`torch.onnx.export`, and then the op's function, so that the file runs in any onnxruntime."""
+    import onnx
+
+    from boxforge.ops.nodes import install_function
+
+    check_output(Path(path))
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(model, inputs, str(Path(folder, "model.onnx")), **options)
+        exported = onnx.load(Path(folder, "model.onnx"))
+    graphs = [exported.graph]
+    for node in (node for graph in graphs for node in graph.node):
+        graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        if node.domain == DOMAIN:
+            install_function(exported, node, shapes=[[None] * 3] * 2)
+    write_atomically(Path(path), exported.SerializeToString())
+
+
+@functools.cache
+def _op(is_gradient: bool, pairing: str, angle: str, device: torch.device) -> TensorOp:
+    op = ROTATED_IOU_GRADIENT if is_gradient else ROTATED_IOU
+    return TensorOp(op, {"pairing": pairing, "angle": angle}, device)
+
+
+def _result_shape(a: torch.Tensor, b: torch.Tensor, pairing: str) -> tuple[int, ...]:
+    return (*a.shape[:2], b.shape[1]) if pairing == "pairwise" else tuple(a.shape[:2])
+
+
+def _node_attributes(pairing: str, angle: str) -> dict[str, str]:
+    return ROTATED_IOU.node_attributes({"pairing": pairing, "angle": angle})
+
+
+@torch.library.custom_op("boxforge::rotated_iou", mutates_args=())
+def _forward(a: torch.Tensor, b: torch.Tensor, pairing: str, angle: str) -> torch.Tensor:
+    return _op(False, pairing, angle, a.device)([a, b])[0]
+
+
+@torch.library.custom_op("boxforge::rotated_iou_gradient", mutates_args=())
+def _gradient(
+    a: torch.Tensor, b: torch.Tensor, upstream: torch.Tensor, pairing: str, angle: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    by_a, by_b = _op(True, pairing, angle, a.device)([a, b, upstream])
+    return by_a, by_b
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.layout = inputs[2:]
+
+
+def _backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return *_gradient(*ctx.saved_tensors, upstream, *ctx.layout), None, None
+
+
+@torch.onnx.symbolic_helper.parse_args("v", "v", "s", "s")
+def _traced_node(g: Any, a: Any, b: Any, pairing: str, angle: str) -> Any:
+    """For the TorchScript exporter, `dynamo=False`."""
+    texts = {f"{name}_s": value for name, value in _node_attributes(pairing, angle).items()}
+    node = g.op(f"{DOMAIN}::{ROTATED_IOU.name}", a, b, **texts)
+    return node.setType(a.type().with_sizes([None] * (3 if pairing == "pairwise" else 2)))
+
+
+_forward.register_fake(lambda a, b, pairing, _angle: a.new_empty(_result_shape(a, b, pairing)))
+_gradient.register_fake(lambda a, b, *_: (a.new_empty(a.shape), b.new_empty(b.shape)))
+_forward.register_autograd(_backward, setup_context=_remember)
+torch.onnx.register_custom_op_symbolic("boxforge::rotated_iou", _traced_node, 13)

@@ -1,0 +1,148 @@
+"""boxforge.torch."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import boxforge
+from boxforge.models import open_session
+from boxforge.ops import DECODE_NMS, ROTATED_IOU_GRADIENT
+from tests.support.cases import ROTATED, assert_same, clustered_boxes, random_case, with_sin_cos
+from tests.support.paths import ROOT
+from tests.support.runners import executor
+
+torch = pytest.importorskip("torch", reason="the torch extra is not installed")
+pytestmark = pytest.mark.torch
+
+from boxforge import torch as ours  # noqa: E402
+from boxforge.native import tensors  # noqa: E402
+
+A, B = np.split(clustered_boxes(np.random.default_rng(0), (2, 24), side=30), 2, axis=1)
+
+
+@pytest.fixture(params=["cpu", "cuda-executor", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("this machine has no GPU")
+    if request.param == "cuda-executor":
+        monkeypatch.setattr(tensors, "library_for", lambda device: executor())
+        monkeypatch.setattr(ours, "_op", ours._op.__wrapped__)
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("form", [np.asarray, with_sin_cos])
+def test_values_and_gradients(device, aligned, form):
+    a, b = (torch.tensor(form(one), device=device, requires_grad=True) for one in (A, B))
+    overlaps = ours.rotated_iou(a, b, aligned)
+    want = boxforge.rotated_iou(form(A), form(B), aligned)
+    np.testing.assert_allclose(overlaps.detach().cpu(), want, rtol=0, atol=1e-6)
+
+    overlaps.square().sum().backward()
+    values = {"pairing": "aligned" if aligned else "pairwise"}
+    expected = ROTATED_IOU_GRADIENT.reference(values, [form(A), form(B), 2 * want])
+    assert np.abs(expected).max() > 0.05
+    np.testing.assert_allclose([a.grad.cpu(), b.grad.cpu()], expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_types_and_views(device, dtype):
+    columns = torch.tensor(A[0].T.copy(), dtype=dtype, device=device, requires_grad=True)
+    loss = ours.RotatedIouLoss()(columns.T, torch.tensor(B[0], device=device))
+    rounded = columns.detach().T.float().cpu().numpy()
+    assert loss.item() == pytest.approx(1 - boxforge.rotated_iou(rounded, B[0], True).mean())
+    loss.backward()
+    assert columns.grad.dtype == dtype and columns.grad.any()
+
+
+def test_the_loss_pulls_boxes_onto_their_targets():
+    target = torch.tensor(A[0])
+    offsets = torch.zeros_like(target, requires_grad=True)
+    start = target + torch.tensor([2, -1.5, 3, 2, 0.2])
+    optimiser = torch.optim.Adam([offsets], lr=0.05)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 400)
+    for _ in range(400):
+        optimiser.zero_grad()
+        ours.iou_loss(start + offsets, target).backward()
+        optimiser.step()
+        schedule.step()
+    assert ours.iou_loss(start, target) > 0.3
+    assert ours.iou_loss(start + offsets, target, "none").max() < 0.01
+
+
+def test_a_batch_without_boxes_gives_a_loss_of_zero():
+    nothing = torch.zeros((0, 5), requires_grad=True)
+    loss = ours.iou_loss(nothing, nothing)
+    loss.backward()
+    assert (loss.item(), nothing.grad.shape) == (0, (0, 5))
+
+
+def test_bad_arguments():
+    a = torch.tensor(A)
+    with pytest.raises(boxforge.InputError, match="5 columns"):
+        ours.rotated_iou(a, a[..., :4])
+    with pytest.raises(boxforge.InputError, match="mean, sum, none"):
+        ours.iou_loss(a, a, "max")
+
+
+def test_the_op_keeps_torchs_contract_and_compiles():
+    a, b = (torch.tensor(one, requires_grad=True) for one in (A, B))
+    torch.library.opcheck(ours._forward, (a, b, "pairwise", "radians"))
+    compiled = torch.compile(ours.iou_loss, backend="aot_eager", fullgraph=True)
+    gradients = [torch.autograd.grad(loss(a, b), a)[0] for loss in (compiled, ours.iou_loss)]
+    assert gradients[0].any() and torch.equal(*gradients)
+
+
+class Matcher(torch.nn.Module):
+    def forward(self, a, b):
+        best = ours.rotated_iou(a, b).amax(dim=1) + ours.rotated_iou(b, a).amax(dim=0)
+        return best, ours.rotated_iou(a, a * 1.05, aligned=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_export_gives_our_op_and_runs_at_other_sizes(dynamo, tmp_path):
+    sizes = {"a": {0: "rows"}, "b": {0: "columns"}}
+    options = {"dynamic_shapes" if dynamo else "dynamic_axes": sizes, "input_names": ["a", "b"]}
+    example = torch.tensor(A[0, :4]), torch.tensor(B[0, :7])
+    ours.export(Matcher().eval(), example, tmp_path / "model.onnx", dynamo=dynamo, **options)
+
+    model = onnx.load(tmp_path / "model.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    nodes = [node for node in model.graph.node if node.domain == "boxforge"]
+    assert ([node.op_type for node in nodes], len(model.functions)) == (
+        ["BoxforgeRotatedIoU"] * 3,
+        2,
+    )
+    assert {"plugin_version", "plugin_namespace"} < {one.name for one in nodes[0].attribute}
+    feeds = {"a": A[1], "b": B[1, :9]}
+    want = Matcher()(*map(torch.tensor, feeds.values()))
+    for got in (
+        open_session(model).run(None, feeds),
+        boxforge.load(tmp_path / "model.onnx").run(feeds).values(),
+    ):
+        np.testing.assert_allclose(list(got), want, rtol=0, atol=1e-5)
+
+
+def test_channel_last_tensors_are_read_in_place(device):
+    case = random_case(0, ROTATED, classes=16, dtype=np.float16)
+    maps = [torch.tensor(one).to(device, memory_format=torch.channels_last) for one in case.inputs]
+    op = tensors.TensorOp(DECODE_NMS, case.values, maps[0].device)
+    assert_same([one.cpu().numpy() for one in op(maps)], case.expected())
+    assert [packed for _, packed in op._plans] == [(True,) * 4 + (False,) * 2]
+
+
+def test_the_gpu_benchmark_rehearses_on_the_cpu_without_onnx():
+    script = """
+import sys
+sys.modules.update(onnx=None, onnxruntime=None, polygraphy=None, PIL=None)
+from benchmarks import gpu, timing
+timing.WARM_UPS, timing.ROUNDS, timing.RUNS_PER_ROUND = 0, 1, 1
+gpu.main(["--device", "cpu", "--batches", "3"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("batch 3 | boxforge"), done.stdout.count("| torch, eager")) == (10, 4)
