@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PEERS := .venv-bench
 SAMPLE := examples/sample/shapes_obb.onnx
 NATIVE_SOURCES := $(shell find plugins -type f)
 NATIVE_CODE = $(shell find plugins tests/native -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu*' \))
 
-.PHONY: setup demo test lint format generate bench clean
+.PHONY: setup demo test test-all lint format generate bench bench-gpu clean
 
 setup: $(INSTALLED)
 
@@ -28,7 +29,14 @@ $(VENV)/lean10: | $(INSTALLED)
 		"tensorrt-lean-cu13-libs==10.16.*; platform_machine == 'x86_64'"
 
 test: lint $(VENV)/lean10
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# With the optional group, the tests of boxforge.torch.
+test-all: $(VENV)/.torch test
+
+$(VENV)/.torch: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet "torch==2.13.0" onnxscript
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -44,9 +52,17 @@ format: $(INSTALLED)
 generate: $(INSTALLED)
 	$(BIN)/python -m boxforge.ops.generate .
 
-bench: $(INSTALLED)
-	$(BIN)/python -m examples.sample.scenes out/scenes --count 16
-	$(BIN)/python -m benchmarks.tail $(SAMPLE) out/scenes/images
+# The peers have an environment of their own, since torchvision dictates torch's version.
+$(PEERS)/.installed: pyproject.toml $(NATIVE_SOURCES)
+	test -x $(PEERS)/bin/python || $(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --editable ".[bench]"
+	touch $@
+
+bench: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks.cpu
+
+bench-gpu: $(PEERS)/.installed
+	$(PEERS)/bin/python -m benchmarks.gpu
 
 clean:
 	rm -rf build out

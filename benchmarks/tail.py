@@ -1,58 +1,42 @@
-"""Times a model's exported tail in onnxruntime against the CPU op, on one thread and real maps.
-
-Usage: python -m benchmarks.tail MODEL_WITH_NMS.onnx IMAGES
-"""
+"""A model's exported tail in onnxruntime against the CPU op, on real head maps."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
+from benchmarks.peers import one_thread_session
+from benchmarks.timing import OURS, Times, measure
 from boxforge.detections import Detections
 from boxforge.graph_rewrite import recognise
 from boxforge.graph_rewrite.tail import Tail
 from boxforge.images import find_images, preprocess
 from boxforge.models import open_session, read_model, run_session, with_outputs
-from boxforge.native.library import NativeOp
+from boxforge.native.cpu import NativeOp
 from boxforge.ops import DECODE_NMS
 from boxforge.ops.decode_nms import to_attributes
 from boxforge.verify.matching import match
 from boxforge.verify.tolerance import TOLERANCES
 
-WARM_UPS, RUNS, IMAGES = 20, 96, 12
+_IMAGES = 12
 
 
-def milliseconds(run: Callable[[Any], object], inputs: Sequence[Any]) -> np.ndarray:
-    """p50 and p90, over the inputs in turn."""
-    times = []
-    for one in itertools.islice(itertools.cycle(inputs), WARM_UPS + RUNS):
-        start = time.perf_counter()
-        run(one)
-        times.append(time.perf_counter() - start)
-    return np.percentile(times[WARM_UPS:], [50, 90]) * 1000
-
-
-def main(model_path: Path, images: Path) -> None:
+def time_tail(model_path: Path, images: Path) -> dict[str, Times]:
     model = read_model(model_path)
     found, tail = recognise(model), Tail(model)
     if not found.source_nms:
         sys.exit("the model has no NMS of its own to compare with")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    isolated = tail.extract([output.name for output in model.graph.output])
-    exported = onnxruntime.InferenceSession(isolated.SerializeToString(), options)
+    exported = one_thread_session(tail.extract([output.name for output in model.graph.output]))
     native = NativeOp(DECODE_NMS, to_attributes(found.head.coding, found.rules))
 
     backbone = open_session(with_outputs(model, tail.sources))
     feeds, maps = [], []
-    for path in find_images(images)[:IMAGES]:
+    for path in find_images(images)[:_IMAGES]:
         batch = np.stack([preprocess(path, *found.image.shape[1:])] * found.image.shape[0])
         tensors = run_session(backbone, {found.image.name: batch})
         feeds.append({name: tensors[name] for name in tail.sources})
@@ -63,14 +47,18 @@ def main(model_path: Path, images: Path) -> None:
         if not len(match(theirs, ours, TOLERANCES["fp32"])) == len(theirs) == len(ours):
             sys.exit(f"the two sides disagree on {path}")
 
-    before = milliseconds(lambda feed: exported.run(None, feed), feeds)
-    after = milliseconds(native, maps)
-    print(f"exported tail in onnxruntime: p50 {before[0]:.3f} ms, p90 {before[1]:.3f} ms")
-    print(f"boxforge's CPU op:            p50 {after[0]:.3f} ms, p90 {after[1]:.3f} ms")
-    print(f"ratio at p50: {before[0] / after[0]:.1f}")
+    levels = len(found.head.coding.strides)
+    sides = {
+        OURS: _in_turn(native, maps),
+        "the export, in onnxruntime": _in_turn(lambda feed: exported.run(None, feed), feeds),
+        "NumPy's max of the class logits": _in_turn(
+            lambda given: [one.max() for one in given[levels : 2 * levels]], maps
+        ),
+    }
+    return measure(sides)
 
 
-if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+def _in_turn(run: Callable[[Any], object], inputs: Sequence[Any]) -> Callable[[], object]:
+    """The images take turns, so that no side finds its input in the nearest caches."""
+    turns = itertools.cycle(inputs)
+    return lambda: run(next(turns))
