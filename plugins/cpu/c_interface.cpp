@@ -17,9 +17,11 @@ struct BoxList {
   bool rotated() const { return columns == 5; }
   int group(Key key) const { return classes ? classes[index_of(key)] : 0; }
 
-  Box box(Key key) const {
-    const float* v = boxes + int64_t(index_of(key)) * columns;
-    return {{v[0], v[1], v[2], v[3], rotated() ? v[4] : 0}};
+  void fetch(const Key* keys, int count, Box* fetched) const {
+    for (int rank = 0; rank < count; ++rank) {
+      const float* v = boxes + int64_t(index_of(keys[rank])) * columns;
+      fetched[rank] = {{v[0], v[1], v[2], v[3], rotated() ? v[4] : 0}};
+    }
   }
 
   bool offer(Key key, const Box&) {

@@ -38,8 +38,8 @@ class LevelScan {
   }
 
  private:
-  // A tile's running maxima stay in the first-level cache.
-  static constexpr int kTilePacks = 2048 / kLanes;
+  // Long runs keep the prefetcher ahead, and this many running maxima still fit the nearest cache.
+  static constexpr int kTilePacks = 8192 / kLanes;
 
   const Element* at(int label, int cell) const {
     return first_ + level_.map.offset(0, label, cell);

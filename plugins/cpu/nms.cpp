@@ -1,6 +1,7 @@
 // The NMS ops on the CPU, with threads over images.
 #include "core/kernels.hpp"
 #include "cpu/collect.hpp"
+#include "cpu/decode.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/suppress.hpp"
 
@@ -17,11 +18,8 @@ struct Image {
   bool rotated() const { return boxes.rotated; }
   int group(Key key) const { return call.rules.group_of(call.merits.origin_of(key).label); }
 
-  Box box(Key key) const {
-    const Origin origin = call.merits.origin_of(key);
-    float parts[4];
-    for (int part = 0; part < 4; ++part) parts[part] = boxes.part(image, origin, part);
-    return boxes.box(image, origin, parts);
+  void fetch(const Key* keys, int count, Box* fetched) const {
+    decode(boxes, call.merits, image, keys, count, fetched);
   }
 
   bool offer(Key key, const Box& box) {

@@ -91,8 +91,8 @@ class Field {
 };
 
 // Calls `source.offer(key, box)` for each survivor, best first, until it returns false. `source`
-// also has `rotated()`, `box(key)` and `group(key)`. The work goes in rounds that grow, so that a
-// crowded image is neither sorted nor decoded far beyond its last detection.
+// also has `rotated()`, `fetch(keys, count, boxes)` and `group(key)`. The work goes in rounds that
+// grow, so that a crowded image is neither sorted nor decoded far beyond its last detection.
 template <class Measure, class Source>
 void suppress(Key* keys, int found, const NmsRules& rules, Source& source) {
   const int wanted = std::min(found, rules.max_candidates);
@@ -110,7 +110,7 @@ void suppress(Key* keys, int found, const NmsRules& rules, Source& source) {
     const auto spare = uninitialised<Key>(2 * size_t(count));
     const auto boxes = uninitialised<Box>(count);
     sort_best_first(round, spare.get(), count);
-    for (int rank = 0; rank < count; ++rank) boxes[rank] = source.box(round[rank]);
+    source.fetch(round, count, boxes.get());
     const auto group_of = [&](int rank) { return source.group(round[rank]); };
     Field<Measure> field(boxes.get(), count, source.rotated(), rules.overlap_limit(), group_of,
                          spare.get());

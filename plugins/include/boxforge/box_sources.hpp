@@ -36,6 +36,8 @@ BF_INLINE float mean_of_softmax(const Element* logits, int count, int64_t step) 
 
 // The raw maps of an anchor-free DFL head.
 struct DflBoxes {
+  static constexpr int kMaxBins = 256;  // As declared.
+
   struct Level {
     Map sides, angles;
     int first_anchor, width;
