@@ -107,6 +107,19 @@ def test_boxes_that_are_apart_or_only_touch_give_exactly_zero(run):
     assert ((run(iou_case(grid, grid, "pairwise"))[0][0] > 0) == np.eye(25)).all()
 
 
+@against_the_oracle
+def test_equal_boxes_give_exactly_one_and_level_ones_round_only_once(run):
+    same = random_pairs(2000)[0] * [1, 1, 100, 1, 1]
+    assert (aligned(run, same, same) == 1).all()
+    rng = np.random.default_rng(0)
+    low, size = rng.integers(0, 9, (2, 2000, 2)), rng.integers(1, 25, (2, 2000, 2))
+    shared = (np.minimum(*(low + size)) - np.maximum(*low)).clip(0).prod(axis=1)
+    exact = shared / (size.prod(axis=2).sum(axis=0) - shared)
+    a, b = np.concatenate([low + size / 2, size, np.zeros((2, 2000, 1))], axis=2)
+    assert (exact == 0.5).any()
+    np.testing.assert_array_equal(aligned(run, a, b), exact.astype(np.float32))
+
+
 def wild_boxes(count, columns, seed):
     values = [0, 1, -1, 3, 1e-45, 1e-20, 1e7, 1e19, 3e38, -3e38, np.inf, -np.inf, np.nan]
     rng = np.random.default_rng(seed)
@@ -194,8 +207,15 @@ def test_the_gradient_of_parallel_and_right_angle_boxes(run):
 
 
 @kernels
+def test_edges_on_one_line_give_the_mean_of_both_sides_at_any_angle(run):
+    a = random_pairs(300)[0].clip(max=20) + np.array([0, 0, 2, 2, 0])
+    case = gradient_case(a, a * [1, 1, 1.3, 1, 1])
+    assert_near(run(case), case.expected())
+
+
+@kernels
 def test_the_gradient_is_zero_for_identical_touching_and_distant_boxes(run):
-    same = random_pairs(200)[0]
+    same = random_pairs(200)[0] * [1, 1, 100, 1, 1]
     assert_near(run(gradient_case(same, same)), 0, 0)
     others = [[4, 0, 4, 2, 0], [4, 2, 4, 2, 0], [90, 0, 4, 2, 1], [0, 0, 0, 2, 0]]
     assert_near(run(gradient_case([[0, 0, 4, 2, 0]] * 4, others)), 0, 0)

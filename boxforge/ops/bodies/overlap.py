@@ -92,6 +92,13 @@ def rotated_iou(g: Builder, a: Rectangles, b: Rectangles) -> Value:
         & (abs(y * cos - x * sin) < b.half_h + a.half_w * sin + a.half_h * cos)
     )
     shared = g.where(touching, between_edges(x, u, v) + between_edges(-x, v, u), 0.0)
+
+    def shared_length(offset: Value, half_a: Value, half_b: Value) -> Value:
+        return g.clamp(half_a + half_b - abs(offset), 0.0, g.op("Min", half_a, half_b) * 2.0)
+
+    # Boxes at one angle need no division, so equal ones give exactly 1, and level ones tie.
+    upright = shared_length(x, a.half_w, b.half_w) * shared_length(y, a.half_h, b.half_h)
+    shared = g.where(g.op("Equal", a.cos, b.cos) & g.op("Equal", a.sin, b.sin), upright, shared)
     return _over_union(g, shared, *(one.half_w * one.half_h * 4.0 for one in (a, b)))
 
 

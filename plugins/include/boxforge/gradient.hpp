@@ -39,7 +39,9 @@ template <class Real>
 BF_INLINE void add_iou_gradient(const RectangleOf<Real>& own, const RectangleOf<Real>& other,
                                 Real upstream, BoxOf<Real>& total) {
   const auto [x, y] = in_frame(other, own.x - other.x, own.y - other.y);
-  const auto [cos, sin] = in_frame(other, own.cos, own.sin);
+  const VectorOf<Real> axis = in_frame(other, own.cos, own.sin);
+  const auto parallel = same_angle(own, other);
+  const Real cos = select(parallel, 1.0f, axis.x), sin = select(parallel, 0.0f, axis.y);
   const Real w = own.half_w, h = own.half_h;
   const VectorOf<Real> u = {w * cos, w * sin}, v = {-h * sin, h * cos};
   const ChordOf<Real> front = chord_in(other, x + u.x, y + u.y, v);

@@ -95,18 +95,30 @@ struct RotatedIou : MeasuresRectangles {
     const Real x = centre.x, y = select(axis.x * axis.y < 0.0f, -centre.y, centre.y);
     const Real cos = magnitude(axis.x), sin = magnitude(axis.y);
     const VectorOf<Real> u = {b.half_w * cos, b.half_w * sin}, v = {b.half_h * sin, b.half_h * cos};
-    const Real shared = between_edges(a, x, y, u, v) + between_edges(a, -x, y, v, u);
+    Real shared = between_edges(a, x, y, u, v) + between_edges(a, -x, y, v, u);
 
     // The integral leaves rounding noise for disjoint boxes, which a threshold of 0 would see.
     const auto touching =
         (magnitude(x) < a.half_w + u.x + v.x) & (magnitude(y) < a.half_h + u.y + v.y) &
         (magnitude(x * cos + y * sin) < b.half_w + a.half_w * cos + a.half_h * sin) &
         (magnitude(y * cos - x * sin) < b.half_h + a.half_w * sin + a.half_h * cos);
-    return over_union(select(touching, shared, 0.0f), 4.0f * a.half_w * a.half_h,
-                      4.0f * b.half_w * b.half_h);
+    shared = select(touching, shared, 0.0f);
+
+    // Boxes at one angle need no reciprocal, so equal ones give exactly 1, and level ones tie.
+    if (const auto parallel = same_angle(a, b); any(parallel)) {
+      const Real w = shared_length(centre.x, a.half_w, b.half_w);
+      shared = select(parallel, w * shared_length(centre.y, a.half_h, b.half_h), shared);
+    }
+    return over_union(shared, 4.0f * a.half_w * a.half_h, 4.0f * b.half_w * b.half_h);
   }
 
  private:
+  template <class Real>
+  static BF_INLINE Real shared_length(Real offset, Real half_a, Real half_b) {
+    return lesser(greater(half_a + half_b - magnitude(offset), 0.0f),
+                  2.0f * lesser(half_a, half_b));
+  }
+
   // The integral of clamp(y) d clamp(x) along an upper edge of B, less that along the opposite one.
   // Their middles are (x, y) + (-across.x, across.y) and (x, y) - (-across.x, across.y).
   template <class Real>
@@ -134,7 +146,9 @@ struct RotatedIou : MeasuresRectangles {
 struct ProbIou : MeasuresRectangles {
   // Passing the threshold bounds the Bhattacharyya distance, and so the offset in deviations.
   static BF_INLINE float spread(float threshold) {
-    const float largest_distance = -logf(threshold * (2 - threshold)) + 1e-6f;
+    constexpr float kDistanceThatRoundsToZero = 38;  // Even in float64.
+    const float largest_distance =
+        lesser(-logf(threshold * (2 - threshold)) + 1e-6f, kDistanceThatRoundsToZero);
     return 2 * sqrtf(largest_distance * (1.0f / 3)) * (1 + kCoreMargin);
   }
 
@@ -153,7 +167,8 @@ struct ProbIou : MeasuresRectangles {
     const Real matched = 4.0f * area_a * area_b;
     const Real excess = squared(area_a - area_b) +
                         squared(axis.x * (a.half_w * b.half_h - b.half_w * a.half_h)) +
-                        squared(axis.y * (a.half_w * b.half_w - a.half_h * b.half_h));
+                        squared(select(same_angle(a, b), 0.0f, axis.y) *
+                                (a.half_w * b.half_w - a.half_h * b.half_h));
     const Real dx = b.x - a.x, dy = b.y - a.y, per_determinant = reciprocal(matched + excess);
     const Real lost_to_offset =
         -exp_minus_one(-0.75f * (weighted(a, dx, dy) + weighted(b, dx, dy)) * per_determinant);

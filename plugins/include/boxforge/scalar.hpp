@@ -55,6 +55,7 @@ BF_INLINE float reciprocal(float value) { return 1.0f / value; }
 
 BF_INLINE int lesser(int a, int b) { return a < b ? a : b; }
 BF_INLINE float select(bool condition, float yes, float no) { return condition ? yes : no; }
+BF_INLINE bool any(bool condition) { return condition; }
 BF_INLINE float magnitude(float value) { return fabsf(value); }
 BF_INLINE float square_root(float value) { return sqrtf(value); }
 BF_INLINE float fused(float a, float b, float addend) { return fmaf(a, b, addend); }

@@ -71,6 +71,12 @@ struct VectorOf {
   Real x, y;
 };
 
+// `in_frame` would leave such a pair a tiny angle, which a long box makes large.
+template <class Real>
+BF_INLINE auto same_angle(const RectangleOf<Real>& a, const RectangleOf<Real>& b) {
+  return (a.cos == b.cos) & (a.sin == b.sin);
+}
+
 // (x, y) along the sides of `frame`.
 template <class Real>
 BF_INLINE VectorOf<Real> in_frame(const RectangleOf<Real>& frame, Real x, Real y) {
