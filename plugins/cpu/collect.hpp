@@ -71,7 +71,7 @@ class LevelScan {
       }
     }
     for (int pack = 0; pack < packs; ++pack) {
-      if ((peaks[pack] > floor_).bits()) take_pack(first_cell + pack * kLanes);
+      if (any(peaks[pack] > floor_)) take_pack(first_cell + pack * kLanes);
     }
   }
 
@@ -99,7 +99,7 @@ class LevelScan {
     for (int label = 0; label + kLanes < classes; label += kLanes) {
       peak = raised(peak, row + label);
     }
-    return (peak > floor_).bits();
+    return any(peak > floor_);
   }
 
   void take_cell(int cell) {

@@ -114,6 +114,8 @@ BF_INLINE Mask operator<=(Lanes a, Lanes b) { return {a.vector <= b.vector}; }
 BF_INLINE Mask operator==(Lanes a, Lanes b) { return {a.vector == b.vector}; }
 BF_INLINE Mask operator&(Mask a, Mask b) { return {a.vector & b.vector}; }
 
+BF_INLINE bool any(Mask mask) { return mask.bits() != 0; }
+
 BF_INLINE Lanes select(Mask mask, Lanes yes, Lanes no) {
   return mask.vector ? yes.vector : no.vector;
 }

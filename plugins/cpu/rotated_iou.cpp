@@ -49,7 +49,7 @@ struct Packed {
     const BoundsOf<Lanes>* partner_cores = other.cores.get() + image * partner_packs;
     const RectangleOf<Lanes>* partners = other.shapes.get() + image * partner_packs;
     for (int index = 0; index < partner_packs; ++index) {
-      if (meet(partner_cores[index], core).bits()) {
+      if (any(meet(partner_cores[index], core))) {
         near(index * kLanes, own, partners[index]);
       } else {
         far(index * kLanes);

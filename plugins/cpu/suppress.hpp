@@ -1,13 +1,13 @@
 // Suppression on the CPU. Each suppressor looks up the boxes near it, and strikes them out a SIMD
-// pack at a time, so the time follows the number of boxes and not its square.
+// pack at a time, so the time follows the number of near pairs and not of all pairs.
 #pragma once
 
 #include <optional>
 #include <vector>
 
 #include "boxforge/nms.hpp"
+#include "cpu/arrange.hpp"
 #include "cpu/box_tree.hpp"
-#include "cpu/z_order.hpp"
 
 namespace boxforge {
 
@@ -22,12 +22,9 @@ class Field {
         standing_(uninitialised<unsigned>(packs_for(count))),
         slots_(uninitialised<int>(count)) {
     Key* order = spare + count;
-    const auto places = uninitialised<Point>(count);
-    for (int rank = 0; rank < count; ++rank) {
-      places[rank] = place_of(boxes[rank], rotated);
-      order[rank] = Key(rank);
-    }
-    z_order(places.get(), order, spare, count);
+    const auto groups = uninitialised<int32_t>(count);
+    for (int rank = 0; rank < count; ++rank) groups[rank] = group_of(rank);
+    arrange(boxes, groups.get(), count, rotated, order, spare);
 
     const float spread = Measure::spread(limit);
     for (int index = 0; index < packs_for(count); ++index) {
@@ -38,7 +35,7 @@ class Field {
         const int slot = first + std::min(lane, used - 1), rank = int(uint32_t(order[slot]));
         members[lane] = boxes + rank;
         slots_[rank] = slot;
-        pack.groups[lane] = group_of(rank);
+        pack.groups[lane] = groups[rank];
       }
       BoxOf<Lanes> box;
       for (int column = 0; column < 5; ++column) {
@@ -48,14 +45,16 @@ class Field {
       pack.cores = Measure::core(pack.shapes, spread);
       standing_[index] = is_finite(box).bits() & ((1u << used) - 1);
     }
-    tree_.emplace(packs_for(count), [&](int index) -> auto& { return packs_[index].cores; });
+    tree_.emplace(packs_for(count), [&](int index) {
+      return Span{packs_[index].cores, packs_[index].groups, packs_[index].groups};
+    });
   }
 
   // Takes a candidate off the field, and says whether it was still standing.
   bool take(int rank) {
     const unsigned slot = slots_[rank], bit = 1u << slot % kLanes;
     if (!(standing_[slot / kLanes] & bit)) return false;
-    standing_[slot / kLanes] &= ~bit;
+    take_off(slot / kLanes, bit);
     return true;
   }
 
@@ -67,12 +66,12 @@ class Field {
 
   BF_INLINE void strike(const Contender<Measure>& better) {
     const BoundsOf<Lanes> core = in_every_lane(better.core);
-    tree_->for_each_leaf_meeting(core, [&](int index) __attribute__((always_inline)) {
+    tree_->for_each_leaf_meeting(core, better.group, [&](int index) __attribute__((always_inline)) {
       const Pack& pack = packs_[index];
       const Mask near = meet(pack.cores, core) & Mask{pack.groups == better.group};
       if (!(near.bits() & standing_[index])) return;
       const Lanes overlaps = Measure::between(in_every_lane(better.shape), pack.shapes);
-      standing_[index] &= ~(near & (overlaps > limit_)).bits();
+      take_off(index, (near & (overlaps > limit_)).bits());
     });
   }
 
@@ -82,6 +81,10 @@ class Field {
     IntVector groups;
     typename Measure::template Shape<Lanes> shapes;
   };
+
+  BF_INLINE void take_off(int pack, unsigned lanes) {
+    if ((standing_[pack] &= ~lanes) == 0) tree_->remove(pack);
+  }
 
   const float limit_;
   Buffer<Pack> packs_;
@@ -96,7 +99,7 @@ class Field {
 template <class Measure, class Source>
 void suppress(Key* keys, int found, const NmsRules& rules, Source& source) {
   const int wanted = std::min(found, rules.max_candidates);
-  const bool suppresses = rules.suppression != Suppression::kNone;
+  const bool suppresses = rules.suppression != Suppression::kNone && rules.overlap_limit() < 1;
   const bool fast = rules.suppression == Suppression::kFast;
   std::vector<Contender<Measure>> suppressors;
   int64_t round_size = std::max<int64_t>(int64_t(rules.max_det) * 4, 1024);
@@ -121,7 +124,7 @@ void suppress(Key* keys, int found, const NmsRules& rules, Source& source) {
     for (int rank = 0; rank < count; ++rank) {
       const bool survives = field.take(rank);
       if (survives && !source.offer(round[rank], boxes[rank])) return;
-      if (!(fast || (survives && suppresses))) continue;
+      if (!(suppresses && (fast || survives))) continue;
       const Contender<Measure> contender = field.contender(rank);
       field.strike(contender);
       if (!is_last) suppressors.push_back(contender);

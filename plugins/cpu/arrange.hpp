@@ -1,6 +1,7 @@
-// Orders boxes along a Z curve, so that neighbours in the list are neighbours in the image.
+// Orders boxes so that neighbours in the list are those that could suppress each other.
 #pragma once
 
+#include "cpu/buffer.hpp"
 #include "cpu/lanes.hpp"
 #include "cpu/sort.hpp"
 
@@ -24,7 +25,7 @@ BF_INLINE IntVector spaced_bits(Lanes cell) {
   return (bits | bits << 1) & 0x55555555;
 }
 
-// The low half of each key in `order` is an index into `places`; the high half is overwritten.
+// Along a Z curve. The low half of each key is an index into `places`; the high is overwritten.
 inline void z_order(const Point* places, Key* order, Key* spare, int count) {
   const auto place = [&](int slot) { return places[uint32_t(order[std::min(slot, count - 1)])]; };
   Point low = place(0), high = low;
@@ -60,6 +61,44 @@ inline void z_order(const Point* places, Key* order, Key* spare, int count) {
       while (cell(end - 1) == cell(end)) --end;
     }
     first = end;
+  }
+}
+
+// The binary exponent of the longer side.
+inline int size_exponent(const Box& box, bool rotated) {
+  const float* v = box.values;
+  const float side =
+      rotated ? greater(v[2], v[3]) : greater(fabsf(v[2] - v[0]), fabsf(v[3] - v[1]));
+  return bit_cast<uint32_t>(side) >> 23 & 0xff;
+}
+
+// By group, then by size, then by place: one large box in a pack of small ones would draw every
+// search to it. The low half of each key in `order` becomes a box's index.
+inline void arrange(const Box* boxes, const int32_t* groups, int count, bool rotated, Key* order,
+                    Key* spare) {
+  const auto places = uninitialised<Point>(count);
+  int64_t exponents = 0;
+  for (int index = 0; index < count; ++index) {
+    places[index] = place_of(boxes[index], rotated);
+    exponents += size_exponent(boxes[index], rotated);
+  }
+  // Sizes go in steps of 8 times, and those below 4 times the usual share the first step.
+  const int usual = int((exponents + count / 2) / count);
+  uint32_t differing = 0;
+  for (int index = 0; index < count; ++index) {
+    const int step = std::min(std::max(size_exponent(boxes[index], rotated) - usual, 0) / 3, 7);
+    order[index] = Key(uint32_t(groups[index]) << 3 | step) << 32 | uint32_t(index);
+    differing |= uint32_t((order[index] ^ order[0]) >> 32);
+  }
+  if (differing >> 16) {
+    radix_sort<8, 4>(order, spare, count);
+  } else if (differing) {
+    radix_sort<8, 2>(order, spare, count);
+  }
+  for (int first = 0, end; first < count; first = end) {
+    end = differing ? first + 1 : count;
+    while (end < count && order[end] >> 32 == order[first] >> 32) ++end;
+    if (end - first > 2 * kLanes) z_order(places.get(), order + first, spare, end - first);
   }
 }
 
