@@ -33,9 +33,14 @@ def rotated_iou(
         columns = max(first.shape[-1], second.shape[-1]) or 5
         first, second = (x.reshape(0, columns) if x.shape == (0,) else x for x in (first, second))
     layout = PairLayout.of(first.shape, second.shape, aligned)
-    first, second = _as_float32([first, second], position_columns=2)
+    first, second = first.reshape(layout.a), second.reshape(layout.b)
+    if aligned:  # Each pair is an image of its own.
+        pairs = _as_float32([one.swapaxes(0, 1) for one in (first, second)])
+        first, second = (one.swapaxes(0, 1) for one in pairs)
+    else:
+        first, second = _as_float32([first, second])
     op = _iou_op(layout.pairing, layout.angle, ROTATED_IOU.attribute("overlap").check(overlap))
-    return op([first.reshape(layout.a), second.reshape(layout.b)])[0].reshape(layout.result)
+    return op([first, second])[0].reshape(layout.result)
 
 
 def nms(
@@ -70,8 +75,10 @@ def nms(
     if max_det is not None and not (isinstance(max_det, Integral) and max_det >= 0):
         raise InputError(f"max_det must be an integer, and not negative: {max_det!r}")
 
-    (rows,) = _as_float32([rows], position_columns=4 if columns == 4 else 2)
     merits = native_array(_rounded(merits))
+    if rows.dtype != _FLOAT32:
+        (rows,) = _as_float32([np.where(merits[:, None] > _rounded(np.array(floor)), rows, np.nan)])
+    rows = native_array(rows)
     kept = np.empty(count if max_det is None else min(count, max_det), np.int64)
     library = cpu_library()
     found = library.bf_cpu_nms(
@@ -135,14 +142,23 @@ def _rounded(array: np.ndarray) -> np.ndarray:
         return array.astype(_FLOAT32)
 
 
-def _as_float32(lists: Sequence[np.ndarray], position_columns: int) -> list[np.ndarray]:
-    """Wider types first move toward the origin, so that map coordinates keep their digits."""
-    if any(one.dtype != _FLOAT32 and one.dtype.itemsize > 2 for one in lists):
-        lists = [one.astype(np.float64) for one in lists]
-        for axis in range(2):
-            views = [one[..., axis:position_columns:2] for one in lists]
-            positions = np.concatenate([view[np.isfinite(view)] for view in views])
-            origin = np.clip(0, positions.min(), positions.max()) if positions.size else 0
-            for view in views:
-                view -= origin
-    return [native_array(_rounded(one)) for one in lists]
+@np.errstate(invalid="ignore", over="ignore")
+def _as_float32(lists: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """With wider types, each image first moves toward the origin, so map coordinates keep digits.
+
+    Boxes that overlap nothing, such as rows of padding, have no say in how far.
+    """
+    if all(one.dtype == _FLOAT32 or one.dtype.itemsize <= 2 for one in lists):
+        return [_rounded(one) for one in lists]
+    boxes = np.concatenate(lists, axis=-2, dtype=np.float64)
+    upright = boxes.shape[-1] == 4
+    sizes = np.abs(boxes[..., 2:4] - boxes[..., :2]) if upright else boxes[..., 2:4]
+    usable = np.isfinite(boxes).all(axis=-1, keepdims=True) & (sizes > 0).all(
+        axis=-1, keepdims=True
+    )
+    low = boxes[..., :2].min(axis=-2, keepdims=True, where=usable, initial=np.inf)
+    high = boxes[..., :2].max(axis=-2, keepdims=True, where=usable, initial=-np.inf)
+    origin = np.where(low <= high, np.clip(0, low, high), 0)
+    boxes[..., : 2 + 2 * upright] -= np.tile(origin, 1 + upright)
+    ends = np.cumsum([one.shape[-2] for one in lists])
+    return np.split(boxes.astype(_FLOAT32), ends[:-1], axis=-2)

@@ -27,9 +27,9 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 
 def rotated_iou(a: torch.Tensor, b: torch.Tensor, aligned: bool = False) -> torch.Tensor:
-    """As `boxforge.rotated_iou`, on CPU or CUDA tensors, and differentiable once by both."""
+    """The shapes of `boxforge.rotated_iou`, in float32, on CPU or CUDA. Differentiable once."""
     layout = PairLayout.of(a.shape, b.shape, aligned)
-    a, b = a.float().reshape(layout.a), b.float().reshape(layout.b)
+    ranks, a, b = (a.dim(), b.dim()), _batched(a), _batched(b)
     if torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
         overlaps = torch.onnx.ops.symbolic(
             f"{DOMAIN}::{ROTATED_IOU.name}",
@@ -41,7 +41,13 @@ def rotated_iou(a: torch.Tensor, b: torch.Tensor, aligned: bool = False) -> torc
         )
     else:
         overlaps = _forward(a, b, layout.pairing, layout.angle)
-    return overlaps.reshape(layout.result)
+    if ranks[0] > 3:
+        return overlaps.reshape(layout.result)
+    if ranks[1] == 1 and not aligned:
+        overlaps = overlaps[:, :, 0]
+    for _ in range(3 - ranks[0]):
+        overlaps = overlaps[0]
+    return overlaps
 
 
 def iou_loss(
@@ -81,6 +87,13 @@ def export(model: torch.nn.Module, inputs: tuple[Any, ...], path: StrPath, **opt
         if node.domain == DOMAIN:
             install_function(exported, node, shapes=[[None] * 3] * 2)
     write_atomically(Path(path), exported.SerializeToString())
+
+
+def _batched(boxes: torch.Tensor) -> torch.Tensor:
+    """Avoids reshaping, since a traced Reshape misreads a size of 0."""
+    while boxes.dim() < 3:
+        boxes = boxes.unsqueeze(0)
+    return (boxes.flatten(0, -3) if boxes.dim() > 3 else boxes).float()
 
 
 @functools.cache

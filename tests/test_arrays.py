@@ -92,6 +92,18 @@ def test_float64_map_coordinates_keep_their_digits():
     assert boxforge.nms(metres, SCORES, 0.5).tolist() == oracle_nms(corners, SCORES, 0.5)
 
 
+def test_neither_padding_nor_other_images_cost_them_those_digits():
+    pair = np.array([[5e5 + 0.1, 4e6 + 0.1, 2, 1, 0.3], [5e5 + 0.2, 4e6 + 0.2, 2, 1, 0.3]])
+    want, padded = polygon_iou(*pair), np.vstack([pair, np.zeros(5)])
+    images = np.stack([padded, LIST[:3]])
+    assert boxforge.rotated_iou(images, images)[0, 0, 1] == pytest.approx(want, abs=1e-6)
+    assert boxforge.rotated_iou(images[:, 0], images[:, 1], True)[0] == pytest.approx(
+        want, abs=1e-6
+    )
+    with_a_stray = np.vstack([pair, LIST[0]])
+    assert boxforge.nms(with_a_stray, [3, 2, 0], want - 1e-4, score_threshold=1).tolist() == [0]
+
+
 def test_empty_lists():
     assert boxforge.nms([], [], 0.5).tolist() == boxforge.nms(LIST, SCORES, 0.5, max_det=0).tolist()
     assert boxforge.nms([], [], 0.5, classes=[]).dtype == np.int64
@@ -105,6 +117,7 @@ def test_empty_lists():
     [
         {},
         {"classes": np.arange(700) % 3 - 1},
+        {"classes": np.array([-(2**31), 0, 2**29, 70_000, 2**31 - 1])[np.arange(700) % 5]},
         {"max_det": 5},
         {"overlap": "probiou", "suppression": "fast"},
     ],

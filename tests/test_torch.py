@@ -58,6 +58,14 @@ def test_other_types_and_views(device, dtype):
     assert columns.grad.dtype == dtype and columns.grad.any()
 
 
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("part", [np.s_[0, 0], np.s_[0], np.s_[:], np.s_[None], np.s_[:, :0]])
+def test_shapes_are_those_of_the_numpy_function(aligned, part):
+    for a, b in [(A[part], B[part]), *[(A[0], B[0, 0]), (A[0, 0], B[0])] * (not aligned)]:
+        got = ours.rotated_iou(torch.tensor(a), torch.tensor(b), aligned).numpy()
+        np.testing.assert_array_equal(got, boxforge.rotated_iou(a, b, aligned), strict=True)
+
+
 def test_the_loss_pulls_boxes_onto_their_targets():
     target = torch.tensor(A[0])
     offsets = torch.zeros_like(target, requires_grad=True)
@@ -98,8 +106,8 @@ def test_the_op_keeps_torchs_contract_and_compiles():
 
 class Matcher(torch.nn.Module):
     def forward(self, a, b):
-        best = ours.rotated_iou(a, b).amax(dim=1) + ours.rotated_iou(b, a).amax(dim=0)
-        return best, ours.rotated_iou(a, a * 1.05, aligned=True)
+        both_ways = ours.rotated_iou(a, b) + ours.rotated_iou(b, a).transpose(0, 1)
+        return both_ways, ours.rotated_iou(a, a * 1.05, aligned=True)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -118,13 +126,13 @@ def test_export_gives_our_op_and_runs_at_other_sizes(dynamo, tmp_path):
         2,
     )
     assert {"plugin_version", "plugin_namespace"} < {one.name for one in nodes[0].attribute}
-    feeds = {"a": A[1], "b": B[1, :9]}
-    want = Matcher()(*map(torch.tensor, feeds.values()))
-    for got in (
-        open_session(model).run(None, feeds),
-        boxforge.load(tmp_path / "model.onnx").run(feeds).values(),
-    ):
-        np.testing.assert_allclose(list(got), want, rtol=0, atol=1e-5)
+    for rows in (12, 0):
+        feeds = {"a": A[1, :rows], "b": B[1, :9]}
+        want = Matcher()(*map(torch.tensor, feeds.values()))
+        loaded = boxforge.load(tmp_path / "model.onnx")
+        for got in (open_session(model).run(None, feeds), loaded.run(feeds).values()):
+            for one, expected in zip(got, want, strict=True):
+                np.testing.assert_allclose(one, expected, rtol=0, atol=1e-5, strict=True)
 
 
 def test_channel_last_tensors_are_read_in_place(device):
