@@ -219,7 +219,7 @@ def _departures(quirks: ExportQuirks, findings: Findings) -> Iterator[str]:
     if quirks.candidate_cap:
         yield (
             f"the export silently drops all but its best {quirks.candidate_cap} candidates; "
-            "we take more, and count any overflow"
+            "we apply the cap in the rules, and count any overflow"
         )
     if findings.inclusive:
         yield "the export counts a value that equals its threshold as above it; we do not"

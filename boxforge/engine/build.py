@@ -71,7 +71,10 @@ def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engi
         shutil.copy(plugin, folder / PLUGIN_FILE)
         notes.append(f"It holds the plugin layer: load {PLUGIN_FILE} before the engine.")
     else:
-        notes += [f"Its NMS takes at most {TOP_K_LIMIT} candidates an image.", plan.advice()]
+        notes += [
+            f"Those layers cannot take more than {TOP_K_LIMIT} candidates an image.",
+            plan.advice(),
+        ]
     if any(map(image.is_dynamic, range(4))):
         notes.append(f"The model is dynamic, but the engine takes only {list(image.shape)}.")
     plugin_file = PLUGIN_FILE if plugin else None

@@ -57,6 +57,8 @@ def suppress(
     kept: list[int] = []
     survivors: Counter[int] = Counter()
     for index, label in enumerate(classes):
+        if 0 < rules.max_per_class <= survivors[label] and not rules.class_agnostic:
+            continue  # It could only suppress boxes of its own class, which is full.
         if not suppressed[index]:
             survivors[label] += 1
             if not 0 < rules.max_per_class < survivors[label]:

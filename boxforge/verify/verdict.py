@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from boxforge import __version__
+from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import NmsRules
 from boxforge.verify.compare import BORDERLINE, BOUNDED, OUTLIER, Comparison
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
@@ -53,7 +54,11 @@ class SideTotals:
             first = next(one for one in self.examples if one["cause"] not in BOUNDED)
             yield f"{', '.join(faults)}. In {first['image']}, {first['detail']}"
             if self.overflowed_images:
-                yield f"{self.overflowed_images} images had more candidates than its cap"
+                yield (
+                    f"{self.overflowed_images} images had more candidates than its cap. Without "
+                    f"the plugin that is {TOP_K_LIMIT} at most: raise the score threshold, or "
+                    f"convert with --max-candidates {TOP_K_LIMIT}"
+                )
         for cause, share, least in [
             (BORDERLINE, limit.borderline_share, 2),
             (OUTLIER, limit.outlier_share, 1),
