@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class HeadCoding:
-    """An anchor-free head that gives each side's distance as a distribution over `bins` cells."""
+    """How raw maps become boxes and scores. The fields are the op's attributes: see docs/ops.md."""
 
     box_kind: str
     strides: tuple[float, ...]
@@ -17,18 +17,54 @@ class HeadCoding:
     cell_offset: float = 0.5
     angle_scale: float = 0.0
     angle_offset: float = 0.0
+    angle_activation: str = "sigmoid"
+    box_coding: str = "distances"
+    centre_activation: str = "none"
+    centre_scales: tuple[float, ...] = (1.0,)
+    size_activation: str = "exp"
+    anchors_per_cell: int = 1
+    anchor_sizes: tuple[float, ...] = (1.0, 1.0)
+    objectness: str = "none"
+    score_power: float = 1.0
+    class_count: int = 0
+    box_channel: int = 0
+    class_channel: int = 0
+    angle_channel: int = 0
+    objectness_channel: int = 0
 
     @property
     def rotated(self) -> bool:
         return self.box_kind == "rotated"
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The op takes a map for each role and level, role by role."""
+        optional = {"angle": self.rotated, "objectness": self.objectness != "none"}
+        return ("box", "class", *(role for role, present in optional.items() if present))
+
     def describe(self) -> str:
-        strides = "/".join(f"{stride:g}" for stride in self.strides)
-        text = f"{self.box_kind} boxes, strides {strides}, {self.bins} DFL bins"
-        if self.rotated:
+        parts = [f"{self.box_kind} boxes", f"strides {_listed(self.strides)}"]
+        if self.box_coding == "distances":
+            parts.append(f"{self.bins} DFL bins" if self.bins > 1 else "plain distances")
+        else:
+            centres = "sigmoid" if self.centre_activation == "sigmoid" else "linear"
+            parts.append(f"{centres} centres x {_listed(self.centre_scales)}")
+            sizes = zip(self.anchor_sizes[::2], self.anchor_sizes[1::2], strict=True)
+            anchors = " ".join(f"{width:g}x{height:g}" for width, height in sizes)
+            parts.append(f"{self.size_activation.replace('_', ' ')} sizes on anchors {anchors}")
+        if self.rotated and self.angle_activation == "sigmoid":
             scale, offset = self.angle_scale / np.pi, self.angle_offset / np.pi
-            text += f", angle = ({scale:.4g} sigmoid {offset:+.4g}) pi"
-        return text
+            parts.append(f"angle = ({scale:.4g} sigmoid {offset:+.4g}) pi")
+        elif self.rotated:
+            parts.append(f"angle = {self.angle_scale:.4g} x {self.angle_offset:+.4g}")
+        if self.objectness != "none":
+            power = f" to the power {self.score_power:g}" * (self.score_power != 1)
+            parts.append(f"score = objectness x class{power}")
+        return ", ".join(parts)
+
+
+def _listed(numbers: tuple[float, ...]) -> str:
+    return "/".join(f"{number:g}" for number in numbers)
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,7 @@ class Head:
     class_count: int
 
     def logits(self, feeds: Arrays, image: int) -> Logits:
-        return Logits.from_maps(
-            [feeds[name] for name in self.maps], len(self.coding.strides), image
-        )
+        return Logits.from_maps([feeds[name] for name in self.maps], self.coding, image)
 
 
 def random_feeds(

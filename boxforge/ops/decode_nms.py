@@ -25,7 +25,7 @@ def _reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]
     maps = [one for one in inputs if one.ndim == 4]
 
     def read_image(image: int) -> tuple[Decoded, np.ndarray]:
-        logits = Logits.from_maps(maps, len(coding.strides), image)
+        logits = Logits.from_maps(maps, coding, image)
         return decode(logits, coding), logits.classes
 
     return common.reference_detections(DECODE_NMS, values, inputs, read_image)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, version_converter
 
-from boxforge.errors import InputError
+from boxforge.errors import InputError, first_line
 from boxforge.models import copy_of
 from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value
@@ -108,3 +108,20 @@ def standard_opset(model: onnx.ModelProto) -> int:
     if not versions:
         raise InputError("the model declares no ONNX opset")
     return max(versions)
+
+
+def with_min_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that can take a Builder's nodes and our functions."""
+    opset, result = standard_opset(model), copy_of(model)
+    result.ir_version = max(model.ir_version, MIN_IR_VERSION)
+    if opset >= MIN_OPSET:
+        return result
+    try:
+        result = version_converter.convert_version(result, MIN_OPSET)
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise InputError(
+            f"cannot raise the model from opset {opset} to {MIN_OPSET}: {first_line(error)}"
+        ) from None
+    del result.metadata_props[:]
+    result.metadata_props.extend(model.metadata_props)
+    return result

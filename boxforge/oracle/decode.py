@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,35 +15,63 @@ from boxforge.rules import HeadCoding
 
 @dataclass(frozen=True)
 class Logits:
-    """One image's head maps, an anchor a row: [A, 4, bins], [A, C] and [A]."""
+    """One image's head maps, an anchor a row: [A, 4, bins], [A, C], [A] and perhaps [A]."""
 
     sides: np.ndarray
     classes: np.ndarray
     angles: np.ndarray
     grids: tuple[tuple[int, int], ...]
+    objectness: np.ndarray | None = None
 
     @classmethod
-    def from_maps(cls, maps: Sequence[np.ndarray], levels: int, image: int) -> Logits:
-        """Reads maps in the op's order: box maps, class maps, then angle maps if there are any."""
+    def from_maps(cls, maps: Sequence[np.ndarray], coding: HeadCoding, image: int) -> Logits:
+        """Reads maps in the op's order."""
+        levels, slots = len(coding.strides), coding.anchors_per_cell
 
-        def rows(group: Sequence[np.ndarray]) -> np.ndarray:
-            flat = [one[image].reshape(one.shape[1], -1) for one in group]
-            return np.concatenate(flat, axis=1).T.astype(np.float64)
+        def rows(role: str, count: int) -> np.ndarray:
+            first = getattr(coding, f"{role}_channel")
+            channels = slice(first, first + count if count else None)
+            parts = [
+                slot.reshape(len(slot), slot.shape[1] * slot.shape[2])[channels].T
+                for one in maps[coding.roles.index(role) * levels :][:levels]
+                for slot in np.split(one[image], slots)
+            ]
+            return np.concatenate(parts, dtype=np.float64)
 
-        sides, classes = rows(maps[:levels]), rows(maps[levels : 2 * levels])
-        angles = rows(maps[2 * levels :])[:, 0] if maps[2 * levels :] else np.zeros(len(sides))
-        grids = tuple((one.shape[2], one.shape[3]) for one in maps[:levels])
-        return cls(sides.reshape(len(sides), 4, sides.shape[1] // 4), classes, angles, grids)
+        sides = rows("box", 4 * coding.bins)
+        return cls(
+            sides.reshape(len(sides), 4, coding.bins),
+            rows("class", coding.class_count),
+            rows("angle", 1)[:, 0] if coding.rotated else np.zeros(len(sides)),
+            tuple((one.shape[2], one.shape[3]) for one in maps[:levels]),
+            rows("objectness", 1)[:, 0] if "objectness" in coding.roles else None,
+        )
 
     def to_maps(self, rotated: bool) -> list[np.ndarray]:
-        """The inverse of `from_maps`: float32 maps for a batch of one."""
+        """Float32 maps for a batch of one, with one anchor a cell and a map for each role."""
         ends = np.cumsum([height * width for height, width in self.grids])
-        groups = [self.sides, self.classes, *([self.angles] if rotated else [])]
+        groups = [self.sides, self.classes, self.angles if rotated else None, self.objectness]
         return [
             np.ascontiguousarray(part.reshape(len(part), -1).T, np.float32).reshape(1, -1, *grid)
             for group in groups
+            if group is not None
             for part, grid in zip(np.split(group, ends[:-1]), self.grids, strict=True)
         ]
+
+
+class Places(NamedTuple):
+    """Each anchor's level, its slot within its cell, and the cell's column and row."""
+
+    levels: np.ndarray
+    slots: np.ndarray
+    cells: np.ndarray
+
+    @classmethod
+    def of(cls, grids: Sequence[tuple[int, int]], anchors_per_cell: int) -> Places:
+        indices = [np.indices((anchors_per_cell, *grid)).reshape(3, -1).T for grid in grids]
+        levels = np.repeat(np.arange(len(grids)), [len(level) for level in indices])
+        joined = np.concatenate(indices)
+        return cls(levels, joined[:, 0], joined[:, :0:-1])
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
@@ -51,7 +80,9 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def expected_distances(side_logits: np.ndarray) -> np.ndarray:
-    """The mean of the softmax over the last axis, in cells."""
+    """The mean of the softmax over the last axis. A single bin is the value itself."""
+    if side_logits.shape[-1] == 1:
+        return side_logits[..., 0]
     with np.errstate(invalid="ignore"):
         weights = np.exp(side_logits - side_logits.max(axis=-1, keepdims=True))
         return weights @ np.arange(weights.shape[-1]) / weights.sum(axis=-1)
@@ -61,9 +92,9 @@ def anchor_points(
     grids: Sequence[tuple[int, int]], coding: HeadCoding
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each anchor's position [A, 2] and stride [A], in pixels."""
-    cells = [np.indices(grid).reshape(2, -1)[::-1].T for grid in grids]
-    strides = np.repeat(np.array(coding.strides, np.float64), [len(level) for level in cells])
-    return (np.concatenate(cells) + coding.cell_offset) * strides[:, None], strides
+    places = Places.of(grids, coding.anchors_per_cell)
+    strides = np.array(coding.strides, np.float64)[places.levels]
+    return (places.cells + coding.cell_offset) * strides[:, None], strides
 
 
 def boxes_around(
@@ -77,14 +108,41 @@ def boxes_around(
     return np.concatenate([centres, before + after, angles[:, None]], axis=1)
 
 
+def centre_shifts(values: np.ndarray, activation: str) -> np.ndarray:
+    return sigmoid(values) - 0.5 if activation == "sigmoid" else values
+
+
+def size_factors(values: np.ndarray, activation: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.exp(values) if activation == "exp" else (2 * sigmoid(values)) ** 2
+
+
 def decode_angles(angle_logits: np.ndarray, coding: HeadCoding) -> np.ndarray | None:
     if not coding.rotated:
         return None
-    return sigmoid(angle_logits) * coding.angle_scale + coding.angle_offset
+    turns = sigmoid(angle_logits) if coding.angle_activation == "sigmoid" else angle_logits
+    return turns * coding.angle_scale + coding.angle_offset
+
+
+@np.errstate(invalid="ignore")
+def decode_boxes(logits: Logits, coding: HeadCoding) -> np.ndarray:
+    points, strides = anchor_points(logits.grids, coding)
+    values, angles = expected_distances(logits.sides), decode_angles(logits.angles, coding)
+    if coding.box_coding == "distances":
+        return boxes_around(points, values * strides[:, None], angles)
+
+    levels, slots, _ = Places.of(logits.grids, coding.anchors_per_cell)
+    scales = np.broadcast_to(coding.centre_scales, len(coding.strides))[levels] * strides
+    centres = points + centre_shifts(values[:, :2], coding.centre_activation) * scales[:, None]
+    anchors = np.reshape(coding.anchor_sizes, (len(coding.strides), -1, 2))[levels, slots]
+    sizes = size_factors(values[:, 2:], coding.size_activation) * anchors
+    if angles is None:
+        return np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)
+    return np.column_stack([centres, sizes, angles])
 
 
 def decode(logits: Logits, coding: HeadCoding) -> Decoded:
-    points, strides = anchor_points(logits.grids, coding)
-    distances = expected_distances(logits.sides) * strides[:, None]
-    boxes = boxes_around(points, distances, decode_angles(logits.angles, coding))
-    return Decoded(boxes, sigmoid(logits.classes))
+    scores = sigmoid(logits.classes)
+    if logits.objectness is not None:
+        scores = (scores * sigmoid(logits.objectness)[:, None]) ** coding.score_power
+    return Decoded(decode_boxes(logits, coding), scores)
