@@ -10,9 +10,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from boxforge.errors import InputError, first_line
+from boxforge.preprocessing import Placement, Preprocessing
 
 SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-_PADDING = 114
+_USUAL = Preprocessing()
 
 
 def find_images(place: Path) -> list[Path]:
@@ -37,24 +38,28 @@ def find_images(place: Path) -> list[Path]:
 
 
 def describe_preprocessing(channels: int, height: int, width: int) -> str:
-    colours = "RGB" if channels == 3 else "grey"
-    return (
-        f"centred letterbox to {width}x{height} padded with {_PADDING}, {colours}, divided by 255"
-    )
+    return _USUAL.describe(channels, height, width)
 
 
-def preprocess(path: Path, channels: int, height: int, width: int) -> np.ndarray:
+def preprocess(
+    path: Path, channels: int, height: int, width: int, spec: Preprocessing = _USUAL
+) -> np.ndarray:
     """One image as float32 [channels, height, width]."""
+    return preprocess_and_place(path, channels, height, width, spec)[0]
+
+
+def preprocess_and_place(
+    path: Path, channels: int, height: int, width: int, spec: Preprocessing = _USUAL
+) -> tuple[np.ndarray, Placement]:
+    """The same, with what maps boxes back to the image as it is displayed."""
     with _opened(path) as opened:
         image = _eight_bit(ImageOps.exif_transpose(opened) or opened)
         image = image.convert("RGB" if channels == 3 else "L")
-    scale = min(width / image.width, height / image.height)
-    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-    canvas = Image.new(image.mode, (width, height), (_PADDING,) * channels)
-    corner = (width - size[0]) // 2, (height - size[1]) // 2
-    canvas.paste(image.resize(size, Image.Resampling.BILINEAR), corner)
+    placement = spec.place(image.size, height, width)
+    canvas = Image.new(image.mode, (width, height), (spec.padding,) * channels)
+    canvas.paste(image.resize(placement.resized, Image.Resampling.BILINEAR), placement.corner)
     pixels = np.asarray(canvas).reshape(height, width, channels).transpose(2, 0, 1)
-    return np.ascontiguousarray(pixels, np.float32) / np.float32(255)
+    return spec.normalise(pixels), placement
 
 
 @contextlib.contextmanager

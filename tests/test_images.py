@@ -1,9 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from boxforge.errors import InputError
-from boxforge.images import find_images, preprocess
+from boxforge.images import find_images, preprocess, preprocess_and_place
+from boxforge.preprocessing import RESIZES, Preprocessing
 
 GREY = np.random.default_rng(0).integers(0, 256, (8, 16), dtype=np.uint8)
 
@@ -58,3 +61,66 @@ def test_no_images_or_a_corrupt_one_is_an_error(tmp_path):
     (tmp_path / "bad.jpg").write_text("not an image")
     with pytest.raises(InputError, match=r"bad\.jpg"):
         find_images(tmp_path)
+
+
+def test_mean_and_std_are_in_the_order_of_the_channels(tmp_path):
+    Image.new("RGB", (8, 4), (200, 100, 50)).save(tmp_path / "a.png")
+    spec = Preprocessing("top-left-letterbox", 0, "bgr", 2, (5, 10, 20), (1, 2, 4))
+    pixels = preprocess(tmp_path / "a.png", 3, 8, 8, spec)
+    assert pixels.dtype == np.float32 and pixels.flags.c_contiguous
+    assert pixels[:, 3, 0].tolist() == [20, 20, 20]
+    assert pixels[:, 4, 0].tolist() == [-5, -5, -5]
+    assert Preprocessing.from_dict(json.loads(json.dumps(spec.to_dict()))) == spec
+    assert spec.describe(3, 8, 16) == (
+        "top-left letterbox to 16x8 padded with 0, BGR, divided by 2, mean 5/10/20, std 1/2/4"
+    )
+    with pytest.raises(InputError, match="grey"):
+        preprocess(tmp_path / "a.png", 1, 8, 8, spec)
+
+
+@pytest.mark.parametrize("resize", RESIZES)
+def test_a_painted_box_maps_back_to_the_image(resize, tmp_path):
+    painted = np.zeros((40, 80), np.uint8)
+    painted[8:24, 16:56] = 255
+    Image.fromarray(painted).save(tmp_path / "a.png")
+    pixels, placement = preprocess_and_place(tmp_path / "a.png", 1, 60, 40, Preprocessing(resize))
+    rows, columns = np.nonzero(pixels[0] >= 0.5)
+    seen = [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]
+    np.testing.assert_allclose(placement.to_image(np.array(seen)), [[16, 8, 56, 24]])
+
+
+@pytest.mark.parametrize("resize", RESIZES)
+def test_a_rotated_box_maps_back_with_its_side_and_area(resize):
+    placement = Preprocessing(resize).place((300, 100), 60, 90)
+    boxes = np.random.default_rng(0).uniform(1, 20, (50, 5))
+
+    def ends_of_side(rows):
+        half = np.column_stack([np.cos(rows[:, 4]), np.sin(rows[:, 4])]) * rows[:, 2:3] / 2
+        return np.hstack([rows[:, :2] - half, rows[:, :2] + half])
+
+    mapped = placement.to_image(boxes)
+    np.testing.assert_allclose(ends_of_side(mapped), placement.to_image(ends_of_side(boxes)))
+    growth = 300 * 100 / np.prod(placement.resized)
+    np.testing.assert_allclose(mapped[:, 2:4].prod(1), boxes[:, 2:4].prod(1) * growth)
+    assert np.abs(mapped[:, 4] - boxes[:, 4]).max() < np.pi / 2
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ([], "must be a table"),
+        ({"paddin": 0}, "did you mean 'padding'"),
+        ({"resize": "strech"}, "did you mean 'stretch'"),
+        ({"channel_order": "BGR"}, "did you mean 'bgr'"),
+        ({"padding": 256}, "from 0 to 255"),
+        ({"padding": True}, "from 0 to 255"),
+        ({"scale": 1 / 255}, "divides the pixels"),
+        ({"scale": "255"}, "scale must be a finite number"),
+        ({"mean": [1, 2]}, "one number or three"),
+        ({"mean": float("nan")}, "finite"),
+        ({"std": [1, 0, 1]}, "each of std must be a positive"),
+    ],
+)
+def test_bad_preprocessing_is_named(table, message):
+    with pytest.raises(InputError, match=message):
+        Preprocessing.from_dict(table)

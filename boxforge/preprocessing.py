@@ -1,0 +1,139 @@
+"""How an image becomes a model's input, and the checks on the tables in which users say so."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from boxforge.errors import InputError
+
+RESIZES = ("centred-letterbox", "top-left-letterbox", "stretch")
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an image lies in a model's input. Pairs are (x, y), in pixels."""
+
+    original: tuple[int, int]
+    resized: tuple[int, int]
+    corner: tuple[int, int]
+
+    def to_image(self, boxes: np.ndarray) -> np.ndarray:
+        """Corners [N, 4] or rotated boxes [N, 5], from the input's pixels to the image's.
+
+        They are not clipped. A stretch skews a rotated box: it keeps its width's side and its area.
+        """
+        boxes, zoom = np.asarray(boxes, np.float64), np.divide(self.original, self.resized)
+        if boxes.shape[-1] == 4:
+            return (boxes - np.tile(self.corner, 2)) * np.tile(zoom, 2)
+        x, y, width, height, angle = np.moveaxis(boxes, -1, 0)
+        side = (np.cos(angle) * zoom[0] + 1j * np.sin(angle) * zoom[1]) * np.exp(-1j * angle)
+        centre = (x - self.corner[0]) * zoom[0], (y - self.corner[1]) * zoom[1]
+        size = width * abs(side), height * zoom.prod() / abs(side)
+        return np.stack([*centre, *size, angle + np.angle(side)], axis=-1)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """The input is (pixel / scale - mean) / std, with `mean` and `std` in `channel_order`."""
+
+    resize: str = "centred-letterbox"
+    padding: int = 114
+    channel_order: str = "rgb"
+    scale: float = 255.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def __post_init__(self) -> None:
+        check_choice("resize", self.resize, RESIZES)
+        check_integer("padding", self.padding, 0, 255)
+        check_choice("channel_order", self.channel_order, ("rgb", "bgr"))
+        if check_number("scale", self.scale) < 1:
+            raise InputError(f"scale divides the pixels, so it is 1 or more, not {self.scale!r}")
+        for key in ("mean", "std"):
+            values = check_numbers(key, getattr(self, key), positive=key == "std")
+            if len(values) not in (1, 3):
+                raise InputError(f"{key} must be one number or three, not {len(values)}")
+            object.__setattr__(self, key, values)
+
+    @classmethod
+    def from_dict(cls, table: Any) -> Preprocessing:
+        check_keys("preprocessing", table, [field.name for field in dataclasses.fields(cls)])
+        return cls(**table)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self), "mean": list(self.mean), "std": list(self.std)}
+
+    def describe(self, channels: int, height: int, width: int) -> str:
+        resize = f"{self.resize.replace('-letterbox', ' letterbox')} to {width}x{height}"
+        parts = [resize + f" padded with {self.padding}" * (self.resize != "stretch")]
+        parts.append(self.channel_order.upper() if channels == 3 else "grey")
+        parts.append(f"divided by {self.scale:g}" if self.scale != 1 else "0 to 255")
+        for key, values, neutral in (("mean", self.mean, 0), ("std", self.std, 1)):
+            if set(values) != {neutral}:
+                parts.append(f"{key} {'/'.join(f'{value:g}' for value in values)}")
+        return ", ".join(parts)
+
+    def place(self, image_size: tuple[int, int], height: int, width: int) -> Placement:
+        """Where an image of (width, height) `image_size` goes in an input of this size."""
+        if self.resize == "stretch":
+            return Placement(image_size, (width, height), (0, 0))
+        zoom = min(width / image_size[0], height / image_size[1])
+        size = max(round(image_size[0] * zoom), 1), max(round(image_size[1] * zoom), 1)
+        if self.resize == "top-left-letterbox":
+            return Placement(image_size, size, (0, 0))
+        return Placement(image_size, size, ((width - size[0]) // 2, (height - size[1]) // 2))
+
+    def normalise(self, pixels: np.ndarray) -> np.ndarray:
+        """Float32 [channels, height, width] from 8-bit RGB or grey in that layout."""
+        if len(pixels) == 1 and max(len(self.mean), len(self.std)) > 1:
+            raise InputError("the model takes grey images, so mean and std must be single numbers")
+        ordered = pixels[::-1] if self.channel_order == "bgr" else pixels
+        mean, std = (np.array(one, np.float32)[:, None, None] for one in (self.mean, self.std))
+        return (np.ascontiguousarray(ordered, np.float32) / np.float32(self.scale) - mean) / std
+
+
+def suggestion(word: Any, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def check_keys(what: str, table: Any, known: Collection[str]) -> None:
+    if not isinstance(table, Mapping):
+        raise InputError(f"{what} must be a table, not {table!r}")
+    for key in table:
+        if key not in known:
+            raise InputError(f"{what} has no key {key!r}: {suggestion(key, known)}")
+
+
+def check_choice(key: str, value: Any, choices: Collection[str]) -> str:
+    if not (isinstance(value, str) and value in choices):
+        raise InputError(f"{key} cannot be {value!r}: {suggestion(value, choices)}")
+    return value
+
+
+def check_integer(key: str, value: Any, low: int, high: int) -> int:
+    if type(value) is not int or not low <= value <= high:
+        raise InputError(f"{key} must be an integer from {low} to {high}, not {value!r}")
+    return value
+
+
+def check_number(key: str, value: Any, positive: bool = False) -> float:
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    if not (is_number and abs(value) <= _LARGEST_FLOAT32) or (positive and np.float32(value) <= 0):
+        kind = "positive" if positive else "finite"
+        raise InputError(f"{key} must be a {kind} number, not {value!r}")
+    return float(value)
+
+
+def check_numbers(key: str, value: Any, positive: bool = False) -> tuple[float, ...]:
+    """A list of numbers, or one number for a list of one."""
+    if not (isinstance(value, (list, tuple)) and value):
+        return (check_number(key, value, positive),)
+    return tuple(check_number(f"each of {key}", one, positive) for one in value)
