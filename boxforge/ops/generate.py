@@ -100,6 +100,8 @@ def _op_section(op: Op) -> list[str]:
     lines += ["", "| Attribute | Values | Default | Meaning |", "|---|---|---|---|"]
     for one in op.attributes:
         default = "required" if one.default is None else one.default
+        if isinstance(default, tuple):
+            default = ", ".join(map(str, default))
         lines.append(f"| `{one.name}` | {one.allowed()} | {default} | {one.doc} |")
     return lines + _tensor_table("Input", op.inputs) + _tensor_table("Output", op.outputs)
 

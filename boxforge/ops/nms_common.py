@@ -59,7 +59,7 @@ DETECTIONS = (
     Tensor("det_boxes", "float32", (*_ROWS, BOX_COLUMNS), "The boxes."),
     Tensor("det_scores", "float32", _ROWS, "Best first."),
     Tensor("det_classes", "int32", _ROWS, "The classes."),
-    Tensor("det_indices", "int32", _ROWS, "The source box; in maps, by level, row, then column."),
+    Tensor("det_indices", "int32", _ROWS, "The source box; in maps, by level, slot, row, column."),
     Tensor("num_overflow", "int32", (BATCH, 1), "Candidates that the cap left out."),
 )
 # fmt: on
@@ -77,7 +77,7 @@ def reference_detections(
     inputs: Sequence[np.ndarray],
     read_image: Callable[[int], tuple[Decoded, np.ndarray | None]],
 ) -> list[np.ndarray]:
-    """`read_image` gives an image's boxes and scores, and its logits if it has any."""
+    """`read_image` gives an image's boxes and scores, and what orders the scores, if not they."""
     rules = rules_of(values)
     if values["thresholds"] == "inputs":
         score, overlap = inputs[-2].item(), inputs[-1].item()

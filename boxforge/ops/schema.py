@@ -123,6 +123,9 @@ class Op:
     reference: Callable[[Values, Sequence[np.ndarray]], list[np.ndarray]]
     #: The op in standard ONNX operators. One without it is never a node or a plugin.
     body: Callable[[Builder, Values, Sequence[Value], Sequence[Shape]], list[Value]] | None = None
+    #: These raise InputError where attributes, or attributes and input shapes, do not go together.
+    check_together: Callable[[Values], None] | None = None
+    check_shapes: Callable[[Values, Sequence[Shape]], None] | None = None
 
     def attribute(self, name: str) -> Attribute:
         for attribute in self.attributes:
@@ -137,6 +140,8 @@ class Op:
         for name, value in values.items():
             if value is None:
                 raise InputError(f"{self.name} needs the attribute {name}")
+        if self.check_together:
+            self.check_together(values)
         return values
 
     def plugin_key(self) -> dict[str, str]:
@@ -169,6 +174,8 @@ class Op:
             for dim, size in zip(slot.dims, shape, strict=True):
                 if isinstance(dim, str) and (dim not in bound or isinstance(size, int)):
                     bound[dim] = size
+        if self.check_shapes:
+            self.check_shapes(values, input_shapes)
         return [[bound.get(dim, dim) for dim in slot.dims] for slot in self.output_slots(values)]
 
     def _slots(self, tensors: Sequence[Tensor], values: Values) -> list[Slot]:

@@ -45,6 +45,14 @@ class DflInputs {
     for (float stride : attributes.reals("strides")) {
       coding_.levels[coding_.level_count++].stride = stride;
     }
+    for (const char* name : {"box_coding", "objectness", "class_count", "box_channel",
+                             "class_channel", "angle_channel"}) {
+      if (attributes.integer(name)) throw std::invalid_argument("no kernel for this head yet");
+    }
+    if (attributes.integer("bins") == 1 || attributes.integer("anchors_per_cell") > 1 ||
+        attributes.choice("angle_activation") == "none") {
+      throw std::invalid_argument("no kernel for this head yet");
+    }
     coding_.bins = attributes.integer("bins");
     coding_.cell_offset = attributes.real("cell_offset");
     coding_.angle_scale = attributes.real("angle_scale");

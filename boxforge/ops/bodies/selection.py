@@ -28,6 +28,8 @@ class Merits:
     #: The sizes, where they are known when the body is written.
     anchors: int | None
     classes: int | None
+    #: Turns `values`, or their maxima as one class, into merits. It keeps each anchor's order.
+    weigh: Callable[[Value], Value] | None = None
 
 
 def thresholds(g: Builder, values: Values, inputs: Sequence[Value]) -> tuple[Value, Value]:
@@ -55,9 +57,12 @@ def detections(
 
     if values["multi_label"]:
         order = [0, 3 - merits.class_axis, merits.class_axis]
-        offered = g.op("Flatten", g.op("Transpose", merits.values, perm=order), axis=1)
+        offered = merits.weigh(merits.values) if merits.weigh else merits.values
+        offered = g.op("Flatten", g.op("Transpose", offered, perm=order), axis=1)
     else:
         offered = merits.values.max(merits.class_axis)
+        if merits.weigh:
+            offered = g.op("Flatten", merits.weigh(offered.unsqueeze(merits.class_axis)), axis=1)
     best, places = _top(g, offered, width, fill=-np.inf)
     valid = best > floor
     anchors = places = g.where(valid, places, 0)
