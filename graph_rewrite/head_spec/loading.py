@@ -1,0 +1,97 @@
+"""Reads head specs and preprocessing from TOML files and from the presets."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from boxforge.errors import InputError, first_line
+from boxforge.files import StrPath
+from boxforge.graph_rewrite.head_spec.spec import KEYS, HeadSpec, check_format
+from boxforge.preprocessing import Preprocessing, check_choice, check_keys, suggestion
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_FOLDER = Path(__file__).with_name("presets")
+PRESETS = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
+_PREPROCESSING_KEYS = tuple(Preprocessing().to_dict())
+_LARGEST_FILE = 1 << 20
+
+
+def load_head_spec(name_or_path: StrPath) -> HeadSpec:
+    path = _find(name_or_path)
+    with _blaming(name_or_path):
+        table = _read(path)
+        if misplaced := [key for key in table if key in _PREPROCESSING_KEYS]:
+            raise InputError(f"{misplaced[0]} belongs under [preprocessing]")
+        if set(table) - {"format"} == {"preprocessing"}:
+            raise InputError("it describes preprocessing and no head: give it to --preprocess")
+        return HeadSpec.from_dict(table)
+
+
+def load_preprocessing(name_or_path: StrPath) -> Preprocessing:
+    path = _find(name_or_path)
+    with _blaming(name_or_path):
+        table = _read(path)
+        top = {key: table[key] for key in _PREPROCESSING_KEYS if key in table}
+        if not top and "preprocessing" not in table:
+            raise InputError("it says nothing about preprocessing")
+        return Preprocessing.from_dict(table.get("preprocessing", {}) | top)
+
+
+def _find(name_or_path: StrPath) -> Path:
+    name, path = str(name_or_path), Path(name_or_path)
+    if name in PRESETS and (isinstance(name_or_path, str) or not path.is_file()):
+        return _FOLDER / f"{name}.toml"
+    with contextlib.suppress(OSError):  # Reading it gives the reason.
+        if name == path.name and path.suffix != ".toml" and not path.exists():
+            raise InputError(f"{name!r} is no preset and no file: {suggestion(name, PRESETS)}")
+    return path
+
+
+@contextlib.contextmanager
+def _blaming(source: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """The file's keys, over those of the preset that it names."""
+    table = _parse(path)
+    check_format(table)
+    check_keys("the file", table, (*KEYS, "preset", *_PREPROCESSING_KEYS))
+    inner = table.get("preprocessing", {})
+    for key in inner if isinstance(inner, dict) else ():
+        if key in (*KEYS, "preset"):
+            raise InputError(f"{key} belongs above the [preprocessing] line")
+        if key in table:
+            raise InputError(f"{key} is given both at the top and under [preprocessing]")
+    check_keys("preprocessing", inner, _PREPROCESSING_KEYS)
+    if "preset" not in table:
+        return table
+    base = _read(_FOLDER / f"{check_choice('preset', table.pop('preset'), PRESETS)}.toml")
+    return base | table | {"preprocessing": base["preprocessing"] | inner}
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}") from None
+    if len(content) > _LARGEST_FILE:
+        raise InputError("it is too large to be a TOML spec")
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not valid TOML: {first_line(error)}") from None
