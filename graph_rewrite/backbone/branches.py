@@ -31,7 +31,7 @@ def fold_branches(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
         model, layers, layers_left = edit_until_settled(model, _scaled_convs)
     notes = []
     if blocks:
-        notes.append(f"Folded {counted(blocks, 'block')} of parallel branches into one Conv each.")
+        notes.append(f"Folded {counted(blocks, 'block')} of parallel branches into a single Conv.")
     if layers:
         notes.append(
             f"Folded the BatchNormalization, scale or shift after {counted(layers, 'Conv')}."

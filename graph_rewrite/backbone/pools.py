@@ -83,9 +83,9 @@ def _series(
 def _cascade(wiring: Wiring, series: list[onnx.NodeProto]) -> Edit:
     source, outputs = series[0].input[0], [pool.output[0] for pool in series]
     kernel = _kernel(series[0])
-    fields = {"kernel_shape": kernel, "pads": [size // 2 for size in kernel] * 2}
+    pads = [size // 2 for size in kernel] * 2
     new = [
-        helper.make_node("MaxPool", [before], [after], pool.name, **fields)
+        helper.make_node("MaxPool", [before], [after], pool.name, kernel_shape=kernel, pads=pads)
         for pool, (before, after) in zip(series, pairwise([source, *outputs]), strict=True)
     ]
     rng = np.random.default_rng(0)
