@@ -56,10 +56,26 @@ def preprocess_and_place(
         image = _eight_bit(ImageOps.exif_transpose(opened) or opened)
         image = image.convert("RGB" if channels == 3 else "L")
     placement = spec.place(image.size, height, width)
-    canvas = Image.new(image.mode, (width, height), (spec.padding,) * channels)
-    canvas.paste(image.resize(placement.resized, Image.Resampling.BILINEAR), placement.corner)
-    pixels = np.asarray(canvas).reshape(height, width, channels).transpose(2, 0, 1)
-    return spec.normalise(pixels), placement
+    pixels = np.atleast_3d(np.asarray(image))
+    (left, top), (columns, rows) = placement.corner, placement.resized
+    canvas = np.full((height, width, channels), spec.padding, np.uint8)
+    canvas[top : top + rows, left : left + columns] = _resized(pixels, rows, columns)
+    return spec.normalise(canvas.transpose(2, 0, 1)), placement
+
+
+def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Bilinear like OpenCV's INTER_LINEAR, which detectors are trained with.
+
+    Pillow's filter also blurs as it shrinks, and that moves a small model's AP by up to 0.01.
+    """
+    for axis, size in enumerate((height, width)):
+        last = pixels.shape[axis] - 1
+        places = ((np.arange(size) + 0.5) * (last + 1) / size - 0.5).clip(0, last)
+        before = places.astype(np.intp)
+        weights = (places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        after = pixels.take(np.minimum(before + 1, last), axis)
+        pixels = pixels.take(before, axis) * (1 - weights) + after * weights
+    return (pixels + 0.5).astype(np.uint8)
 
 
 @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -43,6 +44,18 @@ def test_colours_are_rgb_and_scaled_to_fit(tmp_path):
     pixels = preprocess(tmp_path / "tall.png", 3, 16, 32)
     assert pixels[:, 8, 16].tolist() == pytest.approx([1, 0.2, 0])
     assert np.flatnonzero(pixels[0, 0] == 1).tolist() == list(range(12, 20))
+
+
+@pytest.mark.parametrize("size", [(3, 5), (8, 16), (19, 23), (1, 40)])
+def test_resizing_interpolates_between_pixel_centres_without_blurring(size, tmp_path):
+    Image.fromarray(GREY).save(tmp_path / "a.png")
+    expected = GREY
+    for axis, new in enumerate(size):
+        old = GREY.shape[axis]
+        centres = (np.arange(new) + 0.5) / new, (np.arange(old) + 0.5) / old
+        expected = np.apply_along_axis(functools.partial(np.interp, *centres), axis, expected)
+    pixels = preprocess(tmp_path / "a.png", 1, *size, Preprocessing("stretch", scale=1))
+    np.testing.assert_allclose(pixels[0], expected, atol=0.501)
 
 
 def test_nested_images_are_found_and_stray_files_ignored(tmp_path):
