@@ -310,6 +310,13 @@ def test_a_wrong_fold_fails_its_proof_and_the_others_go_ahead(monkeypatch, fault
     assert "Folded 2 blocks" in notes and "did not confirm" in notes
 
 
+def test_a_faint_conv_beside_the_identity_is_within_rounding():
+    g = Blocks(channels=128)
+    faint = g.conv("x", 5, bias=False, weight=g.constant(g.rng.normal(0, 1e-6, (128, 128, 5, 5))))
+    result, _ = checked(fold_branches, g.model(g.add(faint, "x")), sizes=[(7, 8)])
+    assert ops(result) == {"Conv": 1}
+
+
 def test_sixty_blocks_share_a_session(monkeypatch):
     opened = []
     monkeypatch.setattr(

@@ -20,8 +20,7 @@ from boxforge.graph_rewrite.backbone.edits import (
 from boxforge.graph_rewrite.backbone.kernels import Kernel, add_up
 from boxforge.graph_rewrite.backbone.wiring import Wiring, op_of
 
-#: Of the summed sizes of an output's terms. Each side rounds its weights and a few partial sums.
-_ROUNDING = 8 * float(np.finfo(np.float32).eps)
+_FLOAT32 = np.finfo(np.float32)
 
 
 def fold_branches(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
@@ -132,7 +131,15 @@ def _as_conv(
         trials.append(
             {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
         )
-    # Below the smallest normal number, float32 rounds by a fixed step.
-    tolerance = _ROUNDING * (kernel.magnitude + len(others)) + np.finfo(np.float32).tiny
-    position = wiring.position[output]
-    return Edit(old, new, position, [output], trials, tolerance[:, None, None], weights)
+    tolerance = _rounding(kernel, len(others))[:, None, None]
+    return Edit(old, new, wiring.position[output], [output], trials, tolerance, weights)
+
+
+def _rounding(kernel: Kernel, addends: int) -> np.ndarray:
+    """By channel, how far float32 may part the two sides, for inputs within [-1, 1]."""
+    rows = kernel.weight.reshape(kernel.out_channels, -1)
+    # Each term is rounded a few times. Then each addition rounds a partial sum of about the
+    # weights' norm, and those errors add up as a random walk.
+    terms = 8 * (kernel.magnitude + addends)
+    additions = 2 * np.sqrt(rows.shape[1]) * np.linalg.norm(rows, axis=1)
+    return _FLOAT32.eps * (terms + additions) + _FLOAT32.tiny
