@@ -17,8 +17,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 # Field checks, shapes and workspace. A backend supplies the launch functions that it calls.
 add_library(boxforge_core OBJECT
-  core/attributes.cpp core/c_interface.cpp core/nms.cpp core/op.cpp core/rotated_iou.cpp
-  core/signature.cpp)
+  core/attributes.cpp core/c_interface.cpp core/nms.cpp core/nms_inputs.cpp core/op.cpp
+  core/rotated_iou.cpp core/signature.cpp)
 target_include_directories(boxforge_core PUBLIC . include)
 target_compile_options(boxforge_core PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 

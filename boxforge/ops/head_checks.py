@@ -1,6 +1,6 @@
 """What the decode + NMS op demands of several attributes or maps at once.
 
-plugins/core/head_inputs.cpp makes the same checks.
+plugins/core/nms_inputs.cpp makes the same checks.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ struct IouGradientCall {
 };
 
 // Defined by the backend that the library is linked with. There is always something to write.
-void launch_nms(const NmsCall& call, const DflBoxes& boxes, void* stream);
+void launch_nms(const NmsCall& call, const HeadBoxes& boxes, void* stream);
 void launch_nms(const NmsCall& call, const GivenBoxes& boxes, void* stream);
 void launch_iou(const IouCall& call, void* stream);
 void launch_iou_gradient(const IouGradientCall& call, void* stream);

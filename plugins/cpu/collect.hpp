@@ -1,40 +1,35 @@
 // Lists one image's candidates. A first pass at the speed of memory finds the few cells that
-// matter.
+// matter: over the objectness if there is any, and otherwise over the classes.
 #pragma once
 
 #include <algorithm>
 
 #include "boxforge/nms.hpp"
 #include "cpu/lanes.hpp"
+#include "cpu/shortlist.hpp"
 
 namespace boxforge {
 
+// The cells of one slot of one level. `Element` is the type of the class values.
 template <class Element>
-class LevelScan {
+class SlotScan {
  public:
-  LevelScan(const NmsCall& call, const Merits::Level& level, int image, Key* end)
+  SlotScan(const NmsCall& call, const Merits::Level& level, int image, int slot, Shortlist& list)
       : merits_(call.merits),
-        level_(level),
-        first_(level.map.at<Element>(image, 0, 0)),
+        map_(level.classes),
+        objectness_(level.objectness),
+        first_(map_.at<Element>(image, {slot, 0})),
+        first_objectness_(objectness_.offset(image, {slot, 0})),
+        cells_(level.anchors.cells),
+        first_anchor_(level.anchors.first + slot * cells_),
         floor_(call.rules.merit_floor(call.merits)),
         highest_(call.merits.highest()),
         multi_label_(call.rules.multi_label),
-        end_(end) {}
+        list_(list) {}
 
-  // Appends the level's keys, and returns the new end.
-  Key* run() {
-    int cell = 0;
-    if (level_.map.cell_step == 1) {
-      while (level_.cells - cell >= kLanes) {
-        const int packs = std::min((level_.cells - cell) / kLanes, kTilePacks);
-        scan_planes(cell, packs);
-        cell += packs * kLanes;
-      }
-    }
-    for (; cell < level_.cells; ++cell) {
-      if (may_pass(cell)) take_cell(cell);
-    }
-    return end_;
+  void run() {
+    if (!merits_.has_objectness) return scan_classes();
+    objectness_.values.is_half ? scan_objectness<Half>() : scan_objectness<float>();
   }
 
  private:
@@ -42,17 +37,28 @@ class LevelScan {
   static constexpr int kTilePacks = 8192 / kLanes;
 
   const Element* at(int label, int cell) const {
-    return first_ + level_.map.offset(0, label, cell);
+    return first_ + int64_t(label) * map_.channel_step + int64_t(cell) * map_.cell_step;
   }
 
-  void add(float merit, int cell, int label) {
-    *end_++ = merits_.key_for(merit, level_.first_anchor + cell, label);
+  BF_INLINE void add(float value, float objectness, int cell, int label) {
+    const float merit = merits_.has_objectness ? merits_.weighed(value, objectness) : value;
+    if (merit > floor_) list_.offer(merits_.key_for(merit, first_anchor_ + cell, label));
   }
 
   // NaN changes nothing. NEON's own maximum would let a signalling one wipe the peak out.
-  static Lanes raised(Lanes peak, const Element* merits) {
-    const Lanes merit = Lanes::load(merits);
-    return merit.vector > peak.vector ? merit.vector : peak.vector;
+  static Lanes raised(Lanes peak, const Element* values) {
+    const Lanes value = Lanes::load(values);
+    return value.vector > peak.vector ? value.vector : peak.vector;
+  }
+
+  void scan_classes() {
+    int cell = 0;
+    while (map_.cell_step == 1 && cells_ - cell >= kLanes) {
+      const int packs = std::min((cells_ - cell) / kLanes, kTilePacks);
+      scan_planes(cell, packs);
+      cell += packs * kLanes;
+    }
+    for (; cell < cells_; ++cell) take_cell(cell, {floor_, 1});
   }
 
   void scan_planes(int first_cell, int packs) {
@@ -71,69 +77,109 @@ class LevelScan {
       }
     }
     for (int pack = 0; pack < packs; ++pack) {
-      if (any(peaks[pack] > floor_)) take_pack(first_cell + pack * kLanes);
+      if (any(peaks[pack] > floor_)) take_pack(first_cell + pack * kLanes, floor_, 1.0f);
     }
   }
 
-  void take_pack(int cell) {
-    Lanes best = floor_, best_label = 0.0f;  // A float holds any label exactly.
+  template <class Logit>
+  void scan_objectness() {
+    const Logit* logits = static_cast<const Logit*>(objectness_.values.data) + first_objectness_;
+    const float least_product = merits_.least_product(floor_);
+    const float hopeless = logit_of(least_product);  // Even with a class that is certain.
+    const bool planar = map_.cell_step == 1 && objectness_.cell_step == 1;
+    int cell = 0;
+    for (; planar && cells_ - cell >= kLanes; cell += kLanes) {
+      const Lanes pack = Lanes::load(logits + cell);
+      const unsigned hopeful = (pack > hopeless).bits();
+      if (!hopeful) continue;
+      Lanes floors = INFINITY, objectness = 0.0f;
+      for_each_bit(hopeful, [&](int lane) {
+        const Gate gate = Merits::gate_for(pack[lane], least_product);
+        floors.vector[lane] = gate.floor;
+        objectness.vector[lane] = gate.objectness;
+      });
+      take_pack(cell, floors, objectness);
+    }
+    for (; cell < cells_; ++cell) {
+      const float logit = to_float(logits[int64_t(cell) * objectness_.cell_step]);
+      if (logit > hopeless) take_cell(cell, Merits::gate_for(logit, least_product));
+    }
+  }
+
+  void take_pack(int cell, Lanes floors, Lanes objectness) {
+    if (multi_label_) return take_every_class(cell, floors, objectness);
+    Lanes best = floors, best_label = 0.0f;  // A float holds any label exactly.
     for (int label = 0; label < merits_.class_count; ++label) {
-      const Lanes merit = Lanes::load(at(label, cell));
-      const Mask passes = (merit > best) & (merit <= highest_);
-      if (multi_label_) {
-        for_each_bit(passes.bits(), [&](int lane) { add(merit[lane], cell + lane, label); });
-      } else {
-        best = select(passes, merit, best);
-        best_label = select(passes, float(label), best_label);
-      }
+      const Lanes value = Lanes::load(at(label, cell));
+      const Mask passes = (value > best) & (value <= highest_);
+      best = select(passes, value, best);
+      best_label = select(passes, float(label), best_label);
     }
-    for_each_bit((best > floor_).bits(),
-                 [&](int lane) { add(best[lane], cell + lane, int(best_label[lane])); });
+    for_each_bit((best > floors).bits(), [&](int lane) {
+      add(best[lane], objectness[lane], cell + lane, int(best_label[lane]));
+    });
   }
 
-  bool may_pass(int cell) const {
+  void take_every_class(int cell, Lanes floors, Lanes objectness) {
+    for (int label = 0; label < merits_.class_count; ++label) {
+      const Lanes value = Lanes::load(at(label, cell));
+      unsigned passing = ((value > floors) & (value <= highest_)).bits();
+      if (!passing) continue;
+      if (!merits_.has_objectness) {
+        const unsigned too_low = passing & (value < list_.least_merit()).bits();
+        list_.turn_away(__builtin_popcount(too_low));
+        passing ^= too_low;
+      }
+      for_each_bit(passing,
+                   [&](int lane) { add(value[lane], objectness[lane], cell + lane, label); });
+    }
+  }
+
+  bool may_pass(int cell, float floor) const {
     const int classes = merits_.class_count;
-    if (level_.map.channel_step != 1 || classes < kLanes) return true;
+    if (map_.channel_step != 1 || classes < kLanes) return true;
     const Element* row = at(0, cell);
-    Lanes peak = raised(floor_, row + classes - kLanes);
+    Lanes peak = raised(floor, row + classes - kLanes);
     for (int label = 0; label + kLanes < classes; label += kLanes) {
       peak = raised(peak, row + label);
     }
-    return any(peak > floor_);
+    return any(peak > floor);
   }
 
-  void take_cell(int cell) {
-    float best = floor_;
+  BF_INLINE void take_cell(int cell, Gate gate) {
+    if (!may_pass(cell, gate.floor)) return;
+    float best = gate.floor;
     int best_label = -1;
     for (int label = 0; label < merits_.class_count; ++label) {
-      const float merit = to_float(*at(label, cell));
-      if (!(merit > best && merit <= highest_)) continue;
+      const float value = to_float(*at(label, cell));
+      if (!(value > best && value <= highest_)) continue;
       if (multi_label_) {
-        add(merit, cell, label);
+        add(value, gate.objectness, cell, label);
       } else {
-        best = merit, best_label = label;
+        best = value, best_label = label;
       }
     }
-    if (best_label >= 0) add(best, cell, best_label);
+    if (best_label >= 0) add(best, gate.objectness, cell, best_label);
   }
 
   const Merits& merits_;
-  const Merits::Level& level_;
+  const Map map_, objectness_;
   const Element* const first_;
+  const int64_t first_objectness_;
+  const int cells_, first_anchor_;
   const float floor_, highest_;
   const bool multi_label_;
-  Key* end_;
+  Shortlist& list_;
 };
 
-// Returns the number of keys.
-inline int collect(const NmsCall& call, int image, Key* keys) {
-  Key* end = keys;
+inline void collect(const NmsCall& call, int image, Shortlist& list) {
   for (int index = 0; index < call.merits.level_count; ++index) {
     const Merits::Level& level = call.merits.levels[index];
-    end = level.map.values.is_half ? LevelScan<Half>(call, level, image, end).run()
-                                   : LevelScan<float>(call, level, image, end).run();
+    for (int slot = 0; slot * level.anchors.cells < level.anchors.count; ++slot) {
+      level.classes.values.is_half ? SlotScan<Half>(call, level, image, slot, list).run()
+                                   : SlotScan<float>(call, level, image, slot, list).run();
+    }
   }
-  return int(end - keys);
 }
 
 }  // namespace boxforge

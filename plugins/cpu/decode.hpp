@@ -8,8 +8,9 @@
 
 namespace boxforge {
 
-inline void decode(const GivenBoxes& source, const Merits& merits, int image, const Key* keys,
-                   int count, Box* boxes) {
+template <class Boxes>
+void decode_singly(const Boxes& source, const Merits& merits, int image, const Key* keys, int count,
+                   Box* boxes) {
   for (int rank = 0; rank < count; ++rank) {
     const Origin origin = merits.origin_of(keys[rank]);
     float parts[4];
@@ -18,25 +19,34 @@ inline void decode(const GivenBoxes& source, const Merits& merits, int image, co
   }
 }
 
-// A candidate for each lane, so that their exponentials are shared.
-inline void decode(const DflBoxes& source, const Merits& merits, int image, const Key* keys,
+inline void decode(const GivenBoxes& source, const Merits& merits, int image, const Key* keys,
                    int count, Box* boxes) {
+  decode_singly(source, merits, image, keys, count, boxes);
+}
+
+// Distributions take a candidate for each lane, so that their exponentials are shared.
+inline void decode(const HeadBoxes& source, const Merits& merits, int image, const Key* keys,
+                   int count, Box* boxes) {
+  if (source.bins == 1) return decode_singly(source, merits, image, keys, count, boxes);
   for (int first = 0; first < count; first += kLanes) {
     const int used = std::min(count - first, kLanes), bins = source.bins;
     Origin origins[kLanes];
-    for (int lane = 0; lane < used; ++lane) origins[lane] = merits.origin_of(keys[first + lane]);
+    const Map* maps[kLanes];
+    int64_t starts[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      origins[lane] = merits.origin_of(keys[first + std::min(lane, used - 1)]);
+      const HeadBoxes::Level& level = source.level_of(origins[lane].anchor);
+      maps[lane] = &level.parts;
+      starts[lane] = level.parts.offset(image, level.anchors.spot_of(origins[lane].anchor));
+    }
 
     float parts[kLanes][4];
     for (int side = 0; side < 4; ++side) {
-      float logits[DflBoxes::kMaxBins][kLanes];
+      float logits[HeadBoxes::kMaxBins][kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        const int anchor = origins[std::min(lane, used - 1)].anchor;
-        const DflBoxes::Level& level = source.level_of(anchor);
-        const Map map = level.sides;
-        const int64_t start = map.offset(image, side * bins, anchor - level.first_anchor);
-        for (int bin = 0; bin < bins; ++bin) {
-          logits[bin][lane] = map.values[start + int64_t(bin) * map.channel_step];
-        }
+        const Floats values = maps[lane]->values;
+        const int64_t step = maps[lane]->channel_step, start = starts[lane] + side * bins * step;
+        for (int bin = 0; bin < bins; ++bin) logits[bin][lane] = values[start + bin * step];
       }
       Lanes peak = -INFINITY, total = 0.0f, moment = 0.0f;
       for (int bin = 0; bin < bins; ++bin) peak = greater(Lanes::load(logits[bin]), peak);

@@ -30,13 +30,27 @@ struct Image {
     return listed < call.rules.max_det;
   }
 
-  void process() {
-    Key* keys = call.scratch.keys_of(image);
-    const int found = collect(call, image, keys);
+  // Lists the detections among at least the `depth` best candidates, and counts all candidates.
+  int detect(int depth) {
+    Shortlist shortlist(call.scratch.keys_of(image), depth);
+    collect(call, image, shortlist);
+    listed = 0;
     std::fill_n(call.scratch.class_counts_of(image), call.scratch.class_counts_per_image, 0);
     with_measure(call.rules.overlap, rotated(), [&](auto measure) {
-      suppress<decltype(measure)>(keys, found, call.rules, *this);
+      suppress<decltype(measure)>(shortlist.keys(), shortlist.size(), call.rules, *this);
     });
+    return shortlist.offered();
+  }
+
+  void process() {
+    const NmsRules& rules = call.rules;
+    // A plain top-k looks past its max_det best only to replace boxes that are not finite.
+    const bool is_top_k = rules.suppression == Suppression::kNone && !rules.max_per_class;
+    const int depth = std::min(rules.max_candidates, is_top_k ? rules.max_det : INT32_MAX);
+    const int found = detect(depth);
+    if (listed < rules.max_det && depth < std::min(found, rules.max_candidates)) {
+      detect(rules.max_candidates);
+    }
     for (int rank = listed; rank < call.rules.max_det; ++rank) call.outputs.write(image, rank, {});
     call.outputs.counts[image] = listed;
     call.outputs.overflow[image] = std::max(found - call.rules.max_candidates, 0);
@@ -53,7 +67,7 @@ void process_images(const NmsCall& call, const Boxes& boxes) {
 
 }  // namespace
 
-void launch_nms(const NmsCall& call, const DflBoxes& boxes, void*) { process_images(call, boxes); }
+void launch_nms(const NmsCall& call, const HeadBoxes& boxes, void*) { process_images(call, boxes); }
 void launch_nms(const NmsCall& call, const GivenBoxes& boxes, void*) {
   process_images(call, boxes);
 }

@@ -25,7 +25,7 @@ void launch_both(const NmsCall& call, const Boxes& boxes, cudaStream_t stream) {
 
 }  // namespace
 
-void launch_nms(const NmsCall& call, const DflBoxes& boxes, void* stream) {
+void launch_nms(const NmsCall& call, const HeadBoxes& boxes, void* stream) {
   launch_both(call, boxes, static_cast<cudaStream_t>(stream));
 }
 

@@ -10,6 +10,8 @@ namespace boxforge {
 constexpr int kDigitBits = 10;
 // The block's threads, a round's most keys, and the histogram's buckets.
 constexpr int kRoundSize = 1 << kDigitBits;
+// A sample takes one key in this many.
+constexpr int kSampleStep = 16;
 
 struct SelectStorage {
   Key keys[kRoundSize];
@@ -85,18 +87,47 @@ __device__ __forceinline__ void sort_descending(Key* keys, int count) {
   __syncthreads();
 }
 
-// Puts the best of the `remaining` keys below `ceiling` in shared.keys, and returns their number.
-__device__ __forceinline__ int select_round(const Key* keys, int count, int remaining, Key ceiling,
-                                            SelectStorage& shared) {
-  const Key floor = remaining > kRoundSize ? find_floor(keys, count, ceiling, shared) : 0;
+// A floor from a sample, with probably a little over half a round between it and `ceiling`.
+__device__ __forceinline__ Key guess_floor(const Key* keys, int count, Key ceiling,
+                                           SelectStorage& shared) {
+  Key best = 0;
+  for (int index = int(threadIdx.x) * kSampleStep; index < count;
+       index += kRoundSize * kSampleStep) {
+    if (keys[index] < ceiling && keys[index] > best) best = keys[index];
+  }
+  shared.keys[threadIdx.x] = best;
+  sort_descending(shared.keys, kRoundSize);
+  return shared.keys[kRoundSize * 9 / 16 / kSampleStep];
+}
+
+// Counts the keys from `floor` up to `ceiling`. If they fit, they are then in shared.keys.
+__device__ __forceinline__ int gather(const Key* keys, int count, Key floor, Key ceiling,
+                                      SelectStorage& shared) {
   if (threadIdx.x == 0) shared.gathered = 0;
   __syncthreads();
   for (int index = int(threadIdx.x); index < count; index += kRoundSize) {
     const Key key = keys[index];
-    if (key >= floor && key < ceiling) shared.keys[atomicAdd(&shared.gathered, 1)] = key;
+    if (key < floor || key >= ceiling) continue;
+    const int slot = atomicAdd(&shared.gathered, 1);
+    if (slot < kRoundSize) shared.keys[slot] = key;
   }
   __syncthreads();
-  const int gathered = shared.gathered;
+  return shared.gathered;
+}
+
+// Puts the best of the `remaining` keys below `ceiling` in shared.keys, and returns their number.
+// A good guess makes that one pass over a long list, where radix selection makes three or more.
+__device__ __forceinline__ int select_round(const Key* keys, int count, int remaining, Key ceiling,
+                                            SelectStorage& shared) {
+  int gathered = remaining;
+  if (remaining > kRoundSize * kSampleStep) {
+    gathered = gather(keys, count, guess_floor(keys, count, ceiling, shared), ceiling, shared);
+  } else if (remaining <= kRoundSize) {
+    gathered = gather(keys, count, 0, ceiling, shared);
+  }
+  if (gathered > kRoundSize) {
+    gathered = gather(keys, count, find_floor(keys, count, ceiling, shared), ceiling, shared);
+  }
   sort_descending(shared.keys, gathered);
   return gathered;
 }

@@ -34,52 +34,82 @@ BF_INLINE float mean_of_softmax(const Element* logits, int count, int64_t step) 
   return moment / total;
 }
 
-// The raw maps of an anchor-free DFL head.
-struct DflBoxes {
-  static constexpr int kMaxBins = 256;  // As declared.
+// The raw maps of a head. docs/ops.md has the formulas.
+struct HeadBoxes {
+  static constexpr int kMaxBins = 256, kMaxSlots = 16;  // As declared.
 
   struct Level {
-    Map sides, angles;
-    int first_anchor, width;
-    float stride;
+    Map parts, angles;
+    AnchorRange anchors;
+    int width;
+    float stride, centre_scale;
+    VectorOf<float> anchor_sizes[kMaxSlots];
   };
 
   Level levels[kMaxLevels];
   int level_count, bins;
   float cell_offset, angle_scale, angle_offset;
-  bool rotated;
+  bool rotated, are_offsets, sigmoid_centres, sigmoid_sizes, sigmoid_angles;
 
   BF_INLINE const Level& level_of(int anchor) const {
     int index = level_count - 1;
-    while (levels[index].first_anchor > anchor) --index;
+    while (levels[index].anchors.first > anchor) --index;
     return levels[index];
   }
 
-  // The distance in cells to the left, top, right or bottom side.
-  BF_INLINE float part(int image, Origin origin, int side) const {
+  // The distance in cells to the left, top, right or bottom side, or the offset x, y, w or h.
+  BF_INLINE float part(int image, Origin origin, int index) const {
     const Level& level = level_of(origin.anchor);
-    const Map& map = level.sides;
-    const int cell = origin.anchor - level.first_anchor;
+    const Map& map = level.parts;
+    const Spot spot = level.anchors.spot_of(origin.anchor);
+    if (bins == 1) return map.read(image, spot, index);
     return map.values.is_half
-               ? mean_of_softmax(map.at<Half>(image, side * bins, cell), bins, map.channel_step)
-               : mean_of_softmax(map.at<float>(image, side * bins, cell), bins, map.channel_step);
+               ? mean_of_softmax(map.at<Half>(image, spot, index * bins), bins, map.channel_step)
+               : mean_of_softmax(map.at<float>(image, spot, index * bins), bins, map.channel_step);
   }
 
   BF_INLINE Box box(int image, Origin origin, const float (&parts)[4]) const {
-    const float left = parts[0], top = parts[1], right = parts[2], bottom = parts[3];
     const Level& level = level_of(origin.anchor);
-    const int cell = origin.anchor - level.first_anchor;
-    const float x = float(cell % level.width) + cell_offset;
-    const float y = float(cell / level.width) + cell_offset;
-    const float s = level.stride;
-    if (!rotated) return {{(x - left) * s, (y - top) * s, (x + right) * s, (y + bottom) * s, 0}};
+    const Spot spot = level.anchors.spot_of(origin.anchor);
+    const VectorOf<float> point = {float(spot.cell % level.width) + cell_offset,
+                                   float(spot.cell / level.width) + cell_offset};
+    const float angle = rotated ? angle_from(level.angles.read(image, spot)) : 0;
+    return are_offsets ? from_offsets(level, spot.slot, point, parts, angle)
+                       : from_distances(level.stride, point, parts, angle);
+  }
 
-    const float logit = level.angles.values[level.angles.offset(image, 0, cell)];
-    const float angle = sigmoid(logit) * angle_scale + angle_offset;
+ private:
+  BF_INLINE float angle_from(float logit) const {
+    return (sigmoid_angles ? sigmoid(logit) : logit) * angle_scale + angle_offset;
+  }
+
+  BF_INLINE float shift_from(float logit) const {
+    return sigmoid_centres ? sigmoid(logit) - 0.5f : logit;
+  }
+
+  BF_INLINE float growth_from(float logit) const {
+    return sigmoid_sizes ? squared(2 * sigmoid(logit)) : expf(logit);
+  }
+
+  BF_INLINE Box from_distances(float s, VectorOf<float> point, const float (&parts)[4],
+                               float angle) const {
+    const float left = parts[0], top = parts[1], right = parts[2], bottom = parts[3];
+    const auto [x, y] = point;
+    if (!rotated) return {{(x - left) * s, (y - top) * s, (x + right) * s, (y + bottom) * s, 0}};
     const auto [cos, sin] = direction_of(angle);
     const float dx = (right - left) / 2, dy = (bottom - top) / 2;
     return {{(x + (dx * cos - dy * sin)) * s, (y + (dx * sin + dy * cos)) * s, (left + right) * s,
              (top + bottom) * s, angle}};
+  }
+
+  BF_INLINE Box from_offsets(const Level& level, int slot, VectorOf<float> point,
+                             const float (&parts)[4], float angle) const {
+    const float x = (point.x + shift_from(parts[0]) * level.centre_scale) * level.stride;
+    const float y = (point.y + shift_from(parts[1]) * level.centre_scale) * level.stride;
+    const float w = growth_from(parts[2]) * level.anchor_sizes[slot].x;
+    const float h = growth_from(parts[3]) * level.anchor_sizes[slot].y;
+    if (rotated) return {{x, y, w, h, angle}};
+    return {{x - w / 2, y - h / 2, x + w / 2, y + h / 2, 0}};
   }
 };
 

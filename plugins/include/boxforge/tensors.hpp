@@ -15,19 +15,43 @@ struct Floats {
   }
 };
 
-// Channels for each cell of each image, in any layout. A cell of a grid is row * W + column.
+// An anchor within its level. A cell of a grid is row * W + column.
+struct Spot {
+  int slot, cell;
+};
+
+// The anchors of a level: slot by slot, then cell by cell.
+struct AnchorRange {
+  int first, count, cells;
+
+  BF_INLINE Spot spot_of(int anchor) const {
+    const int index = anchor - first, slot = index < cells ? 0 : index / cells;
+    return {slot, index - slot * cells};
+  }
+};
+
+// Channels for each anchor of each image, in any layout. They start at `first_channel` of a slot.
 struct Map {
   Floats values;
   int64_t image_step;
-  int channel_step, cell_step;
+  int channel_step, cell_step, slot_channels, first_channel;
 
-  BF_INLINE int64_t offset(int image, int channel, int cell) const {
-    return image * image_step + int64_t(channel) * channel_step + int64_t(cell) * cell_step;
+  BF_INLINE int stored_channel(int slot, int channel) const {
+    return slot * slot_channels + first_channel + channel;
+  }
+
+  BF_INLINE int64_t offset(int image, Spot spot, int channel = 0) const {
+    return image * image_step + int64_t(stored_channel(spot.slot, channel)) * channel_step +
+           int64_t(spot.cell) * cell_step;
   }
 
   template <class Element>
-  BF_INLINE const Element* at(int image, int channel, int cell) const {
-    return static_cast<const Element*>(values.data) + offset(image, channel, cell);
+  BF_INLINE const Element* at(int image, Spot spot, int channel = 0) const {
+    return static_cast<const Element*>(values.data) + offset(image, spot, channel);
+  }
+
+  BF_INLINE float read(int image, Spot spot, int channel = 0) const {
+    return values[offset(image, spot, channel)];
   }
 };
 
