@@ -4,7 +4,8 @@ Each takes a model and returns a new one, with notes for the user. With nothing 
 its argument and no notes.
 """
 
+from boxforge.graph_rewrite.passes.foreign_nms import lower_foreign_nms
 from boxforge.graph_rewrite.passes.quantised import dequantise
 from boxforge.graph_rewrite.passes.widen import widen_fp16
 
-__all__ = ["dequantise", "widen_fp16"]
+__all__ = ["dequantise", "lower_foreign_nms", "widen_fp16"]
