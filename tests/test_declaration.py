@@ -12,6 +12,7 @@ from boxforge.ops import DECODE_NMS
 from boxforge.ops.generate import generated_files
 from tests.support.builds import built
 from tests.support.cases import ROTATED, assert_same, random_case
+from tests.support.heads import family_case
 from tests.support.paths import ROOT
 from tests.support.runners import run_program, start_program
 
@@ -20,7 +21,12 @@ BAD_ATTRIBUTES = [
     ("box_kind", 1),
     ("strides", [8.0] * 9),
     ("strides", [8.0, 0.0]),
-    ("bins", 1),
+    ("bins", 0),
+    ("box_coding", "offsets"),
+    ("centre_scales", [1.0] * 3),
+    ("anchors_per_cell", 17),
+    ("class_channel", -1),
+    ("score_power", 0.0),
     ("bins", 8.0),
     ("bins", [8, 8]),
     ("score_threshold", 1.5),
@@ -93,6 +99,27 @@ def test_python_and_the_core_refuse_the_same_tensors(index, change, culprit):
         NativeOp(DECODE_NMS, case.values)(case.inputs)
     with pytest.raises(InputError, match=culprit):
         core_workspace(case, case.inputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"anchor_sizes": [1.0] * 10}, "anchor_sizes must have 12 numbers"),
+        ({"anchors_per_cell": 5, "anchor_sizes": [1.0] * 20}, "box_logits_0 must have a multiple"),
+        ({"box_channel": 5}, "box_logits_0 must have at least 9 channels"),
+        ({"class_channel": 8}, "class_logits_0 must have at least 9 channels"),
+        ({"class_count": 4}, "class_logits_0 must have at least 9 channels"),
+        ({"objectness_channel": 8}, "objectness_logits_0 must have at least 9 channels"),
+    ],
+)
+def test_python_and_the_core_refuse_a_head_that_does_not_fit_in_the_same_words(change, words):
+    case = family_case("yolov5")
+    case.fields = case.values | change
+    with pytest.raises(InputError, match=words) as refusal:
+        values = DECODE_NMS.check_attributes(case.fields)
+        DECODE_NMS.output_shapes(values, [one.shape for one in case.inputs])
+    done = start_program(case, built("run_case_cpu"))
+    assert (done.returncode, done.stderr.decode().strip()) == (1, str(refusal.value))
 
 
 def shaped(batch, classes, sides):

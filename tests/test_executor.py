@@ -16,6 +16,7 @@ from tests.support.cases import (
     nms_case,
     random_case,
 )
+from tests.support.heads import arbitrary_head, family_case, flood
 from tests.support.runners import executor, run_cpu, run_emulated, run_program, start_program
 
 
@@ -93,6 +94,28 @@ def test_channel_last_maps_are_read_in_place(runner, classes):
     case.channel_last = True
     program = built_for_gpu("run_case_gpu") if runner == "gpu" else built(runner)
     assert_same(run_program(case, program), case.expected())
+
+
+@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
+@pytest.mark.parametrize("family", ["yolov4", "yolov5", "nanodet"])
+def test_sanitizers_find_nothing_where_roles_share_a_channel_last_map(runner, family):
+    case = family_case(family, rotated=True, batch=1, dtype=np.float16)
+    case.channel_last = True
+    assert_same(run_program(case, built(runner)), case.expected())
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_any_coding_is_read_within_its_maps(seed):
+    case = arbitrary_head(seed)
+    case.inputs = [one.astype(np.float16) for one in case.inputs]
+    case.channel_last = True
+    assert_same(run_program(case, built("run_case_address")), case.expected())
+
+
+@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
+def test_sanitizers_find_nothing_when_a_sample_misleads_the_selection(runner):
+    case = flood("hidden from a sample")
+    assert_same(run_program(case, built(runner)), case.expected())
 
 
 def test_a_missing_barrier_gives_a_wrong_result():

@@ -19,6 +19,7 @@ from tests.support.cases import (
     random_pairs,
     with_sin_cos,
 )
+from tests.support.heads import FAMILIES, family_case
 from tests.support.models import batches, case_from, command
 from tests.support.runners import run_program, start_program
 
@@ -40,6 +41,21 @@ def test_from_creation_to_enqueue(dtype, channel_last):
     case = random_case(1, values, dtype=dtype)
     case.channel_last = channel_last
     assert_same(run_program(case, *harness()), case.expected())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_of_heads(family):
+    case = family_case(family, rotated=family.startswith("yolo"), batch=1, dtype=np.float16)
+    case.channel_last = True
+    assert_same(run_program(case, *harness()), case.expected())
+
+
+def test_maps_too_narrow_for_the_head_are_logged_when_the_engine_is_built():
+    case = family_case("yolov5")
+    case.fields = case.values | {"class_count": 4}
+    errors = start_program(case, *harness()).stderr.decode()
+    assert "class_logits_0 must have at least 9 channels" in errors
+    assert "configurePlugin failed" in errors
 
 
 @pytest.mark.parametrize("sharing", ["shared", "per_class"])

@@ -51,11 +51,12 @@ def decode_nms_body(
         floor = g.where(score < 0.0, -np.inf, g.op("Log", score / (1.0 - score)))
         return detections(g, values, merits(), (floor, overlap), boxes_at, partial(_sigmoid, g))
 
-    objectness = _sigmoid(g, _read(g, coding, inputs, "objectness"))
-    objectness = g.where(g.op("IsNaN", objectness), 0.0, objectness)
+    objectness = _read(g, coding, inputs, "objectness")
+    objectness = g.where(g.op("IsNaN", objectness), -np.inf, objectness)
 
     def scores_of(class_logits: Value) -> Value:
-        product = _sigmoid(g, class_logits) * objectness
+        # onnxruntime would make a product of sigmoids lopsided, but (a, b) must tie with (b, a).
+        product = 1.0 / ((1.0 + g.op("Exp", -class_logits)) * (1.0 + g.op("Exp", -objectness)))
         if coding.score_power == 1:
             return product
         return g.op("Pow", product, g.attribute("score_power"))

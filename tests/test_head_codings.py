@@ -1,0 +1,154 @@
+"""Every coding of a head, in every implementation of decode + NMS."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.support.cases import UPRIGHT, Case, assert_same, kept
+from tests.support.heads import FAMILIES, arbitrary_head, family_case, flood
+from tests.support.runners import against_the_oracle, all_four, kernels, run_function
+
+OFFSETS = UPRIGHT | {"strides": [8.0], "bins": 1, "box_coding": "offsets", "anchor_sizes": [4, 4]}
+ONE_TENSOR = {"objectness": "sigmoid", "objectness_channel": 4, "class_channel": 5}
+
+
+@functools.cache
+def solved(make, *arguments):
+    case = make(*arguments)
+    return case, case.expected()
+
+
+def planted(values, rows, grid=(4, 5)):
+    """`rows` are (anchor, x, y, w, h, objectness, class 0, class 1), on one level."""
+    slots = values.get("anchors_per_cell", 1)
+    table = np.full((slots * grid[0] * grid[1], 7), -np.inf, np.float32)
+    for anchor, *logits in rows:
+        table[anchor] = logits
+    tensor = table.reshape(slots, -1, 7).transpose(0, 2, 1).reshape(1, -1, *grid)
+    return Case(OFFSETS | ONE_TENSOR | values, [tensor.copy()] * 3)
+
+
+@against_the_oracle
+@pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(run, family, rotated):
+    case, expected = solved(family_case, family, rotated)
+    assert expected[0].min() > 10
+    assert_same(run(case), expected)
+
+
+@against_the_oracle
+@pytest.mark.parametrize("seed", range(24))
+def test_arbitrary_codings(run, seed):
+    case, expected = solved(arbitrary_head, seed)
+    assert_same(run(case), expected)
+
+
+@pytest.mark.parametrize(("family", "opset"), [("yolov4", 13), ("nanodet", 18), ("yolov5", 21)])
+def test_the_function_with_every_size_unknown(family, opset):
+    case, expected = solved(family_case, family, False)
+    assert_same(run_function(case, opset=opset, dynamic=True), expected)
+
+
+@all_four
+@pytest.mark.parametrize(
+    ("coding", "box"),
+    [
+        # Sigmoids of 3/4 and 1/4, or exponentials of 3 and 1/3, in cell (3, 2) of a 20 x 60 anchor.
+        ({"centre_activation": "sigmoid"}, [30, 18, 60, 20]),
+        ({"centre_activation": "sigmoid", "centre_scales": [2]}, [32, 16, 60, 20]),
+        ({"size_activation": "squared_sigmoid", "centre_scales": [0]}, [28, 20, 45, 15]),
+        ({"cell_offset": 0}, [8 * (3 + np.log(3)), 8 * (2 - np.log(3)), 60, 20]),
+    ],
+)
+def test_offsets_decode_to_known_values(run, coding, box):
+    up, anchors = np.log(3), {"anchors_per_cell": 2, "anchor_sizes": [1, 1, 20, 60]}
+    outputs = run(planted(anchors | coding, [(20 + 13, up, -up, up, -up, up, -9, 0)]))
+    centre, half = np.array(box[:2]), np.array(box[2:]) / 2
+    np.testing.assert_allclose(outputs[1][0, 0], [*(centre - half), *(centre + half)], atol=2e-5)
+    np.testing.assert_allclose(outputs[2][0, 0], 0.375, atol=1e-7)
+    assert (kept(outputs), outputs[3][0, 0]) == ([33], 1)
+
+
+@all_four
+def test_with_objectness_the_score_orders_and_ties_go_to_the_lower_anchor(run):
+    pairs = {2: (0, 5), 5: (1, 2), 9: (2, 1), 11: (25, 30), 14: (40, 50), 17: (1, 2)}
+    rows = [(at, 0, 0, 0, 0, *pair, -9) for at, pair in pairs.items()]
+    assert kept(run(planted({}, rows))) == [11, 14, 5, 9, 17, 2]
+
+
+@all_four
+def test_the_best_class_is_that_of_the_greatest_logit(run):
+    assert run(planted({}, [(0, 0, 0, 0, 0, 1, 40, 50)]))[3][0, 0] == 1
+
+
+@all_four
+@pytest.mark.parametrize("multi_label", [0, 1])
+@pytest.mark.parametrize(("power", "threshold"), [(1, 0.25), (2, 0.0625), (1, 0.5), (2, 0.25)])
+def test_the_gate_lets_through_exactly_what_passes(run, power, threshold, multi_label):
+    other = 0 if threshold == 0.25**power else np.inf
+    pairs = {0: (0, other), 1: (1e-5, other), 17: (other, 1e-5), 18: (other, 0), 19: (-1e-5, other)}
+    rows = [(at, 0, 0, 0, 0, *pair, -np.inf) for at, pair in pairs.items()]
+    values = {"score_power": power, "score_threshold": threshold, "multi_label": multi_label}
+    assert kept(run(planted(values, rows))) == [1, 17]
+
+
+@against_the_oracle
+@pytest.mark.parametrize("score", [0.6, 0, -1, 1, np.nan])
+def test_a_threshold_input_with_objectness(run, score):
+    case, _ = solved(family_case, "picodet", False)
+    expected = case.expected(score_threshold=np.nan_to_num(np.clip(score, 0, 1), nan=1))
+    assert_same(run(case.with_threshold_inputs(score, 0.3)), expected)
+
+
+@all_four
+def test_a_size_that_overflows_is_dropped(run):
+    rows = [(0, 0, 0, 100, 0, 3, 3, 0), (7, 0, 0, 0, 0, 1, 1, 0)]
+    assert kept(run(planted({}, rows))) == [7]
+
+
+@against_the_oracle
+@pytest.mark.parametrize("family", ["yolov4", "yolov5", "yolo26"])
+def test_what_is_not_finite_is_dropped(run, family):
+    case, rng = family_case(family, rotated=True), np.random.default_rng(0)
+    for one, value in itertools.product(case.inputs, [np.nan, np.inf, -np.inf]):
+        one.flat[rng.integers(one.size, size=4)] = value
+    outputs = run(case)
+    assert all(np.isfinite(one).all() for one in outputs)
+    assert_same(outputs, case.expected())
+
+
+@all_four
+def test_a_box_that_is_inside_out_is_kept_as_decoded_and_still_suppresses(run):
+    distances = np.array([[-1, 2], [-1, 1], [-1, 0], [-1, 1]], np.float32).reshape(1, 4, 1, 2)
+    logits = np.array([2, 1], np.float32).reshape(1, 1, 1, 2)
+    outputs = run(Case(UPRIGHT | {"strides": [8.0], "bins": 1}, [distances, logits]))
+    assert (kept(outputs), outputs[1][0, 0].tolist()) == ([0], [12, 12, -4, -4])
+
+
+@against_the_oracle
+def test_with_objectness_an_image_gives_the_same_bytes_in_any_batch(run):
+    rng = np.random.default_rng(0)
+    maps = [rng.normal(0, 1, (3, 24, *grid)).astype(np.float32) for grid in [(5, 7), (3, 3)]] * 3
+    values = solved(family_case, "yolov5", False)[0].values
+    together, alone = (run(Case(values, [one[part] for one in maps])) for part in np.s_[:, 1:2])
+    assert alone[0][0, 0] > 10
+    assert [one[1].tobytes() for one in together] == [one[0].tobytes() for one in alone]
+
+
+@against_the_oracle
+@pytest.mark.parametrize(
+    "scene", ["plain", "tied", "rising", "few finite boxes", "hidden from a sample"]
+)
+def test_the_top_k_of_a_flood(run, scene):
+    case, expected = solved(flood, scene)
+    assert (expected[0].item(), expected[5].item()) == (300, 48_000 - 3800)
+    assert_same(run(case), expected)
+
+
+@kernels
+def test_an_anchor_based_head_without_cells(run):
+    case, _ = solved(family_case, "yolov5", True)
+    assert not any(one.any() for one in run(Case(case.values, [m[:, :, :0] for m in case.inputs])))
