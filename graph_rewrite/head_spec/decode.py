@@ -53,8 +53,8 @@ def with_decode(
     spec, result = fitted.completed(spec), with_min_opset(model)
 
     graph = result.graph
-    taken = {one.name for one in (*graph.input, *graph.initializer, *graph.node)}
-    taken.update(name for node in graph.node for name in node.output)
+    taken = {one.name for one in graph.input} | {one.name for one in graph.initializer}
+    taken.update(name for node in graph.node for name in (node.name, *node.output))
     prefixes = (f"head{number or ''}_" for number in itertools.count())
     prefix = next(one for one in prefixes if not any(name.startswith(one) for name in taken))
     builder = Builder(standard_opset(result), prefix)

@@ -176,8 +176,10 @@ def _assignments(spec: HeadSpec, group: Sequence[Placed]) -> Iterator[Block]:
 
 def _only_assignment(spec: HeadSpec, group: Sequence[Placed], evidence: Evidence) -> Block:
     first, *others = _assignments(spec, group)
-    if others:
-        unsure = [field for field in first if any(one[field] != first[field] for one in others)]
+    unsure = [field for field in first if any(one[field] != first[field] for one in others)]
+    # One class and its objectness give the same product either way round.
+    alike = spec.class_power == spec.objectness_power and spec.class_activation == "sigmoid"
+    if unsure and not (alike and set(unsure) == {"class", "objectness"} and _classes(first) == 1):
         raise InputError(
             f"the shapes do not show which of {_shapes(evidence, [one.name for one in group])} "
             f"holds {' and which '.join(unsure)}: list the names in outputs, each level's in the "
