@@ -230,10 +230,23 @@ def test_each_branch_of_an_if_gets_its_own_op():
         assert_gives(session, boxes, scores, expected, flag=np.array(flag))
 
 
+def test_functions_outlive_the_raising_of_an_old_opset():
+    boxes, scores = scene(0)
+    model, *_ = stub(boxes, scores, (12, True))
+    body = [helper.make_node("Sqrt", ["a"], ["b"])]
+    model.functions.append(helper.make_function("own", "Root", "a", "b", body, model.opset_import))
+    model.graph.node.append(helper.make_node("Root", ["scores"], ["roots"], domain="own"))
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    model.ir_version = 8
+    result, _ = lower_foreign_nms(foreign.with_efficient_nms(model, "boxes", "roots"))
+    assert_gives(open_session(result), boxes, scores, foreign.efficient_nms(boxes, scores**0.5))
+
+
 @pytest.mark.parametrize("widen_first", [False, True])
 def test_an_fp16_model(widen_first):
     boxes, scores = (one.astype("f2") for one in scene(0, "centres"))
     model = foreign.with_efficient_nms(*stub(boxes, scores), box_coding=1)
+    del model.opset_import[1:]  # As a hand-edited file has it.
     for info in (*model.graph.input, *model.graph.output[1:3]):
         info.type.tensor_type.elem_type = TensorProto.FLOAT16
     expected = list(foreign.efficient_nms(boxes.astype("f4"), scores.astype("f4"), box_coding=1))

@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from boxforge.models import copy_of
+
 STANDARD = "", "ai.onnx"
 #: What exporters leave between a stored constant and its reader.
 _FOLDED = {"Constant", "Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "QuantizeLinear"}
@@ -49,6 +51,15 @@ def function_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 def nested_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     return [graph, *(inner for node in nested_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def inferred_graph(model: onnx.ModelProto) -> onnx.GraphProto:
+    """With types and shapes. Hand-edited files often lack an import, which inference demands."""
+    domains = {node.domain for node in nested_nodes(model.graph.node)} - set(STANDARD)
+    if missing := domains - {one.domain for one in model.opset_import}:
+        model = copy_of(model)
+        model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in missing)
+    return onnx.shape_inference.infer_shapes(model, data_prop=True).graph
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
@@ -95,7 +106,8 @@ class Names:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._taken: set[str] = set()
         for one in nested_graphs(graph):
-            self._taken.update(item.name for item in (*one.input, *one.initializer, *one.node))
+            named: list[Any] = [*one.input, *one.initializer, *one.node]
+            self._taken.update(item.name for item in named)
             self._taken.update(name for node in one.node for name in node.output)
 
     def fresh(self, stem: str) -> str:

@@ -114,7 +114,7 @@ class ForeignCall:
             self.departures.append(
                 f"without the plugin, only the best {TOP_K_LIMIT} candidates of an image enter NMS"
             )
-        values = {
+        values: dict[str, Any] = {
             "box_kind": "rotated" if boxes.shape[-1] == 5 else "upright",
             "box_sharing": "per_class" if len(boxes.shape) == 4 else "shared",
             "multi_label": 1,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, inliner
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes import editing, foreign_types
@@ -15,7 +15,7 @@ from boxforge.graph_rewrite.passes.foreign_nodes import LOWERINGS
 from boxforge.models import copy_of
 from boxforge.ops import DOMAIN
 from boxforge.ops.builder import Builder, Value
-from boxforge.ops.nodes import install_function, standard_opset, with_min_opset
+from boxforge.ops.nodes import MIN_OPSET, install_function, standard_opset, with_min_opset
 
 #: ONNX's tools pass over an unknown node only outside the standard domain.
 _WAITING_DOMAIN = "trt.plugins"
@@ -34,6 +34,8 @@ def lower_foreign_nms(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str
         domains.add(node.domain)
     missing = domains - {one.domain for one in result.opset_import}
     result.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(missing))
+    if result.functions and standard_opset(result) < MIN_OPSET:
+        result = inliner.inline_local_functions(result)  # The version converter drops functions.
     result, notes = with_min_opset(result), []
     # One at a time, as the shapes ahead of one may come from another.
     while waiting := _foreign(result, editing.nested_nodes(result.graph.node)):

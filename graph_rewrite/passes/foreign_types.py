@@ -28,8 +28,7 @@ _TRIAL_SIZES = 1, 3, 640
 def visible_types(model: onnx.ModelProto, graph: onnx.GraphProto) -> Types:
     """Of the tensors that `graph`, which is in `model`, can read."""
     place = next(n for n, one in enumerate(editing.nested_graphs(model.graph)) if one is graph)
-    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    typed = editing.nested_graphs(inferred)
+    typed = editing.nested_graphs(editing.inferred_graph(model))
     types = {}
     # Sibling branches may use the same names, so only the graphs around this one count.
     for one in typed[: place + 1]:

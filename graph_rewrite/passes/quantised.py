@@ -60,7 +60,8 @@ def _is_integer_op(node: onnx.NodeProto) -> bool:
 def _write_float_graph(
     source: onnx.GraphProto, opset: int, names: editing.Names, outer: TwinGraph | None
 ) -> None:
-    graph, absorbed = TwinGraph(source, opset, names, outer), set()
+    graph = TwinGraph(source, opset, names, outer)
+    absorbed: set[str] = set()
     for node in source.node:
         if absorbed.intersection(node.output):
             continue

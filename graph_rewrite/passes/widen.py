@@ -42,7 +42,7 @@ def widen_fp16(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
         wide_name = names.fresh(f"{name}_float32")
         editing.rename(graph.node, {name: wide_name})
         graph.node.insert(0, helper.make_node("Cast", [name], [wide_name], wide_name, to=FLOAT))
-    _drop_idle_casts(graph, onnx.shape_inference.infer_shapes(result).graph, set())
+    _drop_idle_casts(graph, editing.inferred_graph(result), set())
 
     notes = ["The model's FP16 weights and arithmetic were widened to FP32."]
     return result, notes + [f"Input {name} is still float16." for name in half_inputs]
