@@ -120,19 +120,32 @@ class SlotScan {
     });
   }
 
-  void take_every_class(int cell, Lanes floors, Lanes objectness) {
+  // `visit(passing, values, label)` gets each class's values, and the lanes above `floors`.
+  template <class Visit>
+  BF_INLINE void for_each_class(int cell, Lanes floors, Visit visit) const {
     for (int label = 0; label < merits_.class_count; ++label) {
-      const Lanes value = Lanes::load(at(label, cell));
-      unsigned passing = ((value > floors) & (value <= highest_)).bits();
-      if (!passing) continue;
-      if (!merits_.has_objectness) {
-        const unsigned too_low = passing & (value < list_.least_merit()).bits();
-        list_.turn_away(__builtin_popcount(too_low));
-        passing ^= too_low;
-      }
-      for_each_bit(passing,
-                   [&](int lane) { add(value[lane], objectness[lane], cell + lane, label); });
+      const Lanes values = Lanes::load(at(label, cell));
+      visit((values > floors) & (values <= highest_), values, label);
     }
+  }
+
+  void take_every_class(int cell, Lanes floors, Lanes objectness) {
+    list_.trim();
+    if (merits_.has_objectness) {
+      return for_each_class(cell, floors, [&](Mask passing, Lanes logits, int label) {
+        for_each_bit(passing.bits(),
+                     [&](int lane) { add(logits[lane], objectness[lane], cell + lane, label); });
+      });
+    }
+    const bool has_bar = list_.has_bar();
+    const Lanes least = list_.least_merit();
+    for_each_class(cell, floors, [&](Mask passing, Lanes merits, int label) {
+      const unsigned too_low = has_bar ? (passing & (merits < least)).bits() : 0;
+      if (has_bar) list_.turn_away(__builtin_popcount(too_low));
+      for_each_bit(passing.bits() ^ too_low, [&](int lane) {
+        list_.offer(merits_.key_for(merits[lane], first_anchor_ + cell + lane, label));
+      });
+    });
   }
 
   bool may_pass(int cell, float floor) const {
@@ -148,6 +161,7 @@ class SlotScan {
 
   BF_INLINE void take_cell(int cell, Gate gate) {
     if (!may_pass(cell, gate.floor)) return;
+    if (multi_label_) list_.trim();
     float best = gate.floor;
     int best_label = -1;
     for (int label = 0; label < merits_.class_count; ++label) {

@@ -12,36 +12,38 @@ namespace boxforge {
 class Shortlist {
  public:
   // `keys` must have room for all that are offered.
-  Shortlist(Key* keys, int depth) : keys_(keys), depth_(depth), most_(2 * depth + 1024) {}
+  Shortlist(Key* keys, int depth) : keys_(keys), end_(keys), depth_(depth) {}
 
   Key* keys() const { return keys_; }
-  int size() const { return size_; }
-  int offered() const { return size_ + turned_away_; }
+  int size() const { return int(end_ - keys_); }
+  int offered() const { return size() + turned_away_; }
 
+  bool has_bar() const { return bar_ != 0; }
   // A lower merit need only be counted, by `turn_away`.
-  float least_merit() const { return least_merit_; }
+  float least_merit() const { return merit_of(bar_); }
   void turn_away(int count) { turned_away_ += count; }
 
   BF_INLINE void offer(Key key) {
     if (key < bar_) return turn_away(1);
-    keys_[size_++] = key;
-    if (size_ == most_) raise_bar();
+    *end_++ = key;
+  }
+
+  // To be called now and then. It waits until most keys can go, or it would cost more than it
+  // saves.
+  void trim() {
+    if (size() < 8 * depth_ + 1024) return;
+    std::nth_element(keys_, keys_ + depth_ - 1, end_, std::greater<>());
+    bar_ = keys_[depth_ - 1];
+    turn_away(size() - depth_);
+    end_ = keys_ + depth_;
   }
 
  private:
-  __attribute__((noinline)) void raise_bar() {
-    std::nth_element(keys_, keys_ + depth_ - 1, keys_ + size_, std::greater<>());
-    bar_ = keys_[depth_ - 1];
-    least_merit_ = merit_of(bar_);
-    turn_away(size_ - depth_);
-    size_ = depth_;
-  }
-
   Key* const keys_;
-  const int depth_, most_;
-  int size_ = 0, turned_away_ = 0;
+  Key* end_;
+  const int depth_;
+  int turned_away_ = 0;
   Key bar_ = 0;
-  float least_merit_ = -INFINITY;
 };
 
 }  // namespace boxforge

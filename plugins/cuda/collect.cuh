@@ -9,6 +9,8 @@ namespace boxforge {
 
 // A block takes a tile of one level's anchors, and splits each anchor's classes between threads.
 constexpr int kTileAnchors = 64, kClassSlices = 4, kCollectThreads = kTileAnchors * kClassSlices;
+// Blocks for each multiprocessor. Left to itself, ptxas spills to fit eight on sm_90.
+constexpr int kCollectBlocks = 4;
 
 BF_INLINE int tiles_of(const Merits::Level& level) {
   return (level.anchors.count + kTileAnchors - 1) / kTileAnchors;
@@ -98,7 +100,7 @@ struct CollectStorage {
   float objectness[kTileAnchors];
 };
 
-__global__ void __launch_bounds__(kCollectThreads)
+__global__ void __launch_bounds__(kCollectThreads, kCollectBlocks)
     collect_best_class(const __grid_constant__ NmsCall call) {
   const Merits& merits = call.merits;
   const float floor = call.rules.merit_floor(merits), highest = merits.highest();
@@ -128,7 +130,7 @@ __global__ void __launch_bounds__(kCollectThreads)
   if (key != 0) call.scratch.keys_of(image)[slot] = key;
 }
 
-__global__ void __launch_bounds__(kCollectThreads)
+__global__ void __launch_bounds__(kCollectThreads, kCollectBlocks)
     collect_every_class(const __grid_constant__ NmsCall call) {
   const Merits& merits = call.merits;
   const int image = int(blockIdx.y);
