@@ -18,7 +18,14 @@ from boxforge.graph_rewrite import node_kinds as kinds
 from boxforge.graph_rewrite.overlaps import scenes
 from boxforge.graph_rewrite.overlaps.layout import MEASURES
 from boxforge.graph_rewrite.overlaps.probe import runner
-from boxforge.graph_rewrite.overlaps.proof import TINY, MismatchError, Proof, arrange, partners
+from boxforge.graph_rewrite.overlaps.proof import (
+    LONGEST_SEEN,
+    TINY,
+    MismatchError,
+    Proof,
+    arrange,
+    partners,
+)
 from boxforge.graph_rewrite.overlaps.watch import Operands, Watched, with_watches
 from boxforge.graph_rewrite.overlaps.wiring import describe, is_standard, nested
 
@@ -119,11 +126,9 @@ def _operands(node: onnx.NodeProto, varying: set[str]) -> list[Operands]:
 def _objection(one: Watched, trace: _Trace, overlaps: np.ndarray, is_dynamic: bool) -> str | None:
     op = one.node.op_type
     if op == "Slice":
-        # The proof's longest list is longer than this, so it would see a lower limit.
         limits = np.abs(trace.usual[0])
-        limits = limits[(limits > 64) & (limits < 1e9)]
-        is_fixed = limits.size and np.isin(limits[0], np.abs(trace.crowd[0]))
-        return f"stops at row {limits[0]:g}" if is_dynamic and is_fixed else None
+        limits = limits[(limits > LONGEST_SEEN) & (limits < 1e9)]
+        return f"stops at row {limits[0]:g}" if is_dynamic and limits.size else None
     if not trace.usual.size:
         return "is never reached by the probes" if op not in _SHIFTING else None
     if op in _ROUNDING | {"Cast"}:
@@ -152,7 +157,8 @@ def _bound_objection(one: Watched, bound: float, trace: _Trace, overlaps: np.nda
     is_crossed = bool(values.size and values.min() <= bound <= values.max())
     objection = f"holds a limit of {bound:g} that the probes cannot vouch for"
     if not one.on_values:
-        return None if abs(bound) <= 1 or is_crossed else objection
+        seen = 8 if one.node.op_type == "Equal" else LONGEST_SEEN
+        return None if abs(bound) <= seen or is_crossed else objection
     if (values == np.round(values)).all() and not is_length:
         return None if abs(bound) <= _MOST_VERTICES or is_crossed else objection
     if is_length and not (is_tiny or (abs(bound) <= _SLACK and is_crossed)):

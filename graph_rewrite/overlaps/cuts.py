@@ -23,6 +23,7 @@ _COMPUTING |= {"Einsum", "MatMul", "ReduceL2", "ReduceMean", "ReduceProd", "Redu
 _COMPUTING |= {"GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 _DECIDING = kinds.BOUNDING | kinds.COMPARING | {"And", "Floor", "Mod", "Not", "Or", "Where"}
 _DECIDING |= {"ReduceMax", "ReduceMin"}
+_ANY = _COMPUTING | _DECIDING
 _OPAQUE = (kinds.LEARNED - {"MatMul", "Gemm"}) | {"NonMaxSuppression"}
 _LARGEST_FIXED_MATRIX = 1024
 _MOST_ANGLES = 12
@@ -67,7 +68,7 @@ def upstream(wiring: Wiring, found: Iterable[Region]) -> set[str]:
         name = waiting.pop()
         if name not in names:
             names.add(name)
-            if _op(wiring, name) in _COMPUTING | _DECIDING:
+            if _op(wiring, name) in _ANY:
                 waiting += wiring.operands[wiring.maker[name]]
     return names
 
@@ -79,9 +80,9 @@ def cuts(wiring: Wiring, found: Iterable[Region], samples: dict[str, Sample]) ->
     made = (name for node in wiring.nodes for name in node.output)
     names = [*(one.name for one in wiring.model.graph.input), *made]
     places = {name: at for at, name in enumerate(names)}
+    walk = _Walk(wiring, samples)
     for region in found:
-        walk = _Walk(wiring, samples, region)
-        for order, roots in enumerate(walk.alternatives()):
+        for order, roots in enumerate(walk.alternatives(region)):
             if all(samples[name].dtype.kind in "fiu" for name in roots) and len(roots) <= 10:
                 key = region.seeds, tuple(sorted(roots, key=places.__getitem__))
                 ranks[key] = min(ranks.get(key, (3, 0)), (int(len(roots) > 2), order))
@@ -139,24 +140,30 @@ def _is_opaque(wiring: Wiring, at: int) -> bool:
 class _Walk:
     """Walks back from a region's entries."""
 
-    def __init__(self, wiring: Wiring, samples: dict[str, Sample], region: Region) -> None:
-        self.wiring, self.samples, self.region = wiring, samples, region
+    def __init__(self, wiring: Wiring, samples: dict[str, Sample]) -> None:
+        self.wiring, self.samples = wiring, samples
+        self._steps: dict[str, tuple[str, int, bool]] = {}
 
-    def alternatives(self) -> Iterator[set[str]]:
+    def alternatives(self, region: Region) -> Iterator[set[str]]:
         """From taking in all that may belong to the measure, to leaving most of it outside."""
-        tables = self._tables()
-        for stop in ({self._before_repeats(name) for name in tables}, tables, set()):
-            for ops in (_COMPUTING | _DECIDING, _COMPUTING):
-                yield self._back(self.region.entries, stop, ops, set())
+        tables = self._tables(region.seeds)
+        stops = map(self._before_repeats, tables), tables, ()
+        for stop in dict.fromkeys(map(frozenset, stops)):
+            for ops in (_ANY, _COMPUTING):
+                yield self._back(region.entries, stop, ops, set())
             for scaling in (_SCALING, frozenset()):
-                roots = self._back(self.region.entries, stop, _MOVING, scaling)
+                roots = self._back(region.entries, stop, _MOVING, scaling)
                 yield {name for name in roots if not self._is_derived(name, roots - {name})}
 
     def _operands(self, name: str) -> list[str]:
         return self.wiring.operands[self.wiring.maker[name]]
 
     def _back(
-        self, start: Iterable[str], stop: set[str], ops: Collection[str], unary: Collection[str]
+        self,
+        start: Iterable[str],
+        stop: Collection[str],
+        ops: Collection[str],
+        unary: Collection[str],
     ) -> set[str]:
         roots, seen, waiting = set(), set(), list(start)
         while waiting:
@@ -170,26 +177,32 @@ class _Walk:
         return roots
 
     def _opens(self, name: str, ops: Collection[str], unary: Collection[str]) -> bool:
+        if (step := self._steps.get(name)) is None:
+            step = self._steps[name] = self._step(name)
+        op, operands, pairs_up = step
+        return op in ops or (op in unary and operands == 1) or pairs_up
+
+    def _step(self, name: str) -> tuple[str, int, bool]:
+        """The op that makes `name`, its number of operands, and whether it pairs them up."""
         op = _op(self.wiring, name)
-        if op not in _COMPUTING | _DECIDING or _is_opaque(self.wiring, self.wiring.maker[name]):
-            return False
+        if op not in _ANY or _is_opaque(self.wiring, self.wiring.maker[name]):
+            return "", 0, False
         operands = self._operands(name)
-        if op in _PICKING or op.startswith("Gather"):
-            return op in ops and len(operands) == 1
+        if len(operands) > 1 and (op in _PICKING or op.startswith("Gather")):
+            return "", 0, False
         sizes = [math.prod(self.samples[one].shape) for one in (name, *operands)]
-        pairs_up = len(operands) == 2 and sizes[0] > max(sizes[1:])
-        return op in ops or (op in unary and len(operands) == 1) or pairs_up
+        return op, len(operands), len(operands) == 2 and sizes[0] > max(sizes[1:])
 
     def _is_derived(self, name: str, others: set[str]) -> bool:
         return self._back([name], others, _COMPUTING, set()) <= others
 
-    def _tables(self) -> set[str]:
+    def _tables(self, seeds: Iterable[int]) -> set[str]:
         """The nearest tensors that an angle is picked out of, from among five or more columns."""
         tables, seen = set(), set()
-        waiting = [name for at in self.region.seeds for name in self.wiring.operands[at]]
+        waiting = [name for at in seeds for name in self.wiring.operands[at]]
         while waiting:
             name = waiting.pop()
-            if name in seen or not self._opens(name, _COMPUTING | _DECIDING, set()):
+            if name in seen or not self._opens(name, _ANY, set()):
                 continue
             seen.add(name)
             operands = self._operands(name)

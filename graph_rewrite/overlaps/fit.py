@@ -93,7 +93,8 @@ class _Scenes:
                     if moved[name].shape == base[name].shape
                 ]
                 if slope := float(max(changes, default=0)) / _STEP:
-                    near = (unit for unit in _UNITS if math.isclose(unit, slope, rel_tol=2e-5))
+                    units = (*_UNITS, *(2 * unit for unit in _UNITS))
+                    near = (unit for unit in units if math.isclose(unit, slope, rel_tol=2e-5))
                     self.slopes[Column(source, position)] = next(near, slope)
         return {name: tuple(columns) for name, columns in found.items()}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,10 @@ _ROUNDING = float(np.finfo(np.float32).eps)
 #: A difference of this size is worth telling.
 _NOTABLE = 1e-3
 _PAIRS, _MOST_RUNS, _MOST_CHECKED = 900, 300, 20_000
+#: The proof has longer lists than this, so it sees any limit up to here on the number of boxes.
+LONGEST_SEEN = 64
+#: Batch, N and M.
+_OTHER_SIZES = (1, 1, 1), (2, 2, 2), (1, 67, 3), (1, 1, 67), (67, 2, 1), (5, 0, 3), (1, 3, 0)
 
 Draw = Callable[[np.random.Generator, int], scenes.Pair]
 
@@ -58,7 +62,7 @@ def partners(layout: Layout, rows: Rows) -> int:
 
 def roomy_rows(layout: Layout) -> Rows:
     """Sizes that give many pairs a run, as far as the axes are free."""
-    return _resized(layout, *((2, 24, 29) if not layout.is_aligned else (30, 0, 0)))
+    return _resized(layout, *((2, 13, 17) if not layout.is_aligned else (30, 0, 0)))
 
 
 class Proof:
@@ -94,7 +98,9 @@ class Proof:
 
     def _pairs(self, rows: Rows, a: np.ndarray, b: np.ndarray, complete: bool) -> Pairs:
         got = self._run(self.probe.box_feeds(self.layout, rows, a, b))[self.result]
-        if got.shape != (shape := self.layout.result_shape(rows)):
+        shape = self.layout.result_shape(rows)
+        # A Loop that never runs does not know the other axes of its empty result.
+        if got.shape != shape and (got.size or math.prod(shape)):
             raise MismatchError(f"it has shape {list(got.shape)} where {list(shape)} is due")
         shared, n, m = rows.counts
         most = _MOST_CHECKED if complete else 200
@@ -125,8 +131,9 @@ class Proof:
                 a, b = (scenes.nudged(self._rng, one, 5e-4) for one in drawn[run])
                 b = a if self.layout.is_with_itself else b
                 lasting = lasting & self._faults(self._pairs(rows, a, b, complete))
-            if lasting.any() or faults[run].sum() > 3 + faults[run].size / 100:
-                worst = int(np.argmax(lasting if lasting.any() else faults[run]))
+            accidents = faults[run] & (each[run].a[:, 4] != each[run].b[:, 4])
+            if lasting.any() or accidents.sum() > 3 + accidents.size / 100:
+                worst = int(np.argmax(lasting if lasting.any() else accidents))
                 raise MismatchError(self._example(*(one[worst] for one in each[run])))
         self._check_level(pairs, faults.ravel())
         return Pairs(*(one[~faults.ravel()] for one in pairs))
@@ -137,7 +144,7 @@ class Proof:
         for columns in (slice(0, 2), slice(4, 5)):
             level = (pairs.a[:, columns] == pairs.b[:, columns]).all(axis=1) & overlapping
             wrong = level & faults & np.isfinite(pairs.got)
-            if wrong.sum() > 2 + level.sum() / 4:
+            if wrong.sum() > max(2, level.sum() * 0.8):
                 raise MismatchError(self._example(*(one[np.argmax(wrong)] for one in pairs)))
 
     def _example(self, a: np.ndarray, b: np.ndarray, got: np.ndarray) -> str:
@@ -157,7 +164,9 @@ class Proof:
         if self.layout.measure == "iou":
             # The shoelace formula multiplies coordinates, and subtracts the products.
             rounding = 8 * _ROUNDING * (8 + reach**2 / area.max(axis=0))
-            guard = 8 * self.epsilon * (1 / short.min(axis=0) + 1 / short.min(axis=0) ** 2)
+            # An epsilon meets lengths, and the cross products of edges that may be near parallel.
+            skew = np.maximum(np.abs(np.sin(2 * (a[:, 4] - b[:, 4]))), 1e-6)
+            guard = 8 * self.epsilon * (1 / short.min(axis=0) + 1 / (short.min(axis=0) ** 2 * skew))
             return ~(np.abs(got - due) <= floor + rounding + guard)
         # A thin box's determinant cancels. The last square root would magnify all errors near 1.
         rounding = 4 * _ROUNDING * (4 + (long / short).max(axis=0) ** 2 + reach / short.min(axis=0))
@@ -171,21 +180,17 @@ class Proof:
         layout = self.layout
         full = layout.split(*(_full_rows(side.lead) for side in (layout.a, layout.b)))
         if math.prod(full.sizes) > _MOST_CHECKED:
-            lengths = {size for size in full.sizes if size > 64}
+            lengths = {size for size in full.sizes if size > LONGEST_SEEN}
             if any(
                 size % length == 0 for one in self._tables for size in one for length in lengths
             ):
                 raise MismatchError("it holds a table with an entry for each box")
-        for rows in dict.fromkeys([full, *self._other_rows()]):
+        for rows in dict.fromkeys([full, *(_resized(layout, *one) for one in _OTHER_SIZES)]):
             if rows != self.rows:
                 try:
                     self._agree(rows, scenes.crowd, 1)
                 except InputError:
                     continue  # What the original cannot run, it cannot disagree on.
-
-    def _other_rows(self) -> Iterator[Rows]:
-        for sizes in ((1, 1, 1), (1, 5, 1), (3, 1, 4), (2, 2, 2), (1, 67, 3), (5, 0, 3), (1, 3, 0)):
-            yield _resized(self.layout, *sizes)
 
     def _check_diagonal(self) -> None:
         """Subgraphs often fail on equal boxes, but one that masks a box's own pair means it."""
@@ -195,33 +200,28 @@ class Proof:
         if not np.allclose(got, got.flat[0], atol=_NOTABLE, equal_nan=True):
             raise MismatchError("it treats the pair of a box with itself apart")
 
-    def _departures(self, pixels: Pairs, small: Pairs) -> list[str]:
-        measure, notes = MEASURES[self.layout.measure], []
+    def _departures(self, *seen: Pairs) -> list[str]:
+        runs = min(math.ceil(30 / partners(self.layout, self.rows)), _MOST_RUNS)
+        drawn = (arrange(self.layout, self.rows, scenes.degenerate, self._rng) for _ in range(runs))
+        seen += tuple(self._pairs(self.rows, a, b, complete=False) for a, b in drawn)
+        a, b, got = map(np.concatenate, zip(*seen, strict=True))
+        error = np.nan_to_num(np.abs(got - MEASURES[self.layout.measure](a, b)), nan=1.0)
+        both = np.stack([a, b])
+        short, long = both[..., 2:4].min(axis=(0, 2)), both[..., 2:4].max(axis=(0, 2))
+        # Thin and far boxes lose digits in any float32 subgraph, which is no news.
+        ordinary = (long < 6 * short) & (np.abs(both[..., :2]).max(axis=(0, 2)) < 5 * long)
+        in_pixels, parallel = short >= scenes.PIXELS[0], a[:, 4] == b[:, 4]
 
-        def errors(pairs: Pairs) -> np.ndarray:
-            return np.nan_to_num(np.abs(pairs.got - measure(pairs.a, pairs.b)), nan=1.0)
-
-        def ordinary(pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
-            """The shortest side and the error of pairs whose rounding is slight."""
-            both = np.stack([pairs.a, pairs.b])
-            short, long = both[..., 2:4].min(axis=(0, 2)), both[..., 2:4].max(axis=(0, 2))
-            chosen = (long < 6 * short) & (np.abs(both[..., :2]).max(axis=(0, 2)) < 5 * long)
-            return short[chosen], errors(pairs)[chosen]
-
-        short, error = map(np.concatenate, zip(ordinary(pixels), ordinary(small), strict=True))
-        usual = error[short >= 4].max(initial=0)
-        notes.append(f"the two differ by up to {usual:.1g} on ordinary boxes")
-        spoilt = short[(error > max(_NOTABLE, 2 * usual))]
-        if spoilt.size and self.epsilon:
+        usual = error[ordinary & in_pixels & ~parallel].max(initial=0)
+        notes = [f"the two differ by up to {usual:.1g} on ordinary boxes"]
+        notable = ordinary & (error > max(_NOTABLE, 2 * usual))
+        if self.epsilon and (spoilt := short[notable & ~parallel]).size:
             notes.append(
                 f"the subgraph's epsilon of {self.epsilon:.2g} distorts boxes with a side under "
                 f"about {spoilt.max():.1g}, and the op has none"
             )
-        runs = min(math.ceil(30 / partners(self.layout, self.rows)), _MOST_RUNS)
-        drawn = (arrange(self.layout, self.rows, scenes.degenerate, self._rng) for _ in range(runs))
-        worst = max(errors(self._pairs(self.rows, a, b, False)).max(initial=0) for a, b in drawn)
-        if worst > max(_NOTABLE, 2 * usual):
-            notes.append(f"the subgraph errs by up to {worst:.1g} where edges coincide")
+        if (errors := error[notable & in_pixels & parallel]).size:
+            notes.append(f"the subgraph errs by up to {errors.max():.1g} where edges are parallel")
         return notes
 
 

@@ -47,11 +47,12 @@ def crowd(rng: np.random.Generator, count: int) -> Pair:
 
 
 def degenerate(rng: np.random.Generator, count: int) -> Pair:
-    """Equal boxes, and boxes with edges on one line."""
+    """Equal boxes, and boxes whose edges are parallel or on one line."""
     a = rng.uniform([0, 0, 20, 20, -4], [200, 200, 90, 90, 4], (count, 5))
     a[1::3, 4] = 0
     b = a.copy()
     b[:, :2] += rotation(a[:, 4])[:, :, 0] * a[:, 2:3] * rng.choice([0, 0.5, 1], (count, 1))
+    b[2::4, :4] += rng.uniform(-9, 9, b[2::4, :4].shape)
     return a, b
 
 

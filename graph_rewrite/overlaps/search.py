@@ -33,6 +33,7 @@ _NAMES = {
 }
 #: Bounds the time spent on a graph that holds no overlap.
 _MOST_FAILURES = 24
+_COST_OF_A_PROOF = 2
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,15 @@ class _Search:
     def find_next(self) -> bool:
         known = [one.result for one in self.found]
         inside = {at for one in self.found for at in self._region(one.result, one.layout)}
-        for cut in cuts(self.wiring, regions(self.wiring, known), self.samples):
-            sinks = [name for name in cut.sinks if self.wiring.maker[name] not in inside]
+        maker = self.wiring.maker
+        left = [one for one in regions(self.wiring, known) if maker[one.sinks[-1]] not in inside]
+        for cut in cuts(self.wiring, left, self.samples):
+            sinks = [name for name in cut.sinks if maker[name] not in inside]
             sinks = [name for name in sinks if (cut.roots, name) not in self._tried]
             self._tried.update((cut.roots, name) for name in sinks)
             if sinks and (overlap := self._try(cut._replace(sinks=tuple(sinks)))):
                 self.found.append(overlap)
+                self._failures = 0
                 return True
         return False
 
@@ -157,7 +161,6 @@ class _Search:
             for name, layout in matches.items()
         }
         plain = {self.wiring.maker[name] for name, one in matches.items() if one.form == "overlap"}
-        objections: set[str] = set()
         for name in sorted(matches, key=lambda one: (-freed[one], self.wiring.maker[one])):
             layout = matches[name]
             if layout.form == "distance" and plain.intersection(self._region(name, layout)):
@@ -165,10 +168,11 @@ class _Search:
             try:
                 return self._prove(name, layout, freed[name])
             except (MismatchError, InputError) as error:
-                if not objections:
-                    reason = f"cannot replace {_title(name, layout)}: {error}"
-                    self._refused.setdefault(cut.seeds, (name, reason))
-                objections.add(str(error))
+                reason = f"cannot replace {_title(name, layout)}: {error}"
+                self._refused.setdefault(cut.seeds, (name, reason))
+                self._failures += _COST_OF_A_PROOF
+                if self._failures >= _MOST_FAILURES:
+                    break
         return None
 
     def _prove(self, name: str, layout: Layout, freed: int) -> Overlap:

@@ -14,8 +14,8 @@ _AXES_AS_INPUT_FROM = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13}
 class Writer(Builder):
     """Writes any opset from 11. `edits` maps a stage's name to a function that alters it."""
 
-    def __init__(self, opset, edits=None):
-        super().__init__(opset, "t")
+    def __init__(self, opset, edits=None, prefix="t"):
+        super().__init__(opset, prefix)
         self.edits, self.stages = edits or {}, {}
 
     def multi_op(self, op_type, count, *inputs, **attributes):
@@ -56,7 +56,7 @@ def _over_union(g, shared, a, b):
 
 def _clip_by_edge(g, xs, ys, x0, y0, x1, y1):
     """Keeps eight slots; spare ones repeat the first vertex."""
-    side = (x1 - x0) * (ys - y0) - (y1 - y0) * (xs - x0)
+    side = g.stage("side", (x1 - x0) * (ys - y0) - (y1 - y0) * (xs - x0))
     next_side, inside = g.rolled(side, -1), ~(side < 0.0)
     crosses = g.op("Xor", inside, ~(next_side < 0.0))
     share = side / g.where(crosses, side - next_side, 1.0)
@@ -174,8 +174,8 @@ MEASURES = {
 }
 
 
-def model_of(g, inputs, outputs):
-    """`inputs` are float32 shapes by name, and `outputs` values by name."""
+def model_of(g, inputs, outputs, ranks):
+    """`inputs` are float32 shapes by name, `outputs` values, and `ranks` their ranks."""
     for name, value in outputs.items():
         g.nodes.append(helper.make_node("Identity", [value.name], [name]))
     infos = [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in inputs.items()]
@@ -185,8 +185,11 @@ def model_of(g, inputs, outputs):
     types = {one.name: one for one in onnx.shape_inference.infer_shapes(model).graph.value_info}
     for name in outputs:
         info = types[name]
-        if not info.type.tensor_type.HasField("shape"):
-            info = helper.make_tensor_value_info(name, info.type.tensor_type.elem_type, [None])
+        if not info.type.tensor_type.HasField("shape"):  # Inference loses it in a Loop.
+            rank = ranks[name]
+            info = helper.make_tensor_value_info(
+                name, info.type.tensor_type.elem_type, [None] * rank
+            )
         model.graph.output.append(info)
     helper.set_model_props(model, {"purpose": "association"})
     return model
@@ -212,12 +215,10 @@ def association(measure, opset=17, tracks="N", detections="M", batch=(), edits=N
     cost = 1.0 - overlap * seen.pick(5, -1).unsqueeze(-2)
     match = g.op("ArgMin", cost, axis=-1, keepdims=0)
     outputs = {"cost": cost, "allowed": overlap > 0.3, "match": match}
-    model = model_of(g, inputs, outputs | {name: g.stages[name] for name in extra})
-    rank = len(batch) + 2
-    for output in model.graph.output:  # Inference loses the rank in a Loop.
-        dims = output.type.tensor_type.shape.dim
-        dims.extend([dims[0]] * (rank - (output.name == "match") - len(dims)))
-    return model
+    outputs |= {name: g.stages[name] for name in extra}
+    return model_of(
+        g, inputs, outputs, {name: len(batch) + 2 - (name == "match") for name in outputs}
+    )
 
 
 def scrambled(model, seed):
