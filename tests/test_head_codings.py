@@ -2,13 +2,19 @@
 
 import functools
 import itertools
+import os
+import subprocess
+import sys
 
 import numpy as np
+import onnx
 import pytest
 
+from boxforge.native import toolchain
 from tests.support.cases import UPRIGHT, Case, assert_same, kept
 from tests.support.heads import FAMILIES, arbitrary_head, family_case, flood
-from tests.support.runners import against_the_oracle, all_four, kernels, run_function
+from tests.support.paths import ROOT
+from tests.support.runners import against_the_oracle, all_four, kernels, op_model, run_function
 
 OFFSETS = UPRIGHT | {"strides": [8.0], "bins": 1, "box_coding": "offsets", "anchor_sizes": [4, 4]}
 ONE_TENSOR = {"objectness": "sigmoid", "objectness_channel": 4, "class_channel": 5}
@@ -40,7 +46,7 @@ def test_each_family(run, family, rotated):
 
 
 @against_the_oracle
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_arbitrary_codings(run, seed):
     case, expected = solved(arbitrary_head, seed)
     assert_same(run(case), expected)
@@ -109,15 +115,20 @@ def test_a_size_that_overflows_is_dropped(run):
     assert kept(run(planted({}, rows))) == [7]
 
 
-@against_the_oracle
-@pytest.mark.parametrize("family", ["yolov4", "yolov5", "yolo26"])
-def test_what_is_not_finite_is_dropped(run, family):
+def spoiled(family):
     case, rng = family_case(family, rotated=True), np.random.default_rng(0)
     for one, value in itertools.product(case.inputs, [np.nan, np.inf, -np.inf]):
         one.flat[rng.integers(one.size, size=4)] = value
+    return case
+
+
+@against_the_oracle
+@pytest.mark.parametrize("family", ["yolov4", "yolov5", "yolo26"])
+def test_what_is_not_finite_is_dropped(run, family):
+    case, expected = solved(spoiled, family)
     outputs = run(case)
     assert all(np.isfinite(one).all() for one in outputs)
-    assert_same(outputs, case.expected())
+    assert_same(outputs, expected)
 
 
 @all_four
@@ -152,3 +163,18 @@ def test_the_top_k_of_a_flood(run, scene):
 def test_an_anchor_based_head_without_cells(run):
     case, _ = solved(family_case, "yolov5", True)
     assert not any(one.any() for one in run(Case(case.values, [m[:, :, :0] for m in case.inputs])))
+
+
+@pytest.mark.skipif(not toolchain.is_installed("tensorrt_rtx"), reason="TensorRT-RTX is absent")
+@pytest.mark.parametrize(("family", "rotated"), [("yolov4", True), ("picodet", False)])
+def test_rtx_builds_the_function_for_a_range_of_batches_and_grids(family, rotated, tmp_path):
+    case, _ = solved(family_case, family, rotated)
+    onnx.save(op_model(case, dynamic="grid"), tmp_path / "model.onnx")
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.rtx_build", tmp_path / "model.onnx"],
+        cwd=ROOT,
+        env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -19,19 +19,30 @@ from boxforge.ops import nodes
 from tests.support.builds import built, built_for_gpu, on_aarch64
 
 
+def _input_names(case):
+    """An array that is given several times is one tensor."""
+    identities = [id(one) for one in case.inputs]
+    return [f"in{identities.index(one)}" for one in identities]
+
+
 def op_model(case, opset=17, dynamic=False):
+    """`dynamic` makes every free size symbolic, or as "grid" all but the channels of maps."""
     shapes = [list(one.shape) for one in case.inputs]
     if dynamic:
         shapes = [slot.dims for slot in case.op.input_slots(case.values)]
-    inputs = [
-        helper.make_tensor_value_info(f"in{n}", helper.np_dtype_to_tensor_dtype(one.dtype), shape)
-        for n, (one, shape) in enumerate(zip(case.inputs, shapes, strict=True))
-    ]
+    if dynamic == "grid":
+        shapes = [
+            (dims[0], one.shape[1], *dims[2:]) if one.ndim == 4 else dims
+            for dims, one in zip(shapes, case.inputs, strict=True)
+        ]
+    names = _input_names(case)
+    inputs = {
+        name: helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(one.dtype), shape)
+        for name, one, shape in zip(names, case.inputs, shapes, strict=True)
+    }
     outputs = nodes.output_infos(case.op, case.values, shapes)
-    names = [[one.name for one in infos] for infos in (inputs, outputs)]
-    graph = helper.make_graph(
-        [nodes.make_node(case.op, case.values, *names)], "op", inputs, outputs
-    )
+    node = nodes.make_node(case.op, case.values, names, [one.name for one in outputs])
+    graph = helper.make_graph([node], "op", list(inputs.values()), outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     nodes.install_function(model, model.graph.node[0], shapes)
     onnx.checker.check_model(model, full_check=True)
@@ -39,7 +50,7 @@ def op_model(case, opset=17, dynamic=False):
 
 
 def run_function(case, **options):
-    feeds = {f"in{index}": one for index, one in enumerate(case.inputs)}
+    feeds = dict(zip(_input_names(case), case.inputs, strict=True))
     return open_session(op_model(case, **options)).run(None, feeds)
 
 
