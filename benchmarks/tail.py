@@ -14,9 +14,9 @@ from benchmarks.peers import one_thread_session
 from benchmarks.timing import OURS, Times, measure
 from boxforge.detections import Detections
 from boxforge.graph_rewrite import recognise
-from boxforge.graph_rewrite.tail import Tail
+from boxforge.graph_rewrite.tail import Span, Tail
 from boxforge.images import find_images, preprocess
-from boxforge.models import open_session, read_model, run_session, with_outputs
+from boxforge.models import read_model, run_session
 from boxforge.native.cpu import NativeOp
 from boxforge.ops import DECODE_NMS
 from boxforge.ops.decode_nms import to_attributes
@@ -28,18 +28,19 @@ _IMAGES = 12
 
 def time_tail(model_path: Path, images: Path) -> dict[str, Times]:
     model = read_model(model_path)
-    found, tail = recognise(model), Tail(model)
-    if not found.source_nms:
-        sys.exit("the model has no NMS of its own to compare with")
-    exported = one_thread_session(tail.extract([output.name for output in model.graph.output]))
+    found = recognise(model)
+    if not (found.source_nms and found.head and found.image):
+        sys.exit("the model has no decode and NMS of its own to compare with")
+    tail = Tail(model, [found.image.name])
+    span = Span(tail, found.head.maps, tail.detections)
+    exported = one_thread_session(span.extract(span.ends, tail.blank_run(found.feeds)))
     native = NativeOp(DECODE_NMS, to_attributes(found.head.coding, found.rules))
 
-    backbone = open_session(with_outputs(model, tail.sources))
     feeds, maps = [], []
     for path in find_images(images)[:_IMAGES]:
         batch = np.stack([preprocess(path, *found.image.shape[1:])] * found.image.shape[0])
-        tensors = run_session(backbone, {found.image.name: batch})
-        feeds.append({name: tensors[name] for name in tail.sources})
+        tensors = tail.blank_run({**found.feeds, found.image.name: found.image.tensor(batch)})
+        feeds.append({one.name: tensors[one.name] for one in exported.get_inputs()})
         maps.append([tensors[name] for name in found.head.maps])
         theirs = found.source_nms.view.read(run_session(exported, feeds[-1]), 0)
         names = (tensor.name for tensor in DECODE_NMS.outputs)

@@ -38,7 +38,8 @@ def write(result: Conversion, folder: Path) -> None:
     report = result.verdict.to_json() | {
         "passed": result.passed,
         "failures": result.failures,
-        "departures": result.rewrite.found.departures,
+        "departures": result.rewrite.departures,
+        "assumptions": result.rewrite.found.assumptions if result.rewrite.found else [],
         "pinned_nodes": [asdict(node) for node in result.rewrite.pinned],
         "engine": asdict(result.engine) | {"ran": result.engine_ran},
     }
@@ -50,7 +51,7 @@ def write(result: Conversion, folder: Path) -> None:
 
 def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     rewrite, graph = result.rewrite, result.rewrite.model.graph
-    names = class_names(rewrite.model)
+    names, found = class_names(rewrite.model), rewrite.found
     return {
         "format": MANIFEST_FORMAT,
         "boxforge": __version__,
@@ -59,11 +60,11 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         "inputs": {one.name: declared_shape(one) for one in graph.input},
         "outputs": {one.name: declared_shape(one) for one in graph.output},
         "classes": [
-            names.get(index, str(index)) for index in range(rewrite.found.head.class_count)
+            names.get(index, str(index)) for index in range(found.class_count if found else 0)
         ],
-        "head": asdict(rewrite.found.head.coding),
+        "head": asdict(found.head.coding) if found and found.head else None,
         "overrides": rewrite.overrides,
-        **{key: report[key] for key in ("rules", "precision", "engine", "passed")},
+        **{key: report[key] for key in ("rules", "precision", "preprocessing", "engine", "passed")},
     }
 
 

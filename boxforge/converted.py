@@ -1,10 +1,10 @@
-"""A converted model: its op, and the record of how it was made."""
+"""A converted model: its ops, and the record of how it was made."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,18 @@ import onnx
 
 from boxforge import __version__
 from boxforge.errors import InputError
+from boxforge.graph_rewrite.head_spec import HeadSpec
 from boxforge.models import metadata
 from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.ops.nodes import read_node
+from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
 
 RECORD_KEY = "boxforge"
 RECORD_FORMAT = 1
 #: The rules that a user may set.
-OVERRIDABLE = tuple(field.name for field in fields(NmsRules))
+OVERRIDABLE = tuple(one.name for one in fields(NmsRules))
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,6 @@ class OpNode:
     op: Op
     node: onnx.NodeProto
     values: dict[str, Any]
-
-    def default_thresholds(self) -> dict[str, np.ndarray]:
-        """The attributes' values, for the inputs that replace them, if the node has those."""
-        if self.values.get("thresholds") != "inputs":
-            return {}
-        return {
-            name: np.array([self.values[tensor.name]], np.float32)
-            for name, tensor in zip(self.node.input[-2:], THRESHOLD_INPUTS, strict=True)
-        }
 
 
 def op_nodes(model: onnx.ModelProto) -> list[OpNode]:
@@ -51,25 +44,63 @@ def op_nodes(model: onnx.ModelProto) -> list[OpNode]:
     return found
 
 
-def write_record(model: onnx.ModelProto, overrides: Mapping[str, Any]) -> None:
-    """Kept apart from the op's attributes, so that `verify` can tell a choice from a fault."""
-    record = {"format": RECORD_FORMAT, "version": __version__, "overrides": dict(overrides)}
-    onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
+@dataclass(frozen=True)
+class Record:
+    """The user's choices, apart from the op's attributes, so that `verify` can tell a fault."""
+
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    head_spec: HeadSpec | None = None
+    preprocessing: Preprocessing | None = None
+    dequantised: bool = False
+    keep_outputs: bool = False
+
+    def write(self, model: onnx.ModelProto) -> None:
+        record = {
+            "format": RECORD_FORMAT,
+            "version": __version__,
+            "overrides": dict(self.overrides),
+            "head_spec": self.head_spec.to_dict() if self.head_spec else None,
+            "preprocessing": self.preprocessing.to_dict() if self.preprocessing else None,
+            "dequantised": self.dequantised,
+            "keep_outputs": self.keep_outputs,
+        }
+        onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Record:
+        text = metadata(model).get(RECORD_KEY)
+        if text is None:
+            return cls()
+        try:
+            record = json.loads(text)
+            if record["format"] > RECORD_FORMAT:
+                raise InputError(
+                    f"the model has format {record['format']}: it needs a newer boxforge"
+                )
+            spec, preprocessing = record.get("head_spec"), record.get("preprocessing")
+            return cls(
+                checked_overrides(record["overrides"]),
+                spec and HeadSpec.from_dict(spec),
+                preprocessing and Preprocessing.from_dict(preprocessing),
+                bool(record.get("dequantised")),
+                bool(record.get("keep_outputs")),
+            )
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"the model's {RECORD_KEY!r} metadata is damaged") from None
 
 
-def recorded_overrides(model: onnx.ModelProto) -> dict[str, Any]:
-    text = metadata(model).get(RECORD_KEY)
-    if text is None:
-        return {}
-    try:
-        record = json.loads(text)
-        if record["format"] > RECORD_FORMAT:
-            raise InputError(f"the model has format {record['format']}: it needs a newer boxforge")
-        return checked_overrides(record["overrides"])
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"the model's {RECORD_KEY!r} metadata is damaged") from None
+def default_thresholds(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    """The ops' attributes, for those of the model's inputs that replace them."""
+    inputs = {one.name for one in model.graph.input}
+    return {
+        name: np.array([found.values[tensor.name]], np.float32)
+        for found in op_nodes(model)
+        if found.values.get("thresholds") == "inputs"
+        for name, tensor in zip(found.node.input[-2:], THRESHOLD_INPUTS, strict=True)
+        if name in inputs
+    }
 
 
 def checked_overrides(given: Mapping[str, Any]) -> dict[str, Any]:

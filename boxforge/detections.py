@@ -14,6 +14,10 @@ class Decoded:
 
     boxes: np.ndarray
     scores: np.ndarray
+    #: Mask coefficients or keypoints, [A, E].
+    extras: np.ndarray | None = None
+    #: Only this many of each class's best are candidates. 0 is no cap.
+    class_cap: int = 0
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,15 @@ class Detections:
     scores: np.ndarray
     classes: np.ndarray
     anchors: np.ndarray | None = None
+    extras: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def take(self, selection: np.ndarray | slice) -> Detections:
-        anchors = None if self.anchors is None else self.anchors[selection]
+        optional = (None if one is None else one[selection] for one in (self.anchors, self.extras))
         return Detections(
-            self.boxes[selection], self.scores[selection], self.classes[selection], anchors
+            self.boxes[selection], self.scores[selection], self.classes[selection], *optional
         )
 
     @classmethod
@@ -43,4 +48,5 @@ class Detections:
             outputs["det_scores"][image, rows],
             outputs["det_classes"][image, rows],
             outputs["det_indices"][image, rows] if "det_indices" in outputs else None,
+            outputs["det_extras"][image, rows] if "det_extras" in outputs else None,
         )

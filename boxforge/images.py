@@ -66,7 +66,7 @@ def preprocess_and_place(
 def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     """Bilinear like OpenCV's INTER_LINEAR, which detectors are trained with.
 
-    Pillow's filter also blurs as it shrinks, and that moves a small model's AP by up to 0.01.
+    Pillow's filter also blurs as it shrinks, and that moves a small model's AP by up to 0.005.
     """
     for axis, size in enumerate((height, width)):
         last = pixels.shape[axis] - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from boxforge.errors import InputError, first_line
-from boxforge.ops import DOMAIN
 
 _DEFAULT_SIDE = 640
 _LOOKALIKES = {
@@ -114,6 +113,11 @@ def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndar
     return dict(zip((output.name for output in session.get_outputs()), values, strict=True))
 
 
+def run_on(session: Any, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Feeds it those of `tensors` that it takes."""
+    return run_session(session, {one.name: tensors[one.name] for one in session.get_inputs()})
+
+
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 
@@ -133,35 +137,59 @@ def class_names(model: onnx.ModelProto) -> dict[int, str]:
     return {index: str(name) for index, name in pairs}
 
 
+def element_type(info: onnx.ValueInfoProto) -> np.dtype:
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+    except KeyError:
+        raise InputError(f"input {info.name} is not a tensor") from None
+
+
 @dataclass(frozen=True)
 class ImageInput:
-    """A detector's input, [batch, channels, height, width]."""
+    """A detector's image. Its sizes are listed as batch, channels, height, width in any layout."""
 
     name: str
     declared: tuple[int | str | None, ...]
     #: The shape that is checked and built: a dynamic batch is 1, a dynamic size the export's.
     shape: tuple[int, int, int, int]
+    channels_last: bool = False
+    dtype: str = "float32"
+
+    @property
+    def size_axes(self) -> tuple[int, int]:
+        return (1, 2) if self.channels_last else (2, 3)
 
     def is_dynamic(self, axis: int) -> bool:
         return not isinstance(self.declared[axis], int)
 
+    def tensor(self, images: np.ndarray) -> np.ndarray:
+        """Preprocessed images [batch, channels, height, width] as the model takes them."""
+        laid_out = images.transpose(0, 2, 3, 1) if self.channels_last else images
+        return np.ascontiguousarray(laid_out, self.dtype)
+
+    @classmethod
+    def find(cls, model: onnx.ModelProto) -> ImageInput | None:
+        with contextlib.suppress(InputError):
+            return cls.of(model)
+        return None
+
     @classmethod
     def of(cls, model: onnx.ModelProto) -> ImageInput:
-        thresholds = {
-            name for node in model.graph.node if node.domain == DOMAIN for name in node.input
-        }
-        inputs = [one for one in fed_inputs(model) if one.name not in thresholds]
-        if len(inputs) != 1:
-            names = ", ".join(one.name for one in inputs)
-            raise InputError(f"the model has {len(inputs)} inputs ({names}), not one image")
-        info, declared = inputs[0], declared_shape(inputs[0])
+        inputs = fed_inputs(model)
+        images = [one for one in inputs if len(declared_shape(one)) == 4] or inputs
+        if len(images) != 1:
+            names = ", ".join(one.name for one in images)
+            raise InputError(f"the model has {len(images)} inputs ({names}), not one image")
+        info, declared = images[0], declared_shape(images[0])
+        channels_last = len(declared) == 4 and declared[1] not in (1, 3) and declared[3] in (1, 3)
+        if channels_last:
+            declared = [declared[axis] for axis in (0, 3, 1, 2)]
         if len(declared) != 4 or (isinstance(declared[1], int) and declared[1] not in (1, 3)):
             raise InputError(
                 f"input {info.name} has shape {declared}, not [batch, 1 or 3, height, width]"
             )
-        if (dtype := info.type.tensor_type.elem_type) != onnx.TensorProto.FLOAT:
-            found = onnx.TensorProto.DataType.Name(dtype).lower()
-            raise InputError(f"input {info.name} is {found}: export the model in float32")
+        if (dtype := element_type(info).name) not in ("float32", "float16", "uint8"):
+            raise InputError(f"input {info.name} is {dtype}, not float32, float16 or uint8")
         size = metadata_literal(model, "imgsz")
         is_size = isinstance(size, list) and len(size) == 2
         if not (is_size and all(isinstance(side, int) and 0 < side <= 8192 for side in size)):
@@ -170,4 +198,25 @@ class ImageInput:
             dim if isinstance(dim, int) else usual
             for dim, usual in zip(declared, [1, 3, *size], strict=True)
         )
-        return cls(info.name, tuple(declared), (batch, channels, height, width))
+        shape = batch, channels, height, width
+        return cls(info.name, tuple(declared), shape, channels_last, dtype)
+
+
+def sample_feeds(
+    model: onnx.ModelProto, image: ImageInput | None, shape: Sequence[int] | None = None
+) -> dict[str, np.ndarray]:
+    """Black images of `shape`, and ones for any other input, which suits a scale factor."""
+    batch, _, *size = shape = shape or (image.shape if image else (1, 1, 1, 1))
+    feeds = {}
+    for info in fed_inputs(model):
+        if image and info.name == image.name:
+            feeds[info.name] = image.tensor(np.zeros(shape, np.float32))
+            continue
+        dims = [
+            dim if isinstance(dim, int) else 1 if axis else batch
+            for axis, dim in enumerate(declared_shape(info))
+        ]
+        # Only its name tells Paddle's im_shape from its scale_factor.
+        is_size = dims[-1:] == [2] and any(word in info.name for word in ("shape", "size"))
+        feeds[info.name] = np.full(dims, size if is_size else 1, element_type(info))
+    return feeds

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from boxforge import bundle
-from boxforge.calib import to_fp16
-from boxforge.converted import checked_overrides, write_record
 from boxforge.engine import build_engine, engine_runner, plan_engine
-from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.files import StrPath, check_output, staged, write_atomically
-from boxforge.graph_rewrite import Interface, recognise, replace_tail
-from boxforge.images import find_images
+from boxforge.graph_rewrite import Interface
 from boxforge.models import model_files, read_model
 from boxforge.results import Conversion, Rewrite
-from boxforge.verify import Progress, verify_models
-
-PRECISIONS = ("fp32", "fp16")
+from boxforge.rewriting import Choices, rewrite_model
+from boxforge.verify import Progress, images_for, verify_prepared
 
 _log = logging.getLogger(__name__)
 
@@ -32,31 +24,41 @@ def rewrite(
     output: StrPath,
     *,
     precision: str = "fp32",
+    head: StrPath | None = None,
+    preprocessing: StrPath | None = None,
+    keep_outputs: bool = False,
+    dump: StrPath | None = None,
     extra_outputs: bool = False,
     threshold_inputs: bool = False,
     **rules: Any,
 ) -> Rewrite:
     """Writes `model` to the file `output`, with its post-processing as one op.
 
-    `rules` may set any field of `NmsRules`. With `extra_outputs`, the model also returns
-    det_indices and num_overflow. With `threshold_inputs`, it takes both thresholds as inputs.
+    `rules` may set any field of `NmsRules`. `head` and `preprocessing` are TOML files or presets.
+    With `keep_outputs`, the model returns what its own NMS did. With `extra_outputs`, it also
+    returns det_indices and num_overflow. With `threshold_inputs`, it takes both thresholds as
+    inputs. The folder `dump` gets the graph after each pass.
     """
-    overrides = _checked(precision, rules)
+    interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
+    choices = Choices.checked(precision, rules, head, preprocessing, interface, dump)
     check_output(Path(output), model_files(Path(model)))
-    interface = Interface(extra_outputs, threshold_inputs)
-    result = _rewrite(Path(model), read_model(Path(model)), precision, overrides, interface)
+    result = rewrite_model(Path(model), read_model(Path(model)), choices)
     write_atomically(Path(output), result.model.SerializeToString())
     return result
 
 
 def convert(
     model: StrPath,
-    images: StrPath,
+    images: StrPath | None,
     output: StrPath,
     *,
     precision: str = "fp16",
     target: str = "local",
     require_plugin: bool = False,
+    head: StrPath | None = None,
+    preprocessing: StrPath | None = None,
+    keep_outputs: bool = False,
+    dump: StrPath | None = None,
     extra_outputs: bool = False,
     threshold_inputs: bool = False,
     progress: Progress | None = None,
@@ -64,24 +66,28 @@ def convert(
 ) -> Conversion:
     """Rewrites `model`, builds an engine, checks the detections, and fills the folder `output`.
 
-    A failed check is not an exception: see `passed` and `failures` on the result.
+    `images` may be None for a model that takes no image. A quantised backbone that TensorRT
+    cannot parse is dequantised. A failed check is not an exception: see `passed` and `failures`.
     """
-    source, folder, overrides = Path(model), Path(output), _checked(precision, rules)
+    source, folder = Path(model), Path(output)
+    interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
+    choices = Choices.checked(precision, rules, head, preprocessing, interface, dump)
     check_output(folder, is_folder=True)
     for name in bundle.FILES:
         check_output(folder / name, model_files(source))
-    original, paths = read_model(source), find_images(Path(images))
-    plan = plan_engine(target, require_plugin)
-    interface = Interface(extra_outputs, threshold_inputs)
-    rewritten = _rewrite(source, original, precision, overrides, interface)
+    original = read_model(source)
+    paths, plan = images_for(original, images), plan_engine(target, require_plugin)
+    rewritten = rewrite_model(source, original, choices, dequantise=True)
+    feeds = rewritten.found.feeds if rewritten.found else None
 
     with staged(folder, bundle.FILES) as staging:
         if plan.builder:
             _log.info("Building the engine with %s", plan.builder)
-        engine = build_engine(plan, rewritten.model, staging)
-        _log.info("Comparing detections on %d images", len(paths))
-        verdict = verify_models(
+        engine = build_engine(plan, rewritten.model, staging, feeds)
+        _log.info("Comparing results%s", f" on {len(paths)} images" if paths else "")
+        verdict = verify_prepared(
             original,
+            rewritten.prepared,
             rewritten.found,
             rewritten.model,
             paths,
@@ -91,28 +97,3 @@ def convert(
         result = Conversion(rewritten, engine, verdict, folder)
         bundle.write(result, staging)
     return result
-
-
-def _checked(precision: str, rules: dict[str, Any]) -> dict[str, Any]:
-    if precision not in PRECISIONS:
-        raise InputError(f"the precision must be {' or '.join(PRECISIONS)}, not {precision!r}")
-    return checked_overrides(rules)
-
-
-def _rewrite(
-    source: Path,
-    original: onnx.ModelProto,
-    precision: str,
-    overrides: dict[str, Any],
-    interface: Interface,
-) -> Rewrite:
-    found = recognise(original)
-    rules = replace(found.rules, **overrides)
-    model = replace_tail(original, found, rules, interface)
-    model, pinned = to_fp16(model) if precision == "fp16" else (model, [])
-    write_record(model, overrides)
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise BoxforgeError(f"the rewritten model is not valid ONNX: {first_line(error)}") from None
-    return Rewrite(source, model, found, rules, overrides, precision, tuple(pinned))

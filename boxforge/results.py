@@ -9,40 +9,98 @@ from typing import Any
 import onnx
 
 from boxforge.calib import PinnedNode
+from boxforge.calib.fp16 import GEOMETRY
 from boxforge.engine import Engine
-from boxforge.graph_rewrite import Recognition
+from boxforge.graph_rewrite import Prepared, Recognition
+from boxforge.graph_rewrite.overlaps import OverlapSearch
 from boxforge.rules import NmsRules
 from boxforge.verify import Verdict
 from boxforge.verify.verdict import SideTotals
 
 #: A heading and its lines.
 Section = tuple[str, list[str]]
+_PINS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Rewrite:
     source: Path
     model: onnx.ModelProto
-    found: Recognition
-    rules: NmsRules
+    prepared: Prepared
+    #: None for a model that is no detector, but holds something else that an op replaces.
+    found: Recognition | None
+    rules: NmsRules | None
     overrides: dict[str, Any]
     precision: str
     pinned: tuple[PinnedNode, ...]
+    #: The nodes between the last learned layers and the detections, before and after.
+    tail_nodes: tuple[int, int]
+    overlaps: OverlapSearch
+    backbone_notes: tuple[str, ...]
+    #: Why `found` is None.
+    unrecognised_because: str | None = None
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        return self.found.departures if self.found else ()
 
     def sections(self) -> list[Section]:
-        head, origin = self.found.head, f"from {self.found.rules_origin}"
+        overlaps = [one.describe() for one in self.overlaps.found]
+        left = [*filter(None, [self.unrecognised_because]), *self.overlaps.misses]
+        return [
+            ("Prepared", list(self.prepared.notes)),
+            *self._detector_sections(),
+            ("Overlaps", overlaps),
+            ("Left", left),
+            ("Backbone", list(self.backbone_notes)),
+            ("Precision", self._precision()),
+        ]
+
+    def _detector_sections(self) -> list[Section]:
+        if not (found := self.found) or not self.rules:
+            return []
+        columns, described = found.decoded.columns, self.prepared.described
+        classes = f"{len(columns.labels)} class{'es' * (len(columns.labels) > 1)}"
+        if found.head:
+            head = [f"{classes}, {found.head.coding.describe()}"]
+        else:
+            kind = "rotated" if columns.rotated else "upright"
+            head = [
+                f"{classes}, {kind} boxes",
+                f"its decode stays, in FP32: {found.unfused_because}",
+            ]
+        if described:
+            head.append(f"from the head spec: {described.spec.describe()}")
+        if found.box_units != (1, 1):
+            head.append("the boxes keep the model's own units, which are not pixels")
+        if columns.extras:
+            head.append(f"{len(columns.extras)} extra values ride along with each detection")
+        origin = f"from {found.rules_origin}"
         if self.overrides:
             origin += f", with your {', '.join(self.overrides)}"
-        precision = "FP16, with decode and NMS in FP32" if self.precision == "fp16" else "FP32"
-        pinned = [f"{node.name} stays FP32: {node.reason}" for node in self.pinned]
-        classes = f"{head.class_count} class{'es' * (head.class_count > 1)}"
-        return [
-            ("Head", [f"{classes}, {head.coding.describe()}"]),
-            ("Replaced", [f"{self.found.tail_nodes} nodes with one op"]),
-            ("Rules", [self.rules.describe(), origin]),
-            ("Departures", list(self.found.departures)),
-            ("Precision", [precision, *pinned]),
+        fed = [
+            f"{name} comes from {element}"
+            for name, element in (found.source_nms.fed if found.source_nms else {}).items()
+            if name == "max_det" or name not in self.overrides
         ]
+        before, after = self.tail_nodes
+        replaced = f"{before} nodes with one op" if after == 1 else f"{before} nodes with {after}"
+        return [
+            ("Head", head),
+            ("Assumed", list(found.assumptions)),
+            ("Replaced", [replaced, *(f"output {name} stays" for name in found.other_outputs)]),
+            ("Rules", [self.rules.describe(), origin, *fed]),
+            ("Departures", list(found.departures)),
+        ]
+
+    def _precision(self) -> list[str]:
+        if self.precision != "fp16":
+            return ["FP32"]
+        others = [node for node in self.pinned if node.reason != GEOMETRY]
+        pinned = [f"{node.name} stays FP32: {node.reason}" for node in others[:_PINS_SHOWN]]
+        if len(others) > _PINS_SHOWN:
+            pinned.append(f"so do {len(others) - _PINS_SHOWN} more")
+        return ["FP16, with decode and NMS in FP32", *pinned]
 
 
 @dataclass(frozen=True)
@@ -62,7 +120,7 @@ class Conversion:
 
     @property
     def engine_ran(self) -> bool:
-        return self.engine.runs_here and not self.verdict.sides[-1].error
+        return self.engine.runs_here and any(not side.error for side in self.verdict.sides[2:])
 
     def sections(self) -> list[Section]:
         engine = [("Engine", list(self.engine.notes))]
@@ -70,16 +128,30 @@ class Conversion:
 
 
 def verdict_sections(verdict: Verdict) -> list[Section]:
-    reference = [f"{verdict.reference}: {verdict.reference_detections} detections"]
+    reference = [
+        verdict.reference + f": {verdict.reference_detections} detections" * bool(verdict.rules)
+    ]
     if verdict.export_faults:
         reference.append(f"{verdict.export_faults} corrected for faults of the export's own NMS")
-    compared = [_totals(side) for side in verdict.sides]
+    compared = [_totals(side) for side in verdict.sides if verdict.rules or side.error]
+    compared += [
+        f"output {one.name}: {one.compared} values, within {one.largest_difference:.2g}"
+        for one in verdict.tensors
+    ]
     if verdict.precision == "fp16":
         compared.append("on the CPU, FP16 is simulated by rounding after every node")
     return [
-        ("Images", [f"{verdict.images}, {verdict.preprocessing}"]),
+        (
+            "Images",
+            [
+                f"{verdict.images}, {verdict.preprocessing}"
+                if verdict.images
+                else verdict.preprocessing
+            ],
+        ),
         ("Reference", reference),
         ("Compared", compared),
+        ("Drift", [verdict.drift.describe()] if verdict.drift else []),
     ]
 
 

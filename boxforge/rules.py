@@ -107,6 +107,8 @@ class ExportQuirks:
     class_offset: float = 0.0
     #: The export's own candidate cap, or 0 where it has none.
     candidate_cap: int = 0
+    #: The same for anchors, by their best score, where every class of one is a candidate.
+    anchor_cap: int = 0
 
 
 def shortest_float32(value: float) -> float:

@@ -1,52 +1,64 @@
-"""Runs a model on the CPU: its layers in onnxruntime, and its op in the native library."""
+"""Runs a model on the CPU: its layers in onnxruntime, and its ops in the native library."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
-from boxforge.converted import OpNode, op_nodes
+from boxforge.converted import default_thresholds, op_nodes
 from boxforge.errors import InputError
 from boxforge.files import StrPath
-from boxforge.models import (
-    copy_of,
-    fed_inputs,
-    open_session,
-    read_model,
-    run_session,
-    with_outputs,
-)
+from boxforge.models import fed_inputs, open_session, read_model, run_on
 from boxforge.native.cpu import NativeOp
-from boxforge.ops.schema import Op, Values
+from boxforge.ops.schema import DOMAIN, Op, Values
+from boxforge.subgraphs import names_read, needed_nodes, part_of
 
 OpFactory = Callable[[Op, Values], Callable[[Sequence[np.ndarray]], list[np.ndarray]]]
 
 
 class Model:
+    """Standard nodes run in stages: one ahead of each op, and one after the last."""
+
     def __init__(self, model: onnx.ModelProto, make_op: OpFactory = NativeOp) -> None:
         self.input_names = [one.name for one in fed_inputs(model)]
         self.output_names = [one.name for one in model.graph.output]
-        self._last = _final_op(model)
-        defaults = self._last.default_thresholds() if self._last else {}
-        self._defaults = {name: defaults[name] for name in self.input_names if name in defaults}
-        if self._last:
-            self._run_op = make_op(self._last.op, self._last.values)
-            model = _without(model, self._last.node)
-        self._session = open_session(model)
+        self._model, self._defaults = model, default_thresholds(model)
+        nodes = needed_nodes(model.graph.node, self.output_names)
+        ordered = onnx.ModelProto(graph=onnx.GraphProto(node=nodes))
+        self._ops = [(one.node, make_op(one.op, one.values)) for one in op_nodes(ordered)]
+        self._stages = _stages(nodes, self.input_names, self.output_names)
+        self._sessions: dict[int, Any] = {}
+        #: What the first stage hands on: `finish` needs these and the inputs.
+        self.frontier = self._stages[0]
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Every output, by name. A threshold that is left out takes the converted value."""
         inputs = {**self._defaults, **inputs}
         if set(inputs) != set(self.input_names):
             raise InputError(f"the model's inputs are {self.input_names}, not {list(inputs)}")
-        tensors = run_session(self._session, dict(inputs))
-        if self._last:
-            results = self._run_op([tensors[name] for name in self._last.node.input])
-            tensors.update(zip(self._last.node.output, results, strict=False))
+        tensors = self.finish(inputs | self._run_stage(0, inputs))
         return {name: tensors[name] for name in self.output_names}
+
+    def finish(self, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Runs from the first op on, and returns every tensor that passes between stages."""
+        tensors = {name: given[name] for name in (*self.input_names, *self.frontier)}
+        for stage, (node, run_op) in enumerate(self._ops, start=1):
+            results = run_op([tensors[name] for name in node.input if name])
+            tensors.update(zip(node.output, results, strict=False))
+            tensors |= self._run_stage(stage, tensors)
+        return tensors
+
+    def _run_stage(self, stage: int, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if not self._stages[stage]:
+            return {}
+        if stage not in self._sessions:
+            given = {name: one for name, one in tensors.items() if name not in self.input_names}
+            self._sessions[stage] = open_session(part_of(self._model, self._stages[stage], given))
+        return run_on(self._sessions[stage], tensors)
 
 
 def load(path: StrPath) -> Model:
@@ -54,15 +66,28 @@ def load(path: StrPath) -> Model:
     return Model(read_model(Path(path)))
 
 
-def _final_op(model: onnx.ModelProto) -> OpNode | None:
-    """The op, if nothing follows it. Anywhere else it runs as its ONNX function."""
-    read = {name for node in model.graph.node for name in node.input if name}
-    return next((one for one in op_nodes(model) if not read.intersection(one.node.output)), None)
+def _stages(
+    nodes: Sequence[onnx.NodeProto], inputs: Sequence[str], outputs: Sequence[str]
+) -> list[list[str]]:
+    """For each stage, the tensors that an op, a later stage or the caller needs of it."""
+    stage_of, from_ops = dict.fromkeys(inputs, 0), set[str]()
+    wanted: list[dict[str, None]] = [{}]
+    constants = {node.output[0] for node in nodes if node.op_type == "Constant"}
 
+    def want(names: Iterable[str]) -> None:
+        for name in (one for one in names if one not in from_ops and one not in inputs):
+            wanted[stage_of.get(name, 0)][name] = None
 
-def _without(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.ModelProto:
-    rest = copy_of(model)
-    rest.graph.node.remove(node)
-    del rest.graph.output[:]
-    rest.graph.output.extend(one for one in model.graph.output if one.name not in node.output)
-    return with_outputs(rest, node.input)
+    for node in nodes:
+        read = [name for name in names_read(node) if name in stage_of and name not in constants]
+        stage = max((stage_of[name] for name in read), default=0)
+        if node.domain == DOMAIN:
+            want(filter(None, node.input))
+            stage = len(wanted)
+            wanted.append({})
+            from_ops.update(node.output)
+        else:
+            want(name for name in read if stage_of[name] < stage)
+        stage_of.update(dict.fromkeys(node.output, stage))
+    want(outputs)
+    return list(map(list, wanted))

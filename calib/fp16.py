@@ -1,24 +1,26 @@
 """Lowers the layers that work on the image to FP16.
 
-Inputs and outputs keep their types. Boxforge's ops read FP16 maps and compute in FP32. Arithmetic
+Inputs and outputs keep their types. The decode op reads FP16 maps and computes in FP32. Arithmetic
 on shapes and constants, such as Resize's scales, never sees FP16.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, names_read, tensor_types
+from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, tensor_types
 from boxforge.models import copy_of, fed_inputs
-from boxforge.ops import DOMAIN
+from boxforge.ops import DECODE_NMS, DOMAIN
 from boxforge.ops.nodes import standard_opset
+from boxforge.subgraphs import names_read
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+GEOMETRY = "it works on boxes or scores"
 #: Their result's type is given by an attribute or is FP32 by convention.
 _FIXED_TYPE = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 
@@ -31,9 +33,12 @@ class PinnedNode:
     reason: str
 
 
-def to_fp16(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[PinnedNode]]:
+def to_fp16(
+    model: onnx.ModelProto, geometry: Collection[str] = ()
+) -> tuple[onnx.ModelProto, list[PinnedNode]]:
+    """The nodes that make the tensors in `geometry` stay in FP32."""
     result = copy_of(model)
-    lowering = _Lowering(result)
+    lowering = _Lowering(result, geometry)
     for node in model.graph.node:
         lowering.add(node)
     lowering.finish()
@@ -41,8 +46,9 @@ def to_fp16(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[PinnedNode]]:
 
 
 class _Lowering:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, geometry: Collection[str]) -> None:
         self.pinned: list[PinnedNode] = []
+        self._geometry = geometry
         self._graph, self._opset = model.graph, standard_opset(model)
         self._types = tensor_types(model)
         self._written = NodeList(model.graph)
@@ -60,8 +66,11 @@ class _Lowering:
         measures = node.op_type in ("Shape", "Size")
         if reads_pixels and not measures:
             self._from_pixels.update(filter(None, node.output))
-        if node.domain == DOMAIN or measures:
-            node.input[:] = [self._halves.get(name, name) for name in node.input]
+        if node.op_type == "Cast" and self._widens(node):
+            self._halves[node.output[0]] = node.input[0]
+        elif node.domain == DOMAIN or measures:
+            if measures or (node.op_type == DECODE_NMS.name and self._has_half_maps(node)):
+                node.input[:] = [self._halves.get(name, name) for name in node.input]
         elif reads_pixels and any(self._types.get(name) == FLOAT for name in node.input):
             try:
                 inputs, outputs = self._lowerable_slots(node)
@@ -79,6 +88,14 @@ class _Lowering:
                 twin.type.tensor_type.elem_type = HALF
         self._written.commit()
 
+    def _widens(self, cast: onnx.NodeProto) -> bool:
+        return (self._types.get(cast.input[0]), self._types.get(cast.output[0])) == (HALF, FLOAT)
+
+    def _has_half_maps(self, node: onnx.NodeProto) -> bool:
+        """The op takes its maps in one type."""
+        fed = any(one.name == "thresholds" and one.s == b"inputs" for one in node.attribute)
+        return all(name in self._halves for name in node.input[: -2 if fed else None])
+
     def _note_constant(self, node: onnx.NodeProto) -> None:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             self._constants[node.output[0]] = node.attribute[0].t
@@ -87,6 +104,8 @@ class _Lowering:
 
     def _lowerable_slots(self, node: onnx.NodeProto) -> tuple[list[int], list[int]]:
         """The positions of the inputs and outputs that would be FP16."""
+        if any(name in self._geometry for name in node.output):
+            raise _MustStay(GEOMETRY)
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         if node.domain not in ("", "ai.onnx") or has_subgraph or node.op_type in _FIXED_TYPE:
             raise _MustStay(f"{node.op_type} fixes its own types")

@@ -16,23 +16,36 @@ from boxforge.models import copy_of
 
 
 def uses_fp16(model: onnx.ModelProto) -> bool:
-    return HALF in tensor_types(model).values()
+    """Beyond taking an input in that type."""
+    return bool(_half_tensors(model).difference(one.name for one in model.graph.input))
+
+
+def _half_tensors(model: onnx.ModelProto) -> set[str]:
+    return {name for name, dtype in tensor_types(model).items() if dtype == HALF}
 
 
 def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy in which each FP16 tensor is an FP32 one of the same name, holding FP16 values."""
-    halves = {name for name, dtype in tensor_types(model).items() if dtype == HALF}
-    result = copy_of(model)
+    """A copy in which each FP16 tensor is an FP32 one of the same name, holding FP16 values.
+
+    Its inputs keep their types.
+    """
+    halves, result = _half_tensors(model), copy_of(model)
     graph, written = result.graph, NodeList(result.graph)
     for tensor in graph.initializer:
         if tensor.name in halves:
             values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for info in (*graph.input, *graph.value_info, *graph.output):
+    for info in (*graph.value_info, *graph.output):
         if info.name in halves:
             info.type.tensor_type.elem_type = FLOAT
 
+    widened = {
+        one.name: written.cast(one.name, written.fresh_name(f"{one.name}_widened"), FLOAT)
+        for one in graph.input
+        if one.name in halves
+    }
     for node in graph.node:
+        node.input[:] = [widened.get(name, name) for name in node.input]
         written.nodes.append(node)
         for index, name in enumerate(node.output):
             if name in halves:

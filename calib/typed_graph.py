@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx
 from onnx import TensorProto, helper
+
+from boxforge.subgraphs import prune
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 
@@ -15,15 +15,6 @@ def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
     infos = [*graph.input, *graph.value_info, *graph.output]
     types = {info.name: info.type.tensor_type.elem_type for info in infos}
     return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
-
-
-def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and every name that its subgraphs mention."""
-    yield from node.input
-    for attribute in node.attribute:
-        yield from (output.name for output in attribute.g.output)
-        for inner in attribute.g.node:
-            yield from names_read(inner)
 
 
 class NodeList:
@@ -50,16 +41,4 @@ class NodeList:
 
     def commit(self) -> None:
         """Replaces the graph's nodes, and drops what no longer leads to an output."""
-        needed = {output.name for output in self._graph.output}
-        kept = []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                kept.append(node)
-                needed.update(filter(None, names_read(node)))
-        weights = [tensor for tensor in self._graph.initializer if tensor.name in needed]
-        made = {name for node in kept for name in node.output}
-        infos = [info for info in self._graph.value_info if info.name in made]
-        fresh = onnx.GraphProto(node=kept[::-1], initializer=weights, value_info=infos)
-        for field in ("node", "initializer", "value_info"):
-            self._graph.ClearField(field)
-        self._graph.MergeFrom(fresh)
+        prune(self._graph, self.nodes)

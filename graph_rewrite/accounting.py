@@ -13,14 +13,18 @@ import onnx_graphsurgeon as gs
 
 from boxforge.graph_rewrite import node_kinds as kinds
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError, ancestors, describe
-from boxforge.graph_rewrite.tail import Arrays, Tail
-from boxforge.rules import shortest_float32
+from boxforge.graph_rewrite.tail import Arrays, Span
+from boxforge.ops import NMS
+from boxforge.rules import NmsRules, shortest_float32
 
 #: A constant this small guards against rounding; it is no rule.
 TINY = 1e-5
 _KNOWN = kinds.MOVING | kinds.SMOOTH | kinds.CURVED | kinds.BRANCHING | kinds.FOLLOWING
+#: Known only where they work on counts and indices.
+_COUNTING = {"Floor", "Mod", "ReduceProd"}
 _ELEMENTWISE = kinds.ARITHMETIC | kinds.COMPARING | kinds.BOUNDING | {"And", "Or", "Where", "Xor"}
 _DECIDING = kinds.COMPARING | kinds.MEASURING | {"ArgMax", "NonMaxSuppression", "NonZero"}
+_REAL_OUTPUTS = {"TopK": slice(1), NMS.name: slice(1, 3)}
 _SMALLEST_MATRIX = 8
 
 
@@ -28,7 +32,10 @@ _SMALLEST_MATRIX = 8
 class Findings:
     score_thresholds: set[float] = field(default_factory=set)
     iou_threshold: float = 0.0
-    candidate_cap: int = 0
+    #: The nodes that compare overlaps: none, one, or one for each image of an unrolled batch.
+    tests: list[gs.Node] = field(default_factory=list)
+    #: The TopK nodes that scores go through ahead of those.
+    rankings: list[gs.Node] = field(default_factory=list)
     #: The most boxes that a NonMaxSuppression node returns for what it takes as one class.
     kept_limit: int = 0
     #: Whether a score or overlap that equals its threshold goes the other way than ours.
@@ -40,20 +47,21 @@ class Findings:
 class Trace:
     """The constants of the selecting nodes, and the operands of those that branch."""
 
-    def __init__(self, tail: Tail, feeds: Arrays, scores: list[float]) -> None:
-        self.tail, self._scores = tail, np.unique(scores)
+    def __init__(self, span: Span, feeds: Arrays, scores: np.ndarray) -> None:
+        self.span, self._scores = span, np.unique(scores)
         wanted = [
             tensor.name
-            for node in tail.selecting
+            for node in span.nodes
             for tensor in node.inputs
-            if tensor.name and (tensor.name not in tail.data or node.op in kinds.BRANCHING)
+            if tensor.name
+            and (tensor.name not in span.data or node.op in kinds.BRANCHING or kinds.rounds(node))
         ]
-        self.values = tail.run(wanted, feeds)
+        self.values = span.run(wanted, feeds)
         #: The tensors that hold scores or geometry, as opposed to masks, counts and indices.
-        self.real = set(tail.decoded)
-        for node in tail.selecting:
+        self.real = set(span.starts)
+        for node in span.nodes:
             if self.real_inputs(node) and node.op not in _DECIDING:
-                outputs = node.outputs[:1] if node.op == "TopK" else node.outputs
+                outputs = node.outputs[_REAL_OUTPUTS.get(node.op, slice(None))]
                 self.real.update(tensor.name for tensor in outputs)
 
     def real_inputs(self, node: gs.Node) -> list[str]:
@@ -61,37 +69,39 @@ class Trace:
 
     def constants(self, node: gs.Node) -> list[np.ndarray]:
         names = [tensor.name for tensor in node.inputs if tensor.name]
-        return [self.values[name] for name in names if name not in self.tail.data]
+        return [self.values[name] for name in names if name not in self.span.data]
 
     def holds_scores(self, name: str) -> bool:
         """Whether all that is positive in it is one of the scene's scores."""
         values = self.values[name]
-        positive = values[values > 1e-6]
-        nearest = np.searchsorted(self._scores, positive - 1e-6).clip(max=len(self._scores) - 1)
-        return positive.size > 0 and bool((np.abs(self._scores[nearest] - positive) < 1e-6).all())
+        positive = values[values > 1e-6].astype(np.float64)
+        below, above = (np.searchsorted(self._scores, positive + step) for step in (-1e-6, 1e-6))
+        return positive.size > 0 and bool((below < above).all())
 
     def is_matrix(self, name: str) -> bool:
         sizes = [size for size in self.values[name].shape if size >= _SMALLEST_MATRIX]
         return len(set(sizes)) < len(sizes)
 
 
-def check_known(tail: Tail) -> None:
-    for node in tail.selecting:
-        if node.op not in _KNOWN or not kinds.is_standard(node):
+def check_known(span: Span) -> None:
+    for node in span.nodes:
+        if node.op not in _KNOWN | _COUNTING or not (
+            kinds.is_standard(node) or node.op == NMS.name
+        ):
             raise UnrecognisedError(f"{describe(node)} has no place in a decode or an NMS")
 
 
-def check_anchors_alike(tail: Tail, feeds: Arrays, anchors: int) -> None:
+def check_anchors_alike(span: Span, feeds: Arrays, anchors: int) -> None:
     """Until scores have chosen among the anchors, no fixed index may single some of them out."""
     chosen: set[str] = set()
     picking = []
-    for node in tail.selecting:
-        if node.op in kinds.FILTERING | {"TopK"} or any(t.name in chosen for t in node.inputs):
+    for node in span.nodes:
+        if node.op in kinds.CHOOSING or any(t.name in chosen for t in node.inputs):
             chosen.update(tensor.name for tensor in node.outputs)
         elif node.op.startswith(("Gather", "Scatter", "Slice", "Split")):
             picking.append(node)
     names = [one.name for node in picking for one in (*node.inputs, *node.outputs) if one.name]
-    values = tail.run(names, feeds) if names else {}
+    values = span.run(names, feeds) if names else {}
 
     def holds_all(tensor: gs.Tensor) -> bool:
         return max(values[tensor.name].shape, default=0) >= anchors
@@ -99,25 +109,28 @@ def check_anchors_alike(tail: Tail, feeds: Arrays, anchors: int) -> None:
     for node in (node for node in picking if holds_all(node.inputs[0])):
         parts = node.inputs[2:] if node.op.startswith("Scatter") else node.outputs
         alike = all(map(holds_all, parts))
-        if node.op not in ("Slice", "Split") and node.inputs[1].name not in tail.data:
+        if node.op not in ("Slice", "Split") and node.inputs[1].name not in span.data:
             used = np.unique(values[node.inputs[1].name])
             alike &= not holds_all(node.inputs[1]) or len(used) == 1 or len(used) >= anchors
         if not alike:
             raise UnrecognisedError(f"{describe(node)} singles out some of the anchors")
 
 
-def account(trace: Trace) -> Findings:
+def account(trace: Trace, class_count: int) -> Findings:
     findings, on_geometry, rankings = Findings(), [], []
-    for node in trace.tail.selecting:
+    for node in trace.span.nodes:
         _check_constants(trace, node)
         operands = trace.real_inputs(node)
-        if operands and kinds.rounds(node):
+        whole = operands and kinds.rounds(node) and not (trace.values[operands[0]] % 1).any()
+        if operands and not whole and (kinds.rounds(node) or node.op in _COUNTING):
             raise UnrecognisedError(f"{describe(node)} rounds boxes or scores")
+        if node.op == "Mod" and any((one != class_count).any() for one in trace.constants(node)):
+            raise UnrecognisedError(f"{describe(node)} singles out some of the candidates")
         if not operands:
             if node.op in kinds.COMPARING:
                 limits = [one for one in trace.constants(node) if _is_uniform(one)]
                 findings.count_limits |= {_number(limit): node for limit in limits}
-        elif node.op == "NonMaxSuppression" or (
+        elif node.op in kinds.SUPPRESSING or (
             node.op in kinds.BRANCHING and not all(map(trace.holds_scores, operands))
         ):
             on_geometry.append(node)
@@ -128,15 +141,9 @@ def account(trace: Trace) -> Findings:
         elif node.op == "TopK":
             rankings.append(node)
 
-    tests = _account_for_geometry(trace, on_geometry, findings)
-    before_tests = ancestors(tensor for test in tests for tensor in test.inputs)
-    caps = [
-        int(size.item())
-        for node in rankings
-        for size in trace.constants(node)
-        if id(node) in before_tests
-    ]
-    findings.candidate_cap = min(caps, default=0)
+    findings.tests = _account_for_geometry(trace, on_geometry, findings)
+    early = ancestors(tensor for test in findings.tests for tensor in test.inputs)
+    findings.rankings = [node for node in rankings if id(node) in early or not findings.tests]
     return findings
 
 
@@ -148,10 +155,10 @@ def check_count_limits(findings: Findings, max_det: int) -> None:
 
 
 def _account_for_geometry(trace: Trace, nodes: list[gs.Node], findings: Findings) -> list[gs.Node]:
-    """Returns the overlap tests: one, or one for each image of an unrolled batch."""
+    """Returns the overlap tests."""
     pairwise: set[str] = set()
     branching = set(map(id, nodes))
-    for node in trace.tail.selecting:
+    for node in trace.span.nodes:
         operands = trace.real_inputs(node)
         if id(node) in branching:
             pairwise.update(filter(trace.is_matrix, operands))
@@ -162,31 +169,34 @@ def _account_for_geometry(trace: Trace, nodes: list[gs.Node], findings: Findings
     tests = [node for node in tests if pairwise.intersection(trace.real_inputs(node))]
     earlier = ancestors(tensor for node in tests for tensor in node.inputs)
     tests = [node for node in tests if id(node) not in earlier]
-    tests += [node for node in nodes if node.op == "NonMaxSuppression"]
+    tests += [node for node in nodes if node.op in kinds.SUPPRESSING]
 
     test_ids = set(map(id, tests))
     reach_outputs = ancestors(
-        trace.tail.outputs, lambda node: id(node) not in test_ids and node.op not in kinds.MEASURING
+        [trace.span.tail.tensors[name] for name in trace.span.ends],
+        lambda node: id(node) not in test_ids and node.op not in kinds.MEASURING,
     )
     for node in nodes:
         if id(node) in reach_outputs:
             raise UnrecognisedError(f"{describe(node)} clips or filters the boxes")
         if id(node) not in test_ids:
             _check_guard(trace, node, bool(pairwise.intersection(trace.real_inputs(node))))
-    if not tests:
-        raise UnrecognisedError("it selects boxes, but never compares their overlap")
     thresholds = {_overlap_threshold(trace, test, findings) for test in tests}
     if len(thresholds) > 1:
         raise UnrecognisedError(f"it has several overlap thresholds, {sorted(thresholds)}")
-    findings.iou_threshold = thresholds.pop()
+    findings.iou_threshold = min(thresholds, default=NmsRules.iou_threshold)
     return tests
 
 
 def _overlap_threshold(trace: Trace, test: gs.Node, findings: Findings) -> float:
+    if test.op == NMS.name:
+        findings.score_thresholds.add(shortest_float32(test.attrs["score_threshold"]))
+        findings.kept_limit = test.attrs["max_per_class"]
+        return shortest_float32(test.attrs["iou_threshold"])
     if test.op != "NonMaxSuppression":
         return _threshold(trace, test, findings)
     limits = [tensor.name for tensor in test.inputs[2:]] + ["", "", ""]
-    if trace.tail.data.intersection(limits) or not trace.holds_scores(test.inputs[1].name):
+    if trace.span.data.intersection(limits) or not trace.holds_scores(test.inputs[1].name):
         raise UnrecognisedError(f"{describe(test)} has computed thresholds or altered scores")
     overlap, score = (_number(trace.values[name]) if name else 0.0 for name in limits[1:3])
     findings.score_thresholds.add(score)
@@ -223,7 +233,7 @@ def _check_guard(trace: Trace, node: gs.Node, is_pairwise: bool) -> None:
 def _check_constants(trace: Trace, node: gs.Node) -> None:
     """A table could treat any one anchor, class or rank differently."""
     tables = trace.constants(node) if node.op in _ELEMENTWISE else []
-    if node.op.startswith("Gather") and node.inputs[0].name not in trace.tail.data:
+    if node.op.startswith("Gather") and node.inputs[0].name not in trace.span.data:
         tables = [trace.values[node.inputs[0].name]]
     for table in tables:
         per_column = table.size < _SMALLEST_MATRIX and node.op in kinds.ARITHMETIC

@@ -1,156 +1,211 @@
-"""Works out which map is which, and the strides and angle coding, by probing the decode."""
+"""Works out which map is which, and how they code the boxes, by probing the decode."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from boxforge.graph_rewrite.node_kinds import UnrecognisedError, describe
-from boxforge.graph_rewrite.tail import Arrays, Tail
-from boxforge.graph_rewrite.views import AnchorRows, box_columns
-from boxforge.oracle.decode import Logits, decode, sigmoid
+from boxforge.graph_rewrite.decode_probe import DecodeProbe, Level, Responses, differs, shown
+from boxforge.graph_rewrite.node_kinds import UnrecognisedError
+from boxforge.graph_rewrite.table import Columns
+from boxforge.graph_rewrite.tail import Arrays
+from boxforge.oracle.boxes import as_rotated
+from boxforge.oracle.decode import (
+    Logits,
+    Places,
+    centre_shifts,
+    decode_boxes,
+    sigmoid,
+    size_factors,
+)
 from boxforge.rules import HeadCoding, shortest_float32
 
-_WANTED = (
-    "each level of an anchor-free DFL head has a box map, a class map and perhaps an angle map"
-)
+#: A role's map, its first channel and its number of channels.
+Source = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
 class Head:
+    """A decode that the op can do."""
+
     #: In the order of the op's inputs.
     maps: tuple[str, ...]
     coding: HeadCoding
-    class_count: int
+    #: Whether the table lists a cell's anchors together, which the op does not.
+    cell_major: bool = False
+    #: The model's boxes are the op's, times this along x and y.
+    scale: tuple[float, float] = (1.0, 1.0)
+    #: And then multiplied or divided ("Mul" or "Div") by a tensor that comes from another input.
+    rescaling: tuple[str, str] | None = None
 
-    def logits(self, feeds: Arrays, image: int) -> Logits:
-        return Logits.from_maps([feeds[name] for name in self.maps], self.coding, image)
+    def logits(self, tensors: Arrays, image: int) -> Logits:
+        return Logits.from_maps([tensors[name] for name in self.maps], self.coding, image)
 
-
-def random_feeds(
-    tail: Tail, blank: Arrays, rng: np.random.Generator, spread: float = 1.0
-) -> dict[str, np.ndarray]:
-    noise = {
-        name: rng.standard_normal(blank[name].shape, np.float32) * np.float32(spread)
-        for name in tail.head_maps
-    }
-    return {**blank, **noise}
-
-
-def anchor_rows(tail: Tail, feeds: Arrays) -> AnchorRows:
-    anchors = sum(height * width for height, width in _levels(tail, feeds))
-    axes = {}
-    for name, tensor in tail.run(tail.decoded, feeds).items():
-        # An export may pad the anchors, to have enough for its TopK.
-        fitting = [(size, -axis) for axis, size in enumerate(tensor.shape) if size >= anchors]
-        if not fitting:
-            raise UnrecognisedError(
-                f"{name} {list(tensor.shape)} does not hold the boxes or scores of all {anchors} "
-                f"anchors{where_decoding_ends(tail, name)}"
-            )
-        axes[name] = -min(fitting)[1]
-    return AnchorRows(axes, anchors)
+    def table_rows(self, grids: Sequence[tuple[int, int]]) -> np.ndarray | slice:
+        """The table's row for each of the op's anchors."""
+        if not self.cell_major:
+            return slice(None)
+        slots = self.coding.anchors_per_cell
+        ends = np.cumsum([height * width * slots for height, width in grids])
+        levels = np.split(np.arange(ends[-1]), ends[:-1])
+        return np.concatenate([rows.reshape(-1, slots).T.ravel() for rows in levels])
 
 
-def where_decoding_ends(tail: Tail, tensor: str | None = None) -> str:
-    readers = (n for n in tail.selecting if not tensor or tensor in {t.name for t in n.inputs})
-    node = next(readers, None)
-    return f", where it enters {describe(node)}" if node else ""
-
-
-def fit_head(tail: Tail, blank: Arrays, rng: np.random.Generator) -> Head:
+def fit_head(probe: DecodeProbe, columns: Columns, image_size: Sequence[int]) -> Head:
     """A guess, which `prove_decode` must confirm."""
-    feeds = random_feeds(tail, blank, rng)
-    rows = anchor_rows(tail, feeds)
-    observed = rows.matrix(tail.run(tail.decoded, feeds))
+    if None in columns.classes:
+        raise UnrecognisedError("it has a background class")
+    levels = sorted(map(probe.level, probe.grids), key=lambda level: level.rows[0, 0])
+    slots = len(levels[0].rows)
+    if {len(one.rows) for one in levels} != {slots} or min(min(one.grid) for one in levels) < 2:
+        raise UnrecognisedError("its levels differ in their anchors per cell, or have one cell")
+    if sum(level.rows.size for level in levels) != len(probe.flat):
+        raise UnrecognisedError("its anchors are not the cells of its maps")
+    sources = [_sources(probe.responses(level), level, columns) for level in levels]
+    channels = {role: source[1:] for role, source in sources[0].items()}
+    if any({role: one[1:] for role, one in level.items()} != channels for level in sources):
+        raise UnrecognisedError("its levels lay their channels out in different ways")
 
-    levels: list[tuple[int, dict[str, str]]] = []
-    geometry = np.zeros(len(observed), bool)
-    for names in _levels(tail, feeds).values():
-        roles, first_anchor = {}, 0
-        for name in names:
-            shaken = feeds[name].copy()
-            shaken[0] = rng.standard_normal(shaken.shape[1:])
-            response = rows.matrix(tail.run(tail.decoded, feeds | {name: shaken}))
-            changed = response != observed
-            scores = sigmoid(shaken[0, 0].ravel())
-            first_anchor = int(changed.any(axis=0).argmax())
-            segment = response[:, first_anchor : first_anchor + len(scores)]
-            whole = segment.shape[1] == len(scores)
-            if whole and np.median(np.abs(segment - scores), axis=1).min() < 1e-5:
-                roles["class"] = name
-            else:
-                roles["angle" if shaken.shape[1] == 1 else "box"] = name
-                geometry |= changed.any(axis=1)
-        if len(roles) != len(names) or not {"box", "class"} <= roles.keys():
+    unit = HeadCoding(
+        "rotated" if columns.rotated else "upright",
+        (1.0,) * len(levels),
+        channels["box"][1] // 4,
+        cell_offset=0,
+        anchors_per_cell=slots,
+        objectness="sigmoid" if "objectness" in channels else "none",
+        **{f"{role}_channel": first for role, (first, _) in channels.items()},  # type: ignore[arg-type]
+    )
+    if sum(channels["class"]) < probe.blank[sources[0]["class"][0]].shape[1] // slots:
+        unit = replace(unit, class_count=channels["class"][1])
+    maps = tuple(level[role][0] for role in unit.roles for level in sources)
+    head = Head(
+        maps, unit, cell_major=slots > 1 and levels[0].rows[1, 0] - levels[0].rows[0, 0] == 1
+    )
+    if any(probe.blank[name].shape[1] % slots for name in maps):
+        raise UnrecognisedError("its maps do not have the same channels for each anchor of a cell")
+
+    feeds = probe.random_maps()
+    logits = head.logits(feeds, 0)
+    rows = probe.run(feeds)[0, head.table_rows(logits.grids)]
+    if not np.isfinite(rows).all():
+        raise UnrecognisedError("its decode gives values that are not finite")
+    boxes = as_rotated(columns.boxes(rows))
+    if not columns.rotated:  # Plain distances may be negative.
+        boxes[:, 2:4] = np.diff(columns.boxes(rows).reshape(-1, 2, 2), axis=1)[:, 0]
+    scale = np.ones(2)
+    if columns.pixels_per_unit != 1:
+        scale = 1 / np.array(image_size[::-1])
+        boxes[:, :4] /= np.tile(scale * columns.pixels_per_unit, 2)
+    unit = _with_angle(_with_power(unit, logits, columns.scores(rows)), logits, boxes)
+    coding = min(
+        _box_codings(unit, logits, boxes),
+        key=lambda one: np.median(np.abs(as_rotated(decode_boxes(logits, one)) - boxes).sum(1)),
+    )
+    return replace(head, coding=coding, scale=(scale[0], scale[1]))
+
+
+def _sources(responses: Responses, level: Level, columns: Columns) -> dict[str, Source]:
+    boxes = differs(columns.boxes(responses.after), columns.boxes(responses.before))
+    scores = differs(columns.scores(responses.after), columns.scores(responses.before))
+    turning = boxes[:, 4] if columns.rotated else np.zeros(len(boxes), bool)
+    scoring, class_count = np.flatnonzero(scores.any(axis=1)), scores.shape[1]
+    found = {"box": np.flatnonzero(boxes.any(axis=1) & ~turning), "class": scoring}
+    if columns.rotated:
+        found["angle"] = np.flatnonzero(turning)
+    if len(scoring) == class_count + 1:
+        shared = scores[scoring].sum(axis=1).argmax()
+        found |= {"objectness": scoring[[shared]], "class": np.delete(scoring, shared)}
+
+    sources = {}
+    for role, indices in found.items():
+        names = {responses.channels[index][0] for index in indices}
+        count = int(indices[-1] - indices[0] + 1) if len(names) == 1 else 0
+        wanted = {"box": max(count // 4, 1) * 4, "class": class_count}.get(role, 1)
+        if count != wanted:
             raise UnrecognisedError(
-                f"of the maps {_shapes(names, feeds)}, exactly one should give class scores "
-                f"through a plain sigmoid and one the boxes{where_decoding_ends(tail)}"
+                f"at its {shown([level.grid[::-1]])} level, the {role} values do not come from "
+                f"{wanted} channels in a row"
             )
-        levels.append((first_anchor, roles))
+        name, first = responses.channels[indices[0]]
+        sources[role] = name, first, count
+    return sources
 
-    ordered = [roles for _, roles in sorted(levels, key=lambda level: level[0])]
-    maps = tuple(one[role] for role in ("box", "class", "angle") for one in ordered if role in one)
-    channels = {tuple(sorted((r, feeds[n].shape[1]) for r, n in one.items())) for one in ordered}
-    sizes = dict(min(channels))
-    if len(channels) != 1 or sizes["box"] % 4 or sizes["box"] < 8:
-        raise UnrecognisedError(
-            f"the head maps {_shapes(maps, feeds)} do not hold 4 distance distributions a cell"
+
+def _with_power(unit: HeadCoding, logits: Logits, scores: np.ndarray) -> HeadCoding:
+    if logits.objectness is None:
+        return unit
+    product = sigmoid(logits.classes[:, 0]) * sigmoid(logits.objectness)
+    power = np.median(np.log(np.maximum(scores[:, 0], 1e-30)) / np.log(product))
+    return replace(unit, score_power=_snap(power))
+
+
+def _with_angle(unit: HeadCoding, logits: Logits, boxes: np.ndarray) -> HeadCoding:
+    if not unit.rotated:
+        return unit
+    features = {"sigmoid": sigmoid(logits.angles), "none": logits.angles}
+    fits = {
+        name: _fit([feature, np.ones_like(feature)], boxes[:, 4])
+        for name, feature in features.items()
+    }
+    activation = min(fits, key=lambda name: fits[name][1])
+    scale, offset = (_snap(one, np.pi, 1) for one in fits[activation][0])
+    return replace(unit, angle_activation=activation, angle_scale=scale, angle_offset=offset)
+
+
+def _box_codings(unit: HeadCoding, logits: Logits, boxes: np.ndarray) -> Iterator[HeadCoding]:
+    places = Places.of(logits.grids, unit.anchors_per_cell)
+    levels = [places.levels == level for level in range(len(logits.grids))]
+
+    def fit_centres(*features: np.ndarray) -> np.ndarray:
+        """For each level, a factor for each feature, then the first cell's place."""
+        every = [*features, np.ones_like(features[0])]
+        fits = (_fit([one[at].ravel() for one in every], boxes[at, :2].ravel()) for at in levels)
+        return np.array([factors for factors, _ in fits])
+
+    strides, firsts = fit_centres(as_rotated(decode_boxes(logits, unit))[:, :2]).T
+    yield _placed(unit, strides, firsts)
+    if unit.bins > 1:
+        return
+    values = logits.sides[..., 0]
+    for centre, size in itertools.product(("none", "sigmoid"), ("exp", "squared_sigmoid")):
+        strides, reaches, firsts = fit_centres(places.cells, centre_shifts(values[:, :2], centre)).T
+        factors = size_factors(values[:, 2:], size)
+        anchors = [
+            _snap(_fit([factors[at, axis]], boxes[at, 2 + axis])[0][0])
+            for level, slot in itertools.product(levels, range(unit.anchors_per_cell))
+            for at in [level & (places.slots == slot)]
+            for axis in (0, 1)
+        ]
+        scales = tuple(_snap(a / b if b else 0) for a, b in zip(reaches, strides, strict=True))
+        yield replace(
+            _placed(unit, strides, firsts),
+            box_coding="offsets",
+            centre_activation=centre,
+            centre_scales=scales[:1] if len(set(scales)) == 1 else scales,
+            size_activation=size,
+            anchor_sizes=tuple(anchors),
         )
-    kind = "rotated" if "angle" in sizes else "upright"
-    unit = HeadCoding(kind, (1.0,) * len(ordered), sizes["box"] // 4, cell_offset=0)
-    head = Head(maps, unit, sizes["class"])
-    return replace(head, coding=_fit_coding(head.logits(feeds, 0), unit, observed[geometry]))
 
 
-def _levels(tail: Tail, feeds: Arrays) -> dict[tuple[int, ...], list[str]]:
-    levels: dict[tuple[int, ...], list[str]] = {}
-    for name in tail.head_maps:
-        levels.setdefault(feeds[name].shape[2:], []).append(name)
-    if not levels or any(len(grid) != 2 or len(one) not in (2, 3) for grid, one in levels.items()):
-        raise UnrecognisedError(
-            f"its last layers give {_shapes(tail.head_maps, feeds)}, but {_WANTED}"
-        )
-    return levels
+def _placed(unit: HeadCoding, strides: np.ndarray, firsts: np.ndarray) -> HeadCoding:
+    offset = firsts[0] / strides[0] if strides[0] else 0
+    return replace(unit, strides=tuple(map(_snap, strides)), cell_offset=_snap(offset))
 
 
-def _shapes(names: Sequence[str], feeds: Arrays) -> str:
-    shown = ", ".join("x".join(map(str, feeds[name].shape)) for name in names[:6])
-    return shown + (f" and {len(names) - 6} more" if len(names) > 6 else "") or "nothing"
+def _fit(features: Sequence[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, float]:
+    """Least squares: a factor for each feature, and the spread of what remains."""
+    matrix = np.column_stack(features).astype(np.float64)
+    factors = np.linalg.lstsq(matrix, values, rcond=None)[0]
+    return factors, float(np.std(values - matrix @ factors))
 
 
-def _fit_coding(logits: Logits, unit: HeadCoding, observed: np.ndarray) -> HeadCoding:
-    if unit.rotated:
-        scale, offset = _best_line([sigmoid(logits.angles)], observed)
-        unit = replace(unit, angle_scale=_snap(scale, np.pi), angle_offset=_snap(offset, np.pi))
-    in_cells = box_columns(decode(logits, unit).boxes)
-    positions = np.stack([in_cells[name] for name in ("cx", "x1") if name in in_cells])
-    ends = np.cumsum([height * width for height, width in logits.grids])[:-1]
-    lines = [
-        _best_line(list(level_positions), level_rows)
-        for level_positions, level_rows in zip(
-            np.split(positions, ends, axis=1), np.split(observed, ends, axis=1), strict=True
-        )
-    ]
-    stride, shift = lines[0]
-    strides = tuple(_snap(slope, 1) for slope, _ in lines)
-    return replace(unit, strides=strides, cell_offset=_snap(shift / stride if stride else 0, 1))
-
-
-def _best_line(features: Sequence[np.ndarray], rows: np.ndarray) -> tuple[float, float]:
-    """Slope and intercept for the feature and row that lie closest to one line."""
-    best = (np.inf, 0.0, 0.0)
-    for feature in features:
-        for row in rows[np.isfinite(rows).all(axis=1) & (rows.std(axis=1) > 0)]:
-            slope, intercept = np.polyfit(feature, row.astype(np.float64), 1)
-            residual = np.std(row - slope * feature) / np.std(row)
-            best = min(best, (float(residual), float(slope), float(intercept)))
-    return best[1], best[2]
-
-
-def _snap(value: float, unit: float) -> float:
-    """Removes the fit's noise from what is plainly a multiple of unit / 16."""
-    nearest = round(value / unit * 16) / 16 * unit
-    return shortest_float32(nearest if abs(value - nearest) < 2e-6 * max(1, abs(value)) else value)
+def _snap(value: float, *units: float) -> float:
+    """Removes the fit's noise from what is plainly a multiple of a unit's 400th."""
+    for unit in units or (1,):
+        nearest = round(value / unit * 400) / 400 * unit
+        if abs(value - nearest) < 2e-6 * max(1, abs(value)):
+            return shortest_float32(nearest)
+    return shortest_float32(value)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,13 +16,15 @@ from boxforge.graph_rewrite.accounting import (
     check_anchors_alike,
     check_count_limits,
 )
-from boxforge.graph_rewrite.fit_outputs import fit_outputs
+from boxforge.graph_rewrite.caps import Caps, read_caps
+from boxforge.graph_rewrite.fit_outputs import fit_outputs, with_length_and_order
 from boxforge.graph_rewrite.nms_probe import Hypothesis, NmsProbe, Trial
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
 from boxforge.graph_rewrite.quirks import suspected_quirks
+from boxforge.graph_rewrite.run_time_rules import Element, rules_fed, with_rules
 from boxforge.graph_rewrite.scenes import Scene, SceneMaker
-from boxforge.graph_rewrite.tail import Tail
 from boxforge.graph_rewrite.views import DetectionView, side_by_side
+from boxforge.ops import NMS
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import ExportQuirks, NmsRules
 
@@ -44,32 +46,38 @@ class SourceNms:
     view: DetectionView
     #: Where the replacement deliberately differs.
     departures: tuple[str, ...]
+    #: The images that the export has an NMS of their own for.
+    lanes: int
+    #: The rules that come from inputs. `rules` has values to check them with.
+    fed: Mapping[str, Element]
 
 
-def fit_nms(tail: Tail, probe: NmsProbe) -> SourceNms:
+def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
+    """`marked` are the values of other inputs that the probe is set to."""
     maker = probe.maker
-    trace = _trace(tail, probe)
-    findings = account(trace)
-    check_anchors_alike(tail, probe.feeds([maker.scattered(1)]), len(maker.points))
-    thresholds = sorted(findings.score_thresholds) or [0.0]
-    if not 0 <= thresholds[-1] < maker.lowest_score or not 0 <= findings.iou_threshold <= 1:
+    trace = _trace(probe)
+    findings = account(trace, maker.class_count)
+    check_anchors_alike(probe.span, probe.feeds([maker.table(maker.scattered(1))]), maker.anchors)
+    # A model that keeps scores of 0 and above keeps nothing of use that we do not.
+    thresholds = sorted({max(one, 0.0) for one in findings.score_thresholds}) or [0.0]
+    if thresholds[-1] >= maker.lowest_score or not 0 <= findings.iou_threshold <= 1:
         raise UnrecognisedError("its score or overlap threshold is out of range")
     maker.lowest_score = thresholds[-1]
 
-    few = maker.scattered(7, first_class=maker.class_count // 2)
-    outputs = probe.outputs([few])
-    view = fit_outputs(outputs, probe.batch, maker.detections(few), maker.class_count)
-    max_det = len(side_by_side(view.tables, outputs, 0))
-    fullest = maker.scattered(_MOST_CANDIDATES)
+    view, fullest = fit_outputs(probe), maker.scattered(_MOST_CANDIDATES)
     outputs = probe.outputs([fullest])
-    padded = max_det == len(side_by_side(view.tables, outputs, 0))
-    max_det = max(max_det if padded else len(view.read(outputs, 0)), 1)
+    view = with_length_and_order(view, probe.outputs([maker.scattered(1)]), outputs)
+    padded = view.spare_rows is None
+    max_det = max(len(side_by_side(view.lists, outputs, 0) if padded else view.read(outputs, 0)), 1)
     check_count_limits(findings, max_det)
 
-    cap = findings.candidate_cap if findings.candidate_cap < len(maker.points) else 0
-    base = NmsRules(thresholds[-1], findings.iou_threshold, max_det)
-    surviving = list(_hypotheses(base, suspected_quirks(trace, cap), maker))
-    if 0 < findings.kept_limit < min(max_det, cap or len(maker.points)):
+    base = NmsRules(thresholds[-1], findings.iou_threshold, max_det, multi_label=maker.multi_label)
+    caps = _caps(probe, findings, max_det)
+    quirks = suspected_quirks(trace, maker.columns.pixels_per_unit)
+    quirks = replace(quirks, candidate_cap=caps.candidates, anchor_cap=caps.anchors)
+    plain = Hypothesis(base, quirks, caps.each_class, class_spacing=2 * maker.extent)
+    surviving = list(_hypotheses(plain, maker, suppresses=bool(findings.tests)))
+    if 0 < findings.kept_limit < min(max_det, caps.candidates or maker.anchors):
         surviving = _with_a_limit_for_each_class(probe, view, surviving, findings.kept_limit)
     for _ in range(3):
         surviving = _test(probe, view, partial(maker.crowded, _objects(max_det)), surviving)
@@ -78,43 +86,85 @@ def fit_nms(tail: Tail, probe: NmsProbe) -> SourceNms:
     for recipe in _proof_scenes(probe, surviving[0], thresholds):
         surviving = _test(probe, view, recipe, surviving)
 
-    rules, quirks = surviving[0].rules, surviving[0].quirks
-    departures = list(_departures(quirks, findings))
-    if not padded and max_det > 0.9 * len(fullest.anchors):
-        rules = replace(rules, max_det=min(len(maker.points), TOP_K_LIMIT))
-        departures.append(f"the export returns any number of detections, we {rules.max_det}")
-    rules = replace(rules, max_candidates=max(rules.max_candidates, cap))
-    return SourceNms(rules, surviving[0], view, tuple(departures))
+    proven, fed = surviving[0], rules_fed(marked, surviving[0].rules)
+    rules, departures = proven.rules, list(_departures(proven.quirks, findings))
+    if fed:
+        proven = _prove_with_other_inputs(probe, view, proven, fed, thresholds)
+        rules = proven.rules
+    if not padded and max_det > 0.9 * len(maker.candidates(fullest)):
+        most = maker.anchors * (maker.class_count if maker.multi_label else 1)
+        rules = replace(rules, max_det=min(most, TOP_K_LIMIT))
+        if most > TOP_K_LIMIT:
+            departures.append(f"the export returns any number of detections, we {TOP_K_LIMIT}")
+    elif "max_det" in fed:
+        departures.append(f"{fed['max_det']} can ask for no more detections than max_det")
+    rules = replace(rules, max_candidates=max(rules.max_candidates, caps.candidates))
+    return SourceNms(rules, proven, view, tuple(departures), max(len(findings.tests), 1), fed)
 
 
-def prove_at_another_shape(tail: Tail, probe: NmsProbe, source: SourceNms) -> None:
+def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
     """The rules must be the same there, although the quirks may scale with the image."""
     rules, known = source.proven.rules, source.proven.quirks
-    here = suspected_quirks(_trace(tail, probe), known.candidate_cap)
+    probe.blank = with_rules(probe.blank, source.fed, rules)
+    here = suspected_quirks(_trace(probe), probe.maker.columns.pixels_per_unit)
     quirks = replace(
         known,
         epsilon=known.epsilon and here.epsilon,
         class_offset=known.class_offset and here.class_offset,
     )
-    probe.maker.lowest_score = rules.score_threshold
+    probe.maker.lowest_score, probe.maker.multi_label = rules.score_threshold, rules.multi_label
     recipe = partial(probe.maker.crowded, _objects(rules.max_det))
-    _test(probe, source.view, recipe, [Hypothesis(rules, quirks)])
+    _test(probe, source.view, recipe, [replace(source.proven, quirks=quirks)])
 
 
-def _trace(tail: Tail, probe: NmsProbe) -> Trace:
+def _prove_with_other_inputs(
+    probe: NmsProbe,
+    view: DetectionView,
+    proven: Hypothesis,
+    fed: Mapping[str, Element],
+    thresholds: list[float],
+) -> Hypothesis:
+    if "score_threshold" in fed and any(thresholds[:-1]):
+        raise UnrecognisedError("it has a fixed score threshold beside the one from an input")
+    rules = replace(proven.rules, **{name: getattr(NmsRules, name) for name in fed})
+    proven, probe.blank = replace(proven, rules=rules), with_rules(probe.blank, fed, rules)
+    probe.maker.lowest_score = rules.score_threshold
+    for recipe in _proof_scenes(probe, proven, [rules.score_threshold]):
+        _test(probe, view, recipe, [proven])
+    return proven
+
+
+def _trace(probe: NmsProbe) -> Trace:
     crowd = probe.maker.crowded(40)
-    runners_up = 1 / (1 + (1 / crowd.scores - 1) * probe.maker.RUNNER_UP_ODDS)
-    return Trace(tail, probe.feeds([crowd]), [*crowd.scores, *runners_up])
+    scores = np.append(crowd.scores, crowd.second_scores)
+    factors = np.append(scores / np.tile(crowd.objectness, 2), crowd.objectness)
+    known = scores if probe.maker.columns.objectness is None else np.append(scores, factors)
+    return Trace(probe.span, probe.feeds([probe.maker.table(crowd)]), known)
+
+
+def _caps(probe: NmsProbe, findings: Findings, max_det: int) -> Caps:
+    caps, maker = read_caps(probe, findings.rankings), probe.maker
+    if not findings.tests:  # Without suppression, only the best `max_det` matter.
+        return Caps(*(cap * (cap < max_det) for cap in astuple(caps)))
+    own = [test.attrs["max_candidates"] for test in findings.tests if test.op == NMS.name]
+    most = min(maker.anchors * maker.class_count, NmsRules.max_candidates)
+    active = [cap for cap in own if cap < most] + [caps.candidates] * bool(caps.candidates)
+    return replace(caps, candidates=min(active, default=0))
 
 
 def _objects(max_det: int) -> int:
     return min(max(max_det // 3, 1), 50)
 
 
-def _hypotheses(base: NmsRules, suspected: ExportQuirks, maker: SceneMaker) -> Iterator[Hypothesis]:
+def _hypotheses(base: Hypothesis, maker: SceneMaker, suppresses: bool) -> Iterator[Hypothesis]:
     """The plainest first, so that it wins where two do the same."""
+    suspected = base.quirks
+    if not suppresses:
+        quirks = replace(suspected, epsilon=0, class_offset=0)
+        yield replace(base, rules=replace(base.rules, suppression="none"), quirks=quirks)
+        return
     # A shift much smaller than the image would not be a way to keep classes apart.
-    separates = maker.class_count > 1 and abs(suspected.class_offset) > maker.points.max() / 2
+    separates = maker.class_count > 1 and abs(suspected.class_offset) > maker.extent / 2
     offset = suspected.class_offset if separates else 0.0
     epsilon = suspected.epsilon if suspected.epsilon > _NEGLIGIBLE_EPSILON else 0.0
     measures = dict.fromkeys([("iou", 0.0), ("probiou", epsilon), ("probiou", 0.0)])
@@ -122,9 +172,11 @@ def _hypotheses(base: NmsRules, suspected: ExportQuirks, maker: SceneMaker) -> I
     for (overlap, epsilon), suppression, agnostic in itertools.product(
         measures, ("greedy", "fast"), scopes
     ):
-        yield Hypothesis(
-            replace(base, overlap=overlap, suppression=suppression, class_agnostic=agnostic),
-            replace(suspected, epsilon=epsilon, class_offset=offset),
+        rules = replace(base.rules, overlap=overlap, suppression=suppression)
+        yield replace(
+            base,
+            rules=replace(rules, class_agnostic=agnostic),
+            quirks=replace(suspected, epsilon=epsilon, class_offset=offset),
         )
 
 
@@ -189,10 +241,11 @@ def _test(
     """The hypotheses that predict the model's detections, with a scene for each image."""
     trials = [Trial(probe.maker, recipe(), hypotheses) for _ in range(min(probe.batch, 2))]
     outputs = probe.outputs([trial.scene for trial in trials])
+    observed = [view.read(outputs, image) for image in range(probe.batch)]
     misses = [
         sum(
-            trials[image % len(trials)].disagreement(hypothesis, view.read(outputs, image))
-            for image in range(probe.batch)
+            trials[image % len(trials)].disagreement(hypothesis, found, view.copied)
+            for image, found in enumerate(observed)
         )
         for hypothesis in hypotheses
     ]
@@ -219,6 +272,11 @@ def _departures(quirks: ExportQuirks, findings: Findings) -> Iterator[str]:
     if quirks.candidate_cap:
         yield (
             f"the export silently drops all but its best {quirks.candidate_cap} candidates; "
+            "we apply the cap in the rules, and count any overflow"
+        )
+    if quirks.anchor_cap:
+        yield (
+            f"the export silently drops all but its best {quirks.anchor_cap} anchors; "
             "we apply the cap in the rules, and count any overflow"
         )
     if findings.inclusive:

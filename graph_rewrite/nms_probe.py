@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from boxforge.detections import Detections
-from boxforge.graph_rewrite.fit_head import Head
 from boxforge.graph_rewrite.scenes import Scene, SceneMaker
-from boxforge.graph_rewrite.tail import Arrays, Tail
+from boxforge.graph_rewrite.table import AnchorTable, Columns
+from boxforge.graph_rewrite.tail import Arrays, Span
 from boxforge.oracle.boxes import as_rotated
-from boxforge.oracle.nms import overlaps, suppress
+from boxforge.oracle.nms import overlaps, suppress, within_caps
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 from boxforge.rules import ExportQuirks, NmsRules
 
@@ -23,6 +23,9 @@ _FLOAT32_STEP = 2.0**-23
 class Hypothesis:
     rules: NmsRules
     quirks: ExportQuirks
+    class_cap: int = 0
+    #: In pixels. An export may shift each class by this much, even where no constant says so.
+    class_spacing: float = 0.0
 
     def judge_pairs(self, first: Detections, second: Detections) -> tuple[np.ndarray, np.ndarray]:
         if self.rules.overlap == "probiou":
@@ -34,41 +37,54 @@ class Hypothesis:
     def margins(self, found: Detections) -> np.ndarray:
         """How far float32 rounding, of coordinates with their class offset, can move an overlap."""
         boxes = as_rotated(found.boxes)
-        extent = np.abs(boxes[:, :4]).max(axis=1) + found.classes * abs(self.quirks.class_offset)
+        spacing = abs(self.quirks.class_offset) or self.class_spacing
+        extent = np.abs(boxes[:, :4]).max(axis=1) + found.classes * spacing
         return 2e-4 + 4 * _FLOAT32_STEP * extent / boxes[:, 2:4].min(axis=1)
 
 
 class Trial:
-    """A scene, without the candidates whose fate under any hypothesis hangs on rounding."""
+    """A scene, without the boxes whose fate under any hypothesis hangs on rounding."""
 
     def __init__(self, maker: SceneMaker, scene: Scene, hypotheses: Sequence[Hypothesis]) -> None:
-        found = maker.detections(scene)
-        matrices: dict[Hypothesis, np.ndarray] = {}
-        doubtful = np.zeros(len(found), bool)
-        for key in dict.fromkeys(map(_measure_of, hypotheses)):
+        found = maker.candidates(scene)
+        anchors, matrices = np.asarray(found.anchors), dict[Hypothesis, np.ndarray]()
+        doubtful = np.append(False, -np.diff(found.scores) < 3e-7)[: len(found)]
+        measured = (one for one in hypotheses if one.rules.suppression != "none")
+        for key in dict.fromkeys(map(_measure_of, measured)):
             matrices[key] = overlaps(found, found, key.rules, key.quirks)
             margin = np.maximum.outer(key.margins(found), key.margins(found))
             close = (np.abs(matrices[key] - key.rules.iou_threshold) < margin) & (matrices[key] > 0)
             doubtful |= np.triu(close, 1).any(axis=0)
-        sure = np.flatnonzero(~doubtful)
-        self.scene, self._candidates = scene.take(sure), found.take(sure)
+        sure = np.flatnonzero(~np.isin(anchors, anchors[doubtful]))
+        self.scene = scene.take(~np.isin(scene.anchors, anchors[doubtful]))
+        self._candidates, self._maker = found.take(sure), maker
         self._matrices = {key: matrix[np.ix_(sure, sure)] for key, matrix in matrices.items()}
 
     def expected(self, hypothesis: Hypothesis) -> Detections:
-        passing = int((self._candidates.scores > hypothesis.rules.score_threshold).sum())
-        count = min(passing, hypothesis.quirks.candidate_cap or passing)
-        matrix = self._matrices[_measure_of(hypothesis)]
-        classes = self._candidates.classes[:count]
-        kept = suppress(classes, lambda index: matrix[index, index + 1 : count], hypothesis.rules)
-        return self._candidates.take(kept)
+        rules, found = hypothesis.rules, self._candidates
+        entering = np.flatnonzero(found.scores > rules.score_threshold)
+        if hypothesis.class_cap:
+            ranks = np.tril(found.classes[entering, None] == found.classes[entering]).sum(axis=1)
+            entering = entering[ranks <= hypothesis.class_cap]
+        entering = entering[within_caps(found.take(entering), rules, hypothesis.quirks)]
 
-    def disagreement(self, hypothesis: Hypothesis, observed: Detections) -> int:
-        """The number of detections that only one side has."""
+        def with_later(index: int) -> np.ndarray:
+            return self._matrices[_measure_of(hypothesis)][entering[index], entering[index + 1 :]]
+
+        return found.take(entering[suppress(found.classes[entering], with_later, rules)])
+
+    def disagreement(
+        self, hypothesis: Hypothesis, observed: Detections, copied: Sequence[int] = ()
+    ) -> int:
+        """The number of detections that only one side has. `copied` are their extras' columns."""
         expected = self.expected(hypothesis)
         same = np.abs(expected.scores[:, None] - observed.scores) < 1e-6
         same &= expected.classes[:, None] == observed.classes
         rows, columns = np.nonzero(same)
         close = np.abs(expected.boxes[rows] - observed.boxes[columns]).max(axis=1, initial=0) < 0.01
+        if copied:
+            extras = self._maker.table(self.scene)[np.asarray(expected.anchors)[rows]][:, copied]
+            close &= (extras == np.asarray(observed.extras)[columns]).all(axis=1)
         matched = min(len(set(rows[close])), len(set(columns[close])))
         return len(expected) + len(observed) - 2 * matched
 
@@ -79,20 +95,19 @@ def _measure_of(hypothesis: Hypothesis) -> Hypothesis:
 
 
 class NmsProbe:
-    """The tail at one input shape, fed with scenes."""
+    """The selecting nodes at one input shape, fed with scenes."""
 
-    def __init__(self, tail: Tail, blank: Arrays, head: Head, rng: np.random.Generator) -> None:
-        self._tail, self._blank, self._head = tail, blank, head
-        self.batch = len(blank[head.maps[0]])
-        grids = head.logits(blank, 0).grids
-        self.maker = SceneMaker(head.coding, grids, head.class_count, rng)
+    def __init__(
+        self, span: Span, blank: Arrays, table: AnchorTable, columns: Columns, extent: float
+    ) -> None:
+        self.span, self.blank, self.table = span, dict(blank), table
+        self.batch, *shape = table.read(blank).shape
+        self.maker = SceneMaker(columns, shape, extent, np.random.default_rng(0))
 
-    def feeds(self, scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
-        """The scenes, repeated to fill the batch."""
-        made = [self.maker.maps(scene) for scene in scenes]
-        images = [made[image % len(made)] for image in range(self.batch)]
-        stacked = map(np.concatenate, zip(*images, strict=True))
-        return {**self._blank, **dict(zip(self._head.maps, stacked, strict=True))}
+    def feeds(self, tables: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        """The images' tables, repeated to fill the batch."""
+        images = np.stack([tables[image % len(tables)] for image in range(self.batch)])
+        return self.blank | self.table.write(images, self.blank)
 
     def outputs(self, scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
-        return self._tail.run([tensor.name for tensor in self._tail.outputs], self.feeds(scenes))
+        return self.span.run(self.span.ends, self.feeds(list(map(self.maker.table, scenes))))

@@ -8,6 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from boxforge.errors import InputError
+from boxforge.ops import NMS
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -31,12 +32,16 @@ CURVED = _ops("Log Pow Reciprocal Sqrt")
 COMPARING = _ops("Equal Greater GreaterOrEqual Less LessOrEqual")
 BOUNDING = _ops("Abs Clip Max Min Relu")
 RANKING = _ops("ArgMax ReduceMax ReduceMin TopK")
+SUPPRESSING = frozenset({"NonMaxSuppression", NMS.name})
 #: They have branches, and a probe that never takes one says nothing about it.
-BRANCHING = COMPARING | BOUNDING | RANKING | _ops("NonMaxSuppression")
+BRANCHING = COMPARING | BOUNDING | RANKING | SUPPRESSING
 #: They only carry out what a branching node has decided.
 FOLLOWING = _ops("And Compress ConstantOfShape CumSum NonZero Not Or Range Where Xor") | MEASURING
 #: Their output's shape depends on the values.
 FILTERING = _ops("Compress NonMaxSuppression NonZero")
+#: They choose among the anchors. A model without any is raw.
+CHOOSING = FILTERING | SUPPRESSING | _ops("TopK")
+QUANTISING = _ops("DequantizeLinear DynamicQuantizeLinear QuantizeLinear")
 
 
 class UnrecognisedError(InputError):
@@ -44,6 +49,11 @@ class UnrecognisedError(InputError):
 
     def __init__(self, nearest_miss: str) -> None:
         super().__init__(f"cannot convert this model: {nearest_miss}")
+        self.nearest_miss = nearest_miss
+
+
+class UndecodedError(UnrecognisedError):
+    """The model's outputs are not boxes and scores yet."""
 
 
 def describe(node: gs.Node) -> str:

@@ -2,86 +2,116 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import replace
+
 import numpy as np
+import onnx_graphsurgeon as gs
 
-from boxforge.graph_rewrite.fit_head import Head, anchor_rows, random_feeds, where_decoding_ends
-from boxforge.graph_rewrite.node_kinds import UnrecognisedError
-from boxforge.graph_rewrite.tail import Arrays, Tail
-from boxforge.graph_rewrite.views import AnchorRows, DecodedView, Quantity, box_columns, box_forms
+from boxforge.graph_rewrite import node_kinds as kinds
+from boxforge.graph_rewrite.decode_probe import DecodeProbe
+from boxforge.graph_rewrite.fit_head import Head
+from boxforge.graph_rewrite.layers import data_tensors
+from boxforge.graph_rewrite.node_kinds import UnrecognisedError, describe
+from boxforge.graph_rewrite.table import Columns
+from boxforge.graph_rewrite.tail import Span
 from boxforge.oracle.decode import decode
-
-Meaning = tuple[int, Quantity]
 
 #: Logit spreads, from nearly uniform distributions to saturated ones.
 _SPREADS = (1.0, 4.0, 16.0)
-_SAMPLED_ANCHORS = 32
 
 
-def prove_decode(tail: Tail, blank: Arrays, head: Head, rng: np.random.Generator) -> DecodedView:
-    """Names every row of the decoded tensors, then checks each on fresh inputs."""
-    feeds = random_feeds(tail, blank, rng)
-    rows = anchor_rows(tail, feeds)
-    meanings = _name_rows(rows.matrix(tail.run(tail.decoded, feeds)), _expected(head, feeds))
-    for spread in _SPREADS:
-        feeds = random_feeds(tail, blank, rng, spread)
-        _check_rows(tail, rows, feeds, head, meanings)
-
-    forms = []
-    for image in range(len(blank[head.maps[0]])):
-        held = [meaning[1] for meaning in meanings if meaning and meaning[0] == image]
-        forms.append(_box_form(held, head, is_output=not tail.selecting))
-    return DecodedView(rows, tuple(meanings), forms[0], head.class_count)
+def check_analytic(span: Span) -> None:
+    """Only for such a decode does agreement on random inputs mean agreement on all."""
+    for node in span.nodes:
+        smooth = node.op in kinds.MOVING | kinds.SMOOTH or _is_smooth_power(node)
+        if not smooth or not kinds.is_standard(node) or kinds.rounds(node):
+            raise UnrecognisedError(f"the op has nothing like its {describe(node)}")
 
 
-def _expected(head: Head, feeds: Arrays) -> dict[Meaning, np.ndarray]:
-    expected: dict[Meaning, np.ndarray] = {}
-    for image in range(len(feeds[head.maps[0]])):
-        decoded = decode(head.logits(feeds, image), head.coding)
-        expected |= {(image, name): one for name, one in box_columns(decoded.boxes).items()}
-        expected |= {(image, label): one for label, one in enumerate(decoded.scores.T)}
-    return expected
+def _is_smooth_power(node: gs.Node) -> bool:
+    """A power of sigmoids, whose base never reaches the kink at zero."""
+
+    def is_positive(tensor: gs.Tensor) -> bool:
+        if isinstance(tensor, gs.Constant) or not tensor.inputs:
+            return True
+        maker = tensor.inputs[0]
+        if maker.op in ("Mul", "Concat") or maker.op in kinds.MOVING:
+            operands = maker.inputs if maker.op in ("Mul", "Concat") else maker.inputs[:1]
+            return all(map(is_positive, operands))
+        return maker.op in ("Sigmoid", "Constant")
+
+    return node.op in ("Pow", "Sqrt") and is_positive(node.inputs[0])
 
 
-def _name_rows(observed: np.ndarray, expected: dict[Meaning, np.ndarray]) -> list[Meaning | None]:
-    sample = np.linspace(0, observed.shape[1] - 1, _SAMPLED_ANCHORS).astype(int)
-    names, table = list(expected), np.stack([column[sample] for column in expected.values()])
-    return [
-        names[np.abs(table - row[sample]).mean(axis=1).argmin()] if row.any() else None
-        for row in observed
-    ]
+def with_rescaling(head: Head, span: Span, side_inputs: Collection[str]) -> Head:
+    """Another input may scale the finished boxes, as Paddle's scale_factor does."""
+    settings = data_tensors(span.tail.graph.nodes, side_inputs) - span.data
+    readers = [node for node in span.nodes if settings.intersection(t.name for t in node.inputs)]
+    if not readers:
+        return head
+    node = readers[0]
+    factor = next(tensor.name for tensor in node.inputs if tensor.name in settings)
+    scales = node.op == "Mul" or (node.op == "Div" and node.inputs[1].name == factor)
+    if len(readers) > 1 or not scales or head.coding.rotated:
+        raise UnrecognisedError(f"its {describe(node)} depends on another input")
+    return replace(head, rescaling=(node.op, factor))
 
 
-def _check_rows(
-    tail: Tail, rows: AnchorRows, feeds: Arrays, head: Head, meanings: list[Meaning | None]
+def prove_decode(
+    probe: DecodeProbe, columns: Columns, head: Head, side_inputs: Collection[str]
 ) -> None:
-    expected = _expected(head, feeds)
-    # A few float32 roundings of the largest coordinate.
-    reach = max(np.abs(column).max() for column in expected.values())
-    remaining = iter(meanings)
-    for name, part in rows.parts(tail.run(tail.decoded, feeds)).items():
-        for index, row in enumerate(part):
-            meaning = next(remaining)
-            quantity = meaning[1] if meaning else "padding"
-            want = np.zeros(len(row))
-            want[: rows.anchors] = expected[meaning] if meaning else 0
-            tolerance = 2e-6 if isinstance(quantity, int) or quantity == "angle" else 3e-6 * reach
-            error = np.nan_to_num(np.abs(row - want), nan=np.inf)
-            if error.max() > tolerance:
-                label = f"the score of class {quantity}" if isinstance(quantity, int) else quantity
-                raise UnrecognisedError(
-                    f"value {index} of {name}{where_decoding_ends(tail, name)} is nearest to "
-                    f"{label} of a head with {head.coding.describe()}, but is off by "
-                    f"{error.max():.3g} at anchor {error.argmax()}"
-                )
+    if head.coding.rotated and head.scale[0] != head.scale[1]:
+        raise UnrecognisedError("it scales the width and height of rotated boxes differently")
+    for spread in _SPREADS:
+        feeds = probe.random_maps(spread)
+        if head.rescaling:
+            shapes = {name: probe.blank[name].shape for name in side_inputs}
+            feeds |= {n: probe.rng.uniform(0.5, 2, one).astype("f4") for n, one in shapes.items()}
+        table = probe.run(feeds)
+        for image, factors in enumerate(_box_factors(probe, head, feeds, len(table))):
+            logits = head.logits(feeds, image)
+            ours, rows = decode(logits, head.coding), table[image, head.table_rows(logits.grids)]
+            if len(rows) != len(ours.boxes):
+                raise UnrecognisedError("its anchors are not the cells of its maps")
+            boxes = columns.boxes(rows)
+            boxes[:, :4] /= factors * columns.pixels_per_unit
+            # A few float32 roundings of the image's size, or of a box that is larger still.
+            extent = max(logits.grids[0]) * abs(head.coding.strides[0])
+            reach = np.maximum(np.abs(ours.boxes[:, :4]).max(axis=1, keepdims=True), extent)
+            _check("a box", boxes[:, :4], ours.boxes[:, :4], 3e-6 * reach, head)
+            angles = ours.boxes[:, 4:]
+            _check("an angle", boxes[:, 4:], angles, 2e-6 * np.maximum(np.abs(angles), 1), head)
+            # A root would magnify the error of onnxruntime's sigmoid near zero.
+            scores = columns.scores(rows), ours.scores
+            if 0 < head.coding.score_power < 1:
+                scores = tuple(np.abs(one) ** (1 / head.coding.score_power) for one in scores)
+            _check("a score", scores[0], scores[1], 2e-6, head)
 
 
-def _box_form(held: list[Quantity], head: Head, is_output: bool) -> tuple[str, ...]:
-    """An output's order is its meaning. Inside the graph, the proof of the NMS settles that."""
-    columns = tuple(one for one in held if isinstance(one, str))
-    labels = [one for one in held if isinstance(one, int)]
-    if (labels if is_output else sorted(set(labels))) != list(range(head.class_count)):
-        raise UnrecognisedError("its decode drops, repeats or reorders class scores")
-    for form in box_forms(head.coding.rotated):
-        if columns == form if is_output else set(form) <= set(columns):
-            return form
-    raise UnrecognisedError(f"its decode gives the box values {', '.join(columns) or 'nowhere'}")
+def _box_factors(
+    probe: DecodeProbe, head: Head, feeds: dict[str, np.ndarray], images: int
+) -> np.ndarray:
+    factors = np.tile(head.scale, (images, 2))
+    if not head.rescaling:
+        return factors
+    op, name = head.rescaling
+    values = probe.span.run([name], {**probe.blank, **feeds})[name]
+    fits = (1, 1, 1, *values.shape)[-3:] in [(n, 1, k) for n in (1, images) for k in (1, 4)]
+    fits &= values.ndim <= 3
+    values = np.broadcast_to(values, (images, 1, 4))[:, 0] if fits else values
+    if not fits or (values[:, :2] != values[:, 2:]).any():
+        raise UnrecognisedError("another input changes the shape of its boxes")
+    return factors * (values if op == "Mul" else 1 / values)
+
+
+def _check(
+    what: str, theirs: np.ndarray, ours: np.ndarray, tolerance: np.ndarray | float, head: Head
+) -> None:
+    errors = np.abs(theirs - ours)
+    if not (errors <= tolerance).all():
+        anchor = np.nan_to_num(errors / tolerance, nan=np.inf).max(axis=1).argmax()
+        raise UnrecognisedError(
+            f"the nearest head that the op has ({head.coding.describe()}) gives {what} that is "
+            f"off by {errors[anchor].max():.3g} at anchor {anchor}"
+        )

@@ -9,11 +9,11 @@ from boxforge.graph_rewrite.accounting import TINY, Trace
 from boxforge.rules import ExportQuirks
 
 
-def suspected_quirks(trace: Trace, candidate_cap: int) -> ExportQuirks:
-    # The factor by which each tensor is a multiple of the decoded values, or of the class ids.
-    factors = dict.fromkeys(trace.tail.decoded, 1.0)
+def suspected_quirks(trace: Trace, pixels_per_unit: float) -> ExportQuirks:
+    # The factor by which each tensor is a multiple of the boxes in pixels, or of the class ids.
+    factors = dict.fromkeys(trace.span.starts, 1 / pixels_per_unit)
     class_offset, epsilon, scale = 0.0, 0.0, None
-    for node in trace.tail.selecting:
+    for node in trace.span.nodes:
         real = trace.real_inputs(node)
         known = [tensor.name for tensor in node.inputs if tensor.name in factors]
         constant = _scalar_constant(trace, node)
@@ -31,9 +31,11 @@ def suspected_quirks(trace: Trace, candidate_cap: int) -> ExportQuirks:
             epsilon = max(epsilon, constant)
         elif scale is None and (node.op == "Pow" or len(real) == 2) and real[:1] == known[:1] != []:
             scale = factors[real[0]]
+        if node.op in ("Add", "Sub") and len(real) == 2 and real == known:
+            factor = max(factors[name] for name in real)  # A centre becomes a corner.
         if factor:
             factors |= {tensor.name: factor for tensor in node.outputs}
-    return ExportQuirks(epsilon / (scale or 1.0) ** 4, class_offset, candidate_cap)
+    return ExportQuirks(epsilon / (scale or 1.0) ** 4, class_offset)
 
 
 def _scalar_constant(trace: Trace, node: gs.Node) -> float:

@@ -2,134 +2,185 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
+from boxforge.detections import Detections
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.accounting import check_known
-from boxforge.graph_rewrite.fit_head import Head, fit_head
-from boxforge.graph_rewrite.fit_nms import SourceNms, fit_nms, prove_at_another_shape
-from boxforge.graph_rewrite.nms_probe import NmsProbe
+from boxforge.graph_rewrite import selection
+from boxforge.graph_rewrite.fit_head import Head
+from boxforge.graph_rewrite.fit_nms import SourceNms
+from boxforge.graph_rewrite.fusing import fused_head
+from boxforge.graph_rewrite.head_spec import SpecDecoded
+from boxforge.graph_rewrite.layers import is_learned
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
-from boxforge.graph_rewrite.prove_decode import prove_decode
+from boxforge.graph_rewrite.raw_outputs import Carried, carried_extras, read_raw_outputs
+from boxforge.graph_rewrite.run_time_rules import with_rules
+from boxforge.graph_rewrite.samples import Samples
+from boxforge.graph_rewrite.table import DecodedView
 from boxforge.graph_rewrite.tail import Arrays, Tail
-from boxforge.graph_rewrite.views import DecodedView
 from boxforge.models import ImageInput, metadata, open_session
-from boxforge.ops import DOMAIN
-from boxforge.ops.decode_nms import to_attributes
 from boxforge.rules import NmsRules
-
-#: Every head in use divides this, so sizes that differ by it are all valid.
-_SIZE_STEP = 64
 
 
 @dataclass(frozen=True)
 class Recognition:
-    image: ImageInput
-    head: Head
-    #: The head maps' shapes at `image.shape`.
-    map_shapes: tuple[tuple[int, ...], ...]
+    #: None for a model that is only post-processing.
+    image: ImageInput | None
+    #: A value for each input, at the shape that is checked and built.
+    feeds: Mapping[str, np.ndarray]
     decoded: DecodedView
+    #: The decode, if the op can do it. Otherwise it stays, for the reason in `unfused_because`.
+    head: Head | None
+    unfused_because: str | None
+    #: The shapes of the head maps and of the table's tensors, with None where they may vary.
+    shapes: Mapping[str, tuple[int | None, ...]]
+    batch: int | str | None
+    extras: Carried | None
+    #: The outputs that hold no detections, and stay as they are.
+    other_outputs: tuple[str, ...]
     #: The model's own NMS, if it has one.
     source_nms: SourceNms | None
     rules: NmsRules
     rules_origin: str
     #: Where the replacement deliberately differs from the export.
     departures: tuple[str, ...]
-    tail_nodes: int
+    #: What the file does not say about a raw model's outputs.
+    assumptions: tuple[str, ...]
+
+    @property
+    def class_count(self) -> int:
+        return len(self.decoded.columns.classes)
+
+    @property
+    def box_units(self) -> tuple[float, float]:
+        """One pixel along x and along y, in the units of the model's outputs."""
+        if not self.source_nms:
+            return (1 / self.decoded.columns.pixels_per_unit,) * 2
+        view = self.source_nms.view
+        return view.units[view.form[0]], view.units[view.form[1]]
+
+    def in_pixels(self, found: Detections) -> Detections:
+        units = (*self.box_units * 2, 1)[: found.boxes.shape[1]]
+        return replace(found, boxes=found.boxes / np.array(units))
+
+    def with_rules(self, feeds: Arrays, rules: NmsRules) -> dict[str, np.ndarray]:
+        """The feeds, with these rules in the inputs that set them."""
+        return with_rules(feeds, self.source_nms.fed if self.source_nms else {}, rules)
 
 
-def recognise(model: onnx.ModelProto) -> Recognition:
-    """Raises InputError, naming the nearest miss, unless the whole tail is accounted for."""
-    if any(node.domain == DOMAIN for node in model.graph.node):
-        raise InputError("this model is already converted: give the original")
-    open_session(model)  # A broken graph is best explained by onnxruntime.
-    image = ImageInput.of(model)
-    tail = Tail(model)
-    blank = tail.blank_run(image.shape)
-    _check_is_a_detector(tail, blank, image)
-    tail.check_isolated()
-    check_known(tail)
+def recognise(model: onnx.ModelProto, described: SpecDecoded | None = None) -> Recognition:
+    """Raises InputError, naming the nearest miss, unless all that would go is accounted for."""
+    open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
+    misses = []
+    for samples in Samples.choices(model):
+        for late in (False, True):
+            tail = Tail(model, samples.data_inputs, late)
+            try:
+                return _recognise(tail, samples, described)
+            except InputError as miss:
+                misses.append(miss)
+            if not tail.early_rankings:
+                break
+    raise misses[0]
 
-    rng = np.random.default_rng(0)
-    head = fit_head(tail, blank, rng)
-    decoded = prove_decode(tail, blank, head, rng)
+
+def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> Recognition:
+    feeds = samples.usual()
+    layered = any(is_learned(node, tail.data) for node in tail.graph.nodes)
+    if not samples.image and (layered or not tail.detections):
+        ImageInput.of(samples.model)
+    blank = tail.blank_run(feeds)
+    _check_is_a_detector(tail, blank, samples)
+    batch, traced = samples.declared_batch, None
+    if tail.detections and not isinstance(batch, int):
+        traced = selection.unrolled_batch(tail, blank)
+        blank = tail.blank_run(samples.usual(traced)) if traced > 1 else blank
+    others = [tail.blank_run(one) for one in samples.other_sizes(traced)]
+
+    source, assumptions, departures = None, list[str](), list[str]()
+    if tail.detections:
+        view, source = selection.fit_selection(tail, samples, blank)
+        view = selection.prove_at_other_sizes(tail, samples, others, view, source)
+        other_outputs, departures = tail.other_outputs, list(source.departures)
+    else:
+        view, other_outputs, assumptions = read_raw_outputs(tail, samples, blank, described)
+    if not view.open_ended:
+        _check_table_holds(view, others)
+
+    if not isinstance(batch, int):
+        if (pair := _pair_of_images(tail, samples, view)) is None:
+            batch = 1
+        else:
+            others.append(pair)
+            departures += selection.batch_departures(tail, samples, view, source) if source else []
+
+    head, unfused_because = None, None
     try:
-        to_attributes(head.coding, NmsRules())
-    except InputError as error:
-        raise UnrecognisedError(f"its head is out of the op's range: {error}") from None
-
-    # An export may have unrolled a dynamic batch. It then pads its decoded tensors to that size.
-    rows_in_use = sum(meaning is not None for meaning in decoded.meanings)
-    unrolled = len(decoded.meanings) // rows_in_use * image.shape[0]
-    batch = image.shape[0] if not image.is_dynamic(0) else unrolled if tail.selecting else 2
-    source_nms, departures = None, list[str]()
-    if tail.selecting:
-        full = blank if batch == image.shape[0] else tail.blank_run((batch, *image.shape[1:]))
-        source_nms = fit_nms(tail, NmsProbe(tail, full, head, rng))
-        departures += source_nms.departures
-        if image.is_dynamic(0) and not _serves(batch + 1, tail, image, head, source_nms, rng):
-            departures.append(
-                f"the export finds nothing beyond image {batch} of a batch; we serve every image"
-            )
-    for shape in _other_shapes(image, batch):
-        other = tail.blank_run(shape)
-        prove_decode(tail, other, head, rng)
-        if source_nms:
-            prove_at_another_shape(tail, NmsProbe(tail, other, head, rng), source_nms)
-
-    rules, origin = (source_nms.rules, "the graph") if source_nms else _default_rules(model, head)
-    shapes = tuple(blank[name].shape for name in head.maps)
+        keep_order = bool(view.columns.extras or (source and source.view.copied))
+        head = fused_head(tail, samples, [blank, *others], view, keep_order)
+    except UnrecognisedError as miss:
+        unfused_because = miss.nearest_miss
+    extras = carried_extras(tail, blank, view, trace_back=head is not None)
+    names = [
+        *view.table.names,
+        *(head.maps if head else ()),
+        *(extras.table.names if extras else ()),
+    ]
+    rules, origin = (source.rules, "the graph") if source else _default_rules(samples.model, view)
     return Recognition(
-        image, head, shapes, decoded, source_nms, rules, origin, tuple(departures),
-        len(tail.all_nodes),
+        samples.image, feeds, view, head, unfused_because, _shapes(names, [blank, *others]), batch,
+        extras, tuple(other_outputs), source, rules, origin, tuple(departures), tuple(assumptions),
     )  # fmt: skip
 
 
-def _check_is_a_detector(tail: Tail, blank: Arrays, image: ImageInput) -> None:
-    if any(not isinstance(blank[name], np.ndarray) for name in blank):
-        raise UnrecognisedError("its outputs are not tensors")
-    maps = [blank[name] for name in tail.head_maps]
-    if maps and all(one.size == image.shape[0] * max(one.shape[1:], default=1) for one in maps):
+def _check_is_a_detector(tail: Tail, blank: Arrays, samples: Samples) -> None:
+    maps = [blank[name] for name in tail.last_layers([one.name for one in tail.graph.outputs])]
+    batch = samples.image.shape[0] if samples.image else 0
+    if maps and all(one.size == batch * max(one.shape[1:], default=1) for one in maps):
         raise InputError(
             "this looks like an image classifier, not a detector: its last layer gives one vector "
             f"{list(maps[0].shape)} for each image, and no boxes"
         )
-    if any(blank[name].dtype != np.float32 for name in tail.sources):
-        raise UnrecognisedError("its head is not float32: export it without FP16 or INT8")
 
 
-def _serves(
-    batch: int, tail: Tail, image: ImageInput, head: Head, nms: SourceNms, rng: np.random.Generator
-) -> bool:
+def _check_table_holds(view: DecodedView, blanks: Sequence[Arrays]) -> None:
+    for blank in blanks:
+        shapes = [part.read(blank[part.name]).shape for part in view.table.parts]
+        widths = [part.width for part in view.table.parts]
+        if len({shape[:2] for shape in shapes}) > 1 or [shape[2] for shape in shapes] != widths:
+            raise UnrecognisedError("at another input shape, its boxes and scores do not line up")
+
+
+def _pair_of_images(
+    tail: Tail, samples: Samples, view: DecodedView
+) -> dict[str, np.ndarray] | None:
+    """A blank run of two, unless the model only claims to have a dynamic batch."""
     try:
-        blank = tail.blank_run((batch, *image.shape[1:]))
-        prove_at_another_shape(tail, NmsProbe(tail, blank, head, rng), nms)
-    except (InputError, IndexError):
-        return False
-    return True
+        blank = tail.blank_run(samples.usual(2))
+        _check_table_holds(view, [blank])
+    except InputError:
+        return None
+    return blank if len(view.table.read(blank)) == 2 else None
 
 
-def _other_shapes(image: ImageInput, batch: int) -> list[tuple[int, ...]]:
-    """Where a dynamic model must behave the same: a smaller and a larger size, neither square."""
-    _, channels, height, width = image.shape
-
-    def changed(axis: int, size: int, steps: int) -> int:
-        moved = size + steps * _SIZE_STEP
-        return moved if image.is_dynamic(axis) and moved > _SIZE_STEP else size
-
-    shapes = [
-        (batch, channels, changed(2, height, down), changed(3, width, across))
-        for down, across in [(-2, -1), (2, 1)]
-    ]
-    return [shape for shape in dict.fromkeys(shapes) if shape != image.shape]
+def _shapes(names: Sequence[str], blanks: Sequence[Arrays]) -> dict[str, tuple[int | None, ...]]:
+    return {
+        name: tuple(
+            sizes[0] if len(set(sizes)) == 1 else None
+            for sizes in zip(*(blank[name].shape for blank in blanks), strict=True)
+        )
+        for name in names
+    }
 
 
-def _default_rules(model: onnx.ModelProto, head: Head) -> tuple[NmsRules, str]:
+def _default_rules(model: onnx.ModelProto, view: DecodedView) -> tuple[NmsRules, str]:
     entries = metadata(model)
     if "ultralytics" not in (entries.get("author", "") + entries.get("description", "")).lower():
         return NmsRules(), "boxforge's defaults"
-    rules = NmsRules(overlap="probiou", suppression="fast") if head.coding.rotated else NmsRules()
+    rotated = view.columns.rotated
+    rules = NmsRules(overlap="probiou", suppression="fast") if rotated else NmsRules()
     return rules, "Ultralytics' predict()"

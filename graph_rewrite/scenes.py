@@ -1,92 +1,92 @@
-"""Made-up head outputs that put an NMS to the test."""
+"""Made-up boxes and scores that put an NMS to the test."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from boxforge.detections import Detections
-from boxforge.oracle.decode import Logits, anchor_points, boxes_around, decode_angles
-from boxforge.rules import HeadCoding
-
-_ABSENT_LOGIT = -40.0
+from boxforge.graph_rewrite.table import CENTRE_FORM, Columns, box_values, boxes_from
 
 #: For pairs of detections: their overlap, and how close to the threshold is too close to call.
 PairJudge = Callable[[Detections, Detections], tuple[np.ndarray, np.ndarray]]
 
+#: Each box has a second class at these odds against its first, which tells best-class labelling
+#: from multi-label.
+_RUNNER_UP_ODDS = 1.6
+_SMALLEST_OBJECT = 8
+
 
 @dataclass(frozen=True)
 class Scene:
-    """Candidates, a row each. Distances to the four sides are in cells."""
+    """A row for each anchor in use. Its box is a centre, a size and an angle, in pixels."""
 
     anchors: np.ndarray
-    distances: np.ndarray
-    angle_logits: np.ndarray
+    boxes: np.ndarray
+    #: Positions among the classes that have scores.
     classes: np.ndarray
     scores: np.ndarray
 
     def take(self, selection: np.ndarray | slice) -> Scene:
         return Scene(*(getattr(self, field.name)[selection] for field in fields(self)))
 
-    def joined(self, other: Scene) -> Scene:
-        """Both scenes' candidates, best first, with one for each anchor."""
-        pairs = ((getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
-        both = Scene(*map(np.concatenate, pairs))
-        both = both.take(np.unique(both.anchors, return_index=True)[1])
-        return both.take(np.argsort(-both.scores))
+    @property
+    def second_scores(self) -> np.ndarray:
+        return 1 / (1 + (1 / self.scores - 1) * _RUNNER_UP_ODDS)
+
+    @property
+    def objectness(self) -> np.ndarray:
+        return (1 + self.scores) / 2
 
 
 class SceneMaker:
-    """Makes scenes, best candidate first, whose scores are distinct and above `lowest_score`."""
-
-    #: Each candidate has a second class at these odds against its first, which tells best-class
-    #: labelling from multi-label.
-    RUNNER_UP_ODDS = 1.6
+    """Makes scenes whose scores are distinct and above `lowest_score`."""
 
     def __init__(
-        self,
-        coding: HeadCoding,
-        grids: tuple[tuple[int, int], ...],
-        class_count: int,
-        rng: np.random.Generator,
+        self, columns: Columns, shape: Sequence[int], extent: float, rng: np.random.Generator
     ) -> None:
-        self.coding, self.grids, self.class_count, self.rng = coding, grids, class_count, rng
-        self.points, self.strides = anchor_points(grids, coding)
-        self.level_ends = np.cumsum([height * width for height, width in grids])
-        self.lowest_score = 0.99
-        self._background = rng.standard_normal((len(self.points), 4, coding.bins))
+        """`shape` is the table's anchors and columns, and `extent` the image's side."""
+        self.columns, self.anchors, self.extent, self.rng = columns, shape[0], extent, rng
+        self.class_count = len(columns.labels)
+        self.lowest_score, self.multi_label = 0.99, False
+        # No score is like these.
+        self._background = rng.uniform(2, 3, shape).astype(np.float32)
+        self._background[:, columns.score_columns] = 0
+        self._write_boxes(self._background, np.arange(self.anchors), self._objects(self.anchors))
+        if columns.objectness is not None:
+            self._background[:, columns.objectness] = 0
 
-    def detections(self, scene: Scene) -> Detections:
-        pixels = scene.distances * self.strides[scene.anchors, None]
-        angles = decode_angles(scene.angle_logits, self.coding)
-        boxes = boxes_around(self.points[scene.anchors], pixels, angles)
-        return Detections(boxes, scene.scores, scene.classes, scene.anchors)
+    def candidates(self, scene: Scene, multi_label: bool | None = None) -> Detections:
+        """Best first."""
+        if (self.multi_label if multi_label is None else multi_label) and self.class_count > 1:
+            classes = np.append(scene.classes, (scene.classes + 1) % self.class_count)
+            scores = np.append(scene.scores, scene.second_scores)
+            twice = scene.take(np.tile(np.arange(len(scene.anchors)), 2))
+            scene = replace(twice, classes=classes, scores=scores)
+        return self._detections(scene.take(np.argsort(-scene.scores, kind="stable")))
 
-    def maps(self, scene: Scene) -> list[np.ndarray]:
-        sides = self._background.copy()
-        weights = 1 - np.abs(scene.distances[..., None] - np.arange(self.coding.bins))
-        sides[scene.anchors] = np.log(np.maximum(weights, np.exp(_ABSENT_LOGIT)))
-        angles = np.zeros(len(self.points))
-        angles[scene.anchors] = scene.angle_logits
-        classes = np.full((len(self.points), self.class_count), _ABSENT_LOGIT)
-        logits = np.log(scene.scores / (1 - scene.scores))
-        runners_up = (scene.classes + 1) % self.class_count
-        classes[scene.anchors, runners_up] = logits - np.log(self.RUNNER_UP_ODDS)
-        classes[scene.anchors, scene.classes] = logits
-        return Logits(sides, classes, angles, self.grids).to_maps(self.coding.rotated)
+    def table(self, scene: Scene) -> np.ndarray:
+        table, columns = self._background.copy(), np.array(self.columns.score_columns)
+        self._write_boxes(table, scene.anchors, scene.boxes)
+        share: np.ndarray | float = 1.0
+        if self.columns.objectness is not None:
+            table[scene.anchors, self.columns.objectness] = share = scene.objectness
+        seconds = (scene.classes + 1) % self.class_count
+        table[scene.anchors, columns[seconds]] = scene.second_scores / share
+        table[scene.anchors, columns[scene.classes]] = scene.scores / share
+        return table
 
     def scattered(self, count: int, first_class: int = 0) -> Scene:
-        """Boxes of about a cell, which hardly overlap. The classes take turns."""
-        level_edges = np.concatenate([[0], self.level_ends[:-1], self.level_ends - 1])
-        anchors = np.concatenate([level_edges, self.rng.permutation(len(self.points))])
-        anchors = anchors[np.sort(np.unique(anchors, return_index=True)[1])][:count]
-        count = len(anchors)
+        """Boxes that do not overlap, best first. The classes take turns."""
+        count = min(count, self.anchors)
+        side = max(int(np.ceil(np.sqrt(count))), 1)
+        cells = np.column_stack(np.divmod(self.rng.permutation(side**2)[:count], side))
+        places = np.column_stack([cells + 0.5, self.rng.uniform(0.3, 0.55, (count, 2))])
+        boxes = np.column_stack([places * self.extent / side, self._angles(count)])
         classes = (first_class + np.arange(count)) % self.class_count
-        distances = self.rng.uniform(0.35, 0.6, (count, 4))
-        scores = np.sort(self._scores(count))[::-1]
-        return Scene(anchors, distances, self.rng.normal(0, 1, count), classes, scores)
+        return replace(self._scene(boxes, classes), scores=np.sort(self._scores(count))[::-1])
 
     def of_one_class(self, count: int) -> Scene:
         scene = self.scattered(count)
@@ -102,30 +102,27 @@ class SceneMaker:
 
     def crowded(self, objects: int, copies: int = 7, spread: float = 1.0) -> Scene:
         """Objects of all sizes, each seen from several anchors, more or less well."""
-        base = self._objects(objects).take(np.repeat(np.arange(objects), copies))
-        count = len(base.anchors)
+        boxes = np.repeat(self._objects(objects), copies, axis=0)
         vagueness = np.repeat(self.rng.uniform(0.05, 0.7, objects) * spread, copies)
-        seen = self._distorted(self._from_a_neighbour(base), self._noise(count), vagueness)
-        mistaken = self.rng.random(count) < 0.2
-        classes = (seen.classes + mistaken) % self.class_count
-        return replace(seen, classes=classes, scores=self._scores(count)).joined(
-            base.take(slice(0))
-        )
+        classes = np.repeat(self.rng.integers(self.class_count, size=objects), copies)
+        mistaken = self.rng.random(len(boxes)) < 0.2
+        seen = self._distorted(boxes, self.rng.standard_normal(boxes.shape), vagueness)
+        return self._scene(seen, (classes + mistaken) % self.class_count)
 
     def near_overlap(self, pairs: int, threshold: float, judge: PairJudge) -> Scene:
         """Pairs of boxes that overlap by only just more or only just less than `threshold`."""
-        first = self._objects(pairs)
-        second, noise = self._from_a_neighbour(first), self._noise(pairs)
-        boxes, side = self.detections(first), self.rng.choice([-1.5, 1.5], pairs)
+        first = self._scene(self._objects(pairs), self.rng.integers(self.class_count, size=pairs))
+        pairs, noise = len(first.boxes), self.rng.standard_normal(first.boxes.shape)
+        boxes, side = self._detections(first), self.rng.choice([-1.5, 1.5], pairs)
         low, high = np.zeros(pairs), np.full(pairs, 3.0)
         for _ in range(18):
             middle = (low + high) / 2
-            overlap, margin = judge(boxes, self.detections(self._distorted(second, noise, middle)))
+            second = replace(first, boxes=self._distorted(first.boxes, noise, middle))
+            overlap, margin = judge(boxes, self._detections(second))
             above = overlap > threshold + side * margin
             low, high = np.where(above, middle, low), np.where(above, high, middle)
-        scores = self._scores(2 * pairs)
-        second = replace(self._distorted(second, noise, low), scores=scores[pairs:])
-        return replace(first, scores=scores[:pairs]).joined(second)
+        both = np.stack([first.boxes, self._distorted(first.boxes, noise, low)], axis=1)
+        return self._scene(both.reshape(-1, 5), np.repeat(first.classes, 2))
 
     def near_score(self, thresholds: list[float]) -> Scene:
         """Scattered boxes that score just either side of each threshold, and across the range."""
@@ -134,45 +131,45 @@ class SceneMaker:
         spread = self.rng.uniform(0, 1, 12).round(3) + 5e-4
         scores = np.unique(np.concatenate([near, spread, [3e-4, 0.99997]]))[::-1]
         clear = np.abs(np.subtract.outer(scores, thresholds)).min(axis=1) > 5e-6
-        scores = scores[clear & (scores > 2e-6) & (scores < 1 - 2e-6)][: len(self.points)]
+        scores = scores[clear & (scores > 2e-6) & (scores < 1 - 2e-6)][: self.anchors]
         return replace(self.scattered(len(scores)), scores=scores)
 
+    def _scene(self, boxes: np.ndarray, classes: np.ndarray) -> Scene:
+        """At random anchors, but for the first and the last, where faults are likeliest."""
+        count = min(len(boxes), self.anchors)
+        inner = 1 + self.rng.choice(self.anchors - 2, max(count - 2, 0), replace=False)
+        anchors = np.concatenate([[0, self.anchors - 1], inner])[:count]
+        return Scene(anchors, boxes[:count], classes[:count], self._scores(count))
+
+    def _detections(self, scene: Scene) -> Detections:
+        labels = np.array(self.columns.labels)[scene.classes]
+        return Detections(self._as_decoded(scene.boxes), scene.scores, labels, scene.anchors)
+
+    def _as_decoded(self, boxes: np.ndarray) -> np.ndarray:
+        return boxes if self.columns.rotated else boxes_from(CENTRE_FORM, boxes[:, :4])
+
+    def _write_boxes(self, table: np.ndarray, anchors: np.ndarray, boxes: np.ndarray) -> None:
+        values, columns = box_values(self._as_decoded(boxes)), self.columns
+        for name, column, unit in zip(columns.form, columns.box, columns.units, strict=True):
+            table[anchors, column] = values[name] / unit
+
     def _scores(self, count: int) -> np.ndarray:
-        steps = np.linspace(self.lowest_score, 1, count + 2)[1:-1]
-        return self.rng.permutation(steps)
+        """The jitter keeps one box's second score from being another's first."""
+        steps = (np.arange(count) + self.rng.uniform(0.99, 1.01, count)) / (count + 1)
+        return self.rng.permutation(self.lowest_score + steps * (1 - self.lowest_score))
 
-    def _objects(self, count: int) -> Scene:
-        level = self.rng.integers(len(self.grids), size=count)
-        anchors = self.rng.integers(np.append(0, self.level_ends)[level], self.level_ends[level])
-        reach = self.coding.bins - 1
-        size = np.exp(self.rng.uniform(np.log(0.7), np.log(reach), (count, 1)))
-        shape = np.tile(np.exp(self.rng.uniform(-1.2, 0, (count, 2))), 2)
-        distances = size * shape * self.rng.uniform(0.8, 1, (count, 4))
-        classes = self.rng.integers(self.class_count, size=count)
-        return Scene(anchors, distances, self.rng.normal(0, 1.5, count), classes, np.ones(count))
+    def _angles(self, count: int) -> np.ndarray:
+        return self.rng.uniform(-np.pi, np.pi, count) * self.columns.rotated
 
-    def _from_a_neighbour(self, scene: Scene) -> Scene:
-        """The same boxes from nearby anchors, as far as those can reach them."""
-        level = np.searchsorted(self.level_ends, scene.anchors, side="right")
-        height, width = np.array(self.grids)[level].T
-        first = np.append(0, self.level_ends)[level]
-        row, column = np.divmod(scene.anchors - first, width)
-        ring = [(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y]
-        dx, dy = self.rng.choice(ring, len(level)).T
-        dx, dy = np.clip(column + dx, 0, width - 1) - column, np.clip(row + dy, 0, height - 1) - row
-        angles = decode_angles(scene.angle_logits, self.coding)
-        cos, sin = (1, 0) if angles is None else (np.cos(angles), np.sin(angles))
-        step = np.stack([dx * cos + dy * sin, dy * cos - dx * sin], axis=1)
-        distances = scene.distances + np.concatenate([step, -step], axis=1)
-        return replace(scene, anchors=scene.anchors + dy * width + dx, distances=distances)
+    def _objects(self, count: int) -> np.ndarray:
+        largest = max(self.extent * 0.9, 2 * _SMALLEST_OBJECT)
+        size = np.exp(self.rng.uniform(np.log(_SMALLEST_OBJECT), np.log(largest), (count, 1)))
+        sizes = size * np.exp(self.rng.uniform(-1.2, 0, (count, 2)))
+        centres = self.rng.uniform(0, self.extent, (count, 2))
+        return np.column_stack([centres, sizes, self._angles(count)])
 
-    def _noise(self, count: int) -> np.ndarray:
-        return self.rng.standard_normal((count, 5))
-
-    def _distorted(self, scene: Scene, noise: np.ndarray, amount: np.ndarray) -> Scene:
-        distances = np.maximum(scene.distances, 0.1) * np.exp(noise[:, :4] * amount[:, None])
-        return replace(
-            scene,
-            distances=np.clip(distances, 0.1, self.coding.bins - 1),
-            angle_logits=scene.angle_logits + noise[:, 4] * amount * 0.5,
-        )
+    def _distorted(self, boxes: np.ndarray, noise: np.ndarray, amount: np.ndarray) -> np.ndarray:
+        change = noise * amount[:, None] * 0.5
+        centres = boxes[:, :2] + change[:, :2] * boxes[:, 2:4].min(axis=1, keepdims=True) * 0.7
+        sizes = np.clip(boxes[:, 2:4] * np.exp(change[:, 2:4]), 1, 2 * self.extent)
+        return np.column_stack([centres, sizes, boxes[:, 4] + change[:, 4] * self.columns.rotated])

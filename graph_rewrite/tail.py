@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper
 
 from boxforge.graph_rewrite import node_kinds as kinds
-from boxforge.graph_rewrite.node_kinds import UnrecognisedError, ancestors, describe
-from boxforge.models import fed_inputs, open_session, run_session, with_outputs
+from boxforge.graph_rewrite.conditionals import inline_conditionals
+from boxforge.graph_rewrite.layers import data_tensors, is_learned, linked_graph
+from boxforge.graph_rewrite.node_kinds import UnrecognisedError, ancestors
+from boxforge.models import fed_inputs, open_session, run_on
+from boxforge.subgraphs import part_of
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -19,113 +22,127 @@ Arrays = Mapping[str, np.ndarray]
 class Tail:
     """Everything between the last learned layers and the outputs.
 
-    Its `decoding` nodes treat every anchor alike and have no branches. Its `selecting` nodes are
-    the rest: the thresholds and NMS, where the model has them.
+    With `late`, whatever leads to a TopK ahead of suppression counts as decode, and so stays.
     """
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
-        self._graph = gs.import_onnx(model).toposort()
-        self._input_names = {one.name for one in fed_inputs(model)}
+    def __init__(
+        self, model: onnx.ModelProto, data_inputs: Collection[str], late: bool = False
+    ) -> None:
+        self._data_inputs = data_inputs
+        self.model = inline_conditionals(model)
+        #: The tensors of the model as it is stored, which are the ones that a cut may fall on.
+        self.stored = {name for node in model.graph.node for name in (*node.input, *node.output)}
+        self.graph = linked_graph(self.model)
+        self.tensors: dict[str, gs.Tensor] = self.graph.tensors()
         #: The tensors that depend on the image's pixels, not just on its size.
-        self.data = self._find_data()
-        self.outputs: list[gs.Tensor] = list(self._graph.outputs)
+        self.data = data_tensors(self.graph.nodes, data_inputs)
+        outputs = [tensor.name for tensor in self.graph.outputs]
+        self.nodes = self.leading_to(outputs)
+        chosen = self.following(self.nodes, [n for n in self.nodes if n.op in kinds.CHOOSING])
+        #: The outputs that hold detections. A raw model has none.
+        self.detections = [name for name in outputs if name in made_by(chosen)]
+        self.other_outputs = [name for name in outputs if name not in self.detections]
+        region = self.leading_to(self.detections)
+        suppressed = made_by(node for node in region if node.op in kinds.SUPPRESSING)
+        #: The TopK nodes ahead of a suppression node.
+        self.early_rankings = [node for node in self.leading_to(suppressed) if node.op == "TopK"]
+        staying = set(map(id, self.leading_to(made_by(self.early_rankings)) if late else []))
+        #: From the first comparison or ranking on.
+        self.selecting = self.following(
+            region, [node for node in region if decides(node) and id(node) not in staying]
+        )
 
-        members = ancestors(self.outputs, lambda n: self.reads_data(n) and not self._is_learned(n))
-        self.nodes = [node for node in self._graph.nodes if id(node) in members]
-        self._made = {tensor.name for node in self.nodes for tensor in node.outputs}
-        self.head_maps = self._entering(self.nodes, self.outputs, self._made)
-        #: With the nodes that compute constants and shapes for it.
-        self.all_nodes = self._needed_for(self.outputs)
-        #: The head maps, and any backbone tensor whose shape the tail reads.
-        self.sources = self._entering(self.all_nodes, self.outputs, self._made)
+        nodes = self.leading_to(outputs, with_constants=True)
+        names = [one.name for node in nodes for one in (*node.inputs, *node.outputs)] + outputs
+        hidden = made_by(self.selecting)
+        self._shown = [name for name in names if name in self.data and name not in hidden]
+        self._session: Any = None
 
-        self.selecting: list[gs.Node] = []
-        selected: set[str] = set()
-        for node in self.nodes:
-            smooth = node.op in kinds.MOVING | kinds.SMOOTH and kinds.is_standard(node)
-            if not smooth or kinds.rounds(node) or any(t.name in selected for t in node.inputs):
-                self.selecting.append(node)
-                selected.update(tensor.name for tensor in node.outputs)
-        #: The decoded tensors: where `selecting` begins, or the outputs of a raw model.
-        self.decoded = self._entering(self.selecting, self.outputs, selected)
+    def leading_to(self, names: Iterable[str], with_constants: bool = False) -> list[gs.Node]:
+        """The tail's nodes that compute these, perhaps with those that work out shapes for them."""
+        tensors = [self.tensors[name] for name in names]
+        found = ancestors(tensors, lambda n: self.reads_data(n) and not is_learned(n, self.data))
+        if with_constants:
+            inner = found
+            found = ancestors(tensors, lambda node: id(node) in inner or not self.reads_data(node))
+        return [node for node in self.graph.nodes if id(node) in found]
 
-        self._backbone = open_session(with_outputs(model, self.sources), optimise=False)
-        self._sessions: dict[tuple[str, ...], object] = {}
-        self._tensors = self._graph.tensors()
+    def following(self, nodes: Sequence[gs.Node], starts: Sequence[gs.Node]) -> list[gs.Node]:
+        """Those of `nodes` that are among `starts` or depend on one."""
+        reached, found = made_by(starts), []
+        for node in nodes:
+            if any(one.name in reached for one in (*node.inputs, *node.outputs)):
+                found.append(node)
+                reached |= made_by([node])
+        return found
+
+    def entering(self, nodes: Sequence[gs.Node], ends: Sequence[str] = ()) -> list[str]:
+        """The data that `nodes` and `ends` take from elsewhere."""
+        names = dict.fromkeys([*(one.name for node in nodes for one in node.inputs), *ends])
+        inner = made_by(nodes)
+        return [name for name in names if name in self.data and name not in inner]
+
+    def last_layers(self, names: Sequence[str]) -> list[str]:
+        return self.entering(self.leading_to(names), names)
 
     def reads_data(self, node: gs.Node) -> bool:
         return any(tensor.name in self.data for tensor in node.outputs)
 
-    def check_isolated(self) -> None:
-        for node in self.nodes:
-            if _has_subgraph(node):
-                raise UnrecognisedError(f"its post-processing has control flow, {describe(node)}")
-        if unlearned := self._input_names.intersection(self.head_maps):
-            raise UnrecognisedError(f"input {min(unlearned)} reaches an output past all layers")
+    def batch_of(self, blank: Arrays) -> int:
+        return next((len(blank[name]) for name in self._data_inputs if blank[name].ndim > 2), 1)
 
-    def blank_run(self, image_shape: Sequence[int]) -> dict[str, np.ndarray]:
-        """The whole model's outputs and the tail's sources, for a black image."""
-        feeds = {name: np.zeros(image_shape, np.float32) for name in self._input_names}
-        return run_session(self._backbone, feeds)
+    def blank_run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+        """The inputs, and the tail's tensors as far as selection."""
+        wanted = [name for name in self._shown if name not in feeds]
+        if not wanted:
+            return dict(feeds)
+        self._session = self._session or open_session(part_of(self.model, wanted), optimise=False)
+        values = run_on(self._session, feeds)
+        if not all(isinstance(one, np.ndarray) for one in values.values()):
+            raise UnrecognisedError("its outputs are not tensors")
+        return {**feeds, **values}
+
+
+class Span:
+    """The tail from the tensors `starts` to `ends`, to be run on made-up values."""
+
+    def __init__(self, tail: Tail, starts: Sequence[str], ends: Sequence[str]) -> None:
+        self.tail, self.starts, self.ends, self.data = tail, tuple(starts), tuple(ends), tail.data
+        inside = ancestors(
+            [tail.tensors[name] for name in ends],
+            lambda node: tail.reads_data(node) and not made_by([node]) <= set(starts),
+        )
+        reached = data_tensors(tail.graph.nodes, starts).difference(starts)
+        self.nodes = [n for n in tail.nodes if id(n) in inside and made_by([n]) & reached]
+        self._computed = made_by(self.nodes).difference(starts)
+        self._sessions: dict[tuple[str, ...], Any] = {}
 
     def run(self, wanted: Sequence[str], feeds: Arrays) -> dict[str, np.ndarray]:
-        """Tensors of the tail. `feeds` has every source."""
-        key = tuple(dict.fromkeys(wanted))
-        if key not in self._sessions:
-            self._sessions[key] = open_session(self.extract(key), optimise=False)
-        return run_session(self._sessions[key], {name: feeds[name] for name in self.sources})
+        """`feeds` is a blank run, with the starts and perhaps some inputs replaced."""
+        key = tuple(dict.fromkeys(name for name in wanted if name not in self.starts))
+        if key and key not in self._sessions:
+            self._sessions[key] = open_session(self.extract(key, feeds), optimise=False)
+        given = {name: feeds[name] for name in self.starts if name in wanted}
+        return given | run_on(self._sessions[key], feeds) if key else given
 
-    def extract(self, wanted: Sequence[str]) -> onnx.ModelProto:
-        """The part of the tail that computes `wanted`, as a model of its own."""
-        tensors = [self._tensors[name] for name in wanted]
-        part = gs.Graph(self._needed_for(tensors), outputs=tensors, opset=self._graph.opset)
-        model = gs.export_onnx(part, do_type_check=False, opset_imports=self._model.opset_import)
-        model.ir_version = max(self._model.ir_version, 4)
-        model.functions.extend(self._model.functions)
-        for field in ("input", "output", "value_info"):
-            model.graph.ClearField(field)
-        float32 = onnx.TensorProto.FLOAT
-        model.graph.input.extend(
-            helper.make_tensor_value_info(name, float32, None) for name in self.sources
-        )
-        return with_outputs(model, wanted)
-
-    def _needed_for(self, tensors: Sequence[gs.Tensor]) -> list[gs.Node]:
-        def belongs(node: gs.Node) -> bool:
-            return not self.reads_data(node) or any(t.name in self._made for t in node.outputs)
-
-        needed = ancestors(tensors, belongs)
-        return [node for node in self._graph.nodes if id(node) in needed]
-
-    def _entering(
-        self, nodes: Sequence[gs.Node], outputs: Sequence[gs.Tensor], inner: set[str]
-    ) -> list[str]:
-        read = [tensor.name for node in nodes for tensor in node.inputs]
-        names = dict.fromkeys(read + [tensor.name for tensor in outputs])
-        return [name for name in names if name in self.data and name not in inner]
-
-    def _find_data(self) -> set[str]:
-        data, filtered = set(self._input_names), set[str]()
-        for node in self._graph.nodes:
-            inputs = {tensor.name for tensor in node.inputs}
-            outputs = {tensor.name for tensor in node.outputs if tensor.name}
-            if inputs & (filtered if node.op in kinds.MEASURING else data) or _has_subgraph(node):
-                data |= outputs
-                if node.op in kinds.FILTERING or inputs & filtered:
-                    filtered |= outputs
-        return data
-
-    def _is_learned(self, node: gs.Node) -> bool:
-        """A layer with weights, but for the fixed one that takes the mean of a softmax."""
-        weights = [tensor for tensor in node.inputs if tensor.name not in self.data]
-        if node.op not in kinds.LEARNED or not weights:
-            return False
-        source = next(tensor for tensor in node.inputs if tensor.name in self.data)
-        while source.inputs and source.inputs[0].op in kinds.MOVING:
-            source = source.inputs[0].inputs[0]
-        return not (source.inputs and source.inputs[0].op == "Softmax")
+    def extract(self, wanted: Sequence[str], feeds: Arrays) -> onnx.ModelProto:
+        given = {name: one for name, one in feeds.items() if name not in self._computed}
+        return part_of(self.tail.model, wanted, given)
 
 
-def _has_subgraph(node: gs.Node) -> bool:
-    return any(isinstance(value, gs.Graph) for value in node.attrs.values())
+def count_tail_nodes(model: onnx.ModelProto, left_out: Collection[str] = ()) -> int:
+    """The nodes from the last learned layers to the outputs, but for those `left_out`."""
+    tail = Tail(model, [one.name for one in fed_inputs(model)])
+    outputs = [one.name for one in model.graph.output if one.name not in left_out]
+    return sum(node.op != "Constant" for node in tail.leading_to(outputs, with_constants=True))
+
+
+def made_by(nodes: Iterable[gs.Node]) -> set[str]:
+    return {tensor.name for node in nodes for tensor in node.outputs if tensor.name}
+
+
+def decides(node: gs.Node) -> bool:
+    """Whether it compares or ranks, other than to steady a softmax that was written out."""
+    if node.op == "ReduceMax" and all(one.op == "Sub" for one in node.outputs[0].outputs):
+        return not node.outputs[0].outputs
+    return node.op in kinds.COMPARING | kinds.RANKING | kinds.CHOOSING

@@ -41,8 +41,8 @@ def _common(
 def convert(
     context: typer.Context,
     model: options.Model,
-    images: options.Images,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    images: options.Images = None,
     precision: options.Precision = "fp16",
     target: Annotated[
         str, Option(metavar="local|rtx", help="This machine's best engine, or TensorRT-RTX.")
@@ -50,6 +50,10 @@ def convert(
     require_plugin: Annotated[
         bool, Option("--require-plugin", help="Exit 3 unless the engine can hold the plugin.")
     ] = False,
+    head: options.Head = None,
+    preprocessing: options.Preprocessing = None,
+    keep_outputs: options.KeepOutputs = False,
+    dump: options.Dump = None,
     extra_outputs: options.ExtraOutputs = False,
     threshold_inputs: options.ThresholdInputs = False,
     score_threshold: options.ScoreThreshold = None,
@@ -78,6 +82,10 @@ def rewrite(
     model: options.Model,
     output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
     precision: options.Precision = "fp32",
+    head: options.Head = None,
+    preprocessing: options.Preprocessing = None,
+    keep_outputs: options.KeepOutputs = False,
+    dump: options.Dump = None,
     extra_outputs: options.ExtraOutputs = False,
     threshold_inputs: options.ThresholdInputs = False,
     score_threshold: options.ScoreThreshold = None,
@@ -98,10 +106,19 @@ def rewrite(
 
 
 @app.command()
+def inspect(model: options.Model, head: options.Head = None, dump: options.Dump = None) -> None:
+    """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
+    from boxforge import inspection
+
+    show_sections(inspection.inspect(model, head=head, dump=dump))
+
+
+@app.command()
 def verify(
     original: Annotated[Path, Argument(help="The model as it was exported.")],
     converted: Annotated[Path, Argument(help="The ONNX model that boxforge made of it.")],
-    images: options.Images,
+    images: options.Images = None,
+    preprocessing: options.Preprocessing = None,
     json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
 ) -> None:
     """Check that a converted model gives the original's detections."""
@@ -113,14 +130,16 @@ def verify(
     from boxforge.verify import verify as run_verify
 
     if json_file:
-        check_output(
-            json_file, chain(*map(model_files, (original, converted)), find_images(images))
-        )
+        read = [*map(model_files, (original, converted)), find_images(images) if images else []]
+        check_output(json_file, chain(*read))
     with progress_bar() as progress:
-        verdict = run_verify(original, converted, images, progress=progress)
+        verdict = run_verify(
+            original, converted, images, preprocessing=preprocessing, progress=progress
+        )
     if json_file:
         write_atomically(json_file, json_bytes(verdict.to_json()))
-    show_sections([("Rules", [verdict.rules.describe()]), *verdict_sections(verdict)])
+    rules = [verdict.rules.describe()] if verdict.rules else []
+    show_sections([("Rules", rules), *verdict_sections(verdict)])
     show_outcome(verdict.failures)
     raise typer.Exit(0 if verdict.passed else 1)
 

@@ -8,7 +8,20 @@ from typer import Argument, Option
 _RULES = "Rules (default: the model's own)"
 
 Model = Annotated[Path, Argument(help="An ONNX detector.")]
-Images = Annotated[Path, Option(help="A folder of images that the model finds objects in.")]
+Images = Annotated[
+    Path | None, Option(help="A folder of images that the model finds objects in, if it takes any.")
+]
+Head = Annotated[
+    str | None, Option(metavar="FILE.toml|PRESET", help="How to decode a head that has no decode.")
+]
+Preprocessing = Annotated[
+    str | None,
+    Option("--preprocess", metavar="FILE.toml|PRESET", help="How an image becomes the input."),
+]
+KeepOutputs = Annotated[
+    bool, Option("--keep-outputs", help="Return what the model's own NMS did, under its names.")
+]
+Dump = Annotated[Path | None, Option(help="A folder for the graph after each pass.")]
 Precision = Annotated[str, Option(metavar="fp32|fp16", help="Decode and NMS are always FP32.")]
 ExtraOutputs = Annotated[
     bool, Option("--extra-outputs", help="Also return det_indices and num_overflow.")

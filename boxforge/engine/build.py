@@ -8,16 +8,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from boxforge.engine import tensorrt_calls
 from boxforge.engine.plan import ENGINE_FILES, RTX, STANDARD, EnginePlan
 from boxforge.errors import BoxforgeError
-from boxforge.models import ImageInput
+from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import without_functions
@@ -45,14 +47,29 @@ class Engine:
         return self.file is not None and self.builder == STANDARD
 
 
-def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engine:
-    """Writes the engine, and the plugin library if it needs one, into `folder`."""
+def build_engine(
+    plan: EnginePlan,
+    model: onnx.ModelProto,
+    folder: Path,
+    feeds: Mapping[str, np.ndarray] | None = None,
+) -> Engine:
+    """Writes the engine, and the plugin library if it needs one, into `folder`.
+
+    It takes inputs of the shapes of `feeds`, by default the model's usual ones.
+    """
     if plan.builder is None:
         return Engine(None, (f"No engine was built: {plan.obstacle}.", plan.advice()))
-    file, image = ENGINE_FILES[plan.builder], ImageInput.of(model)
+    file, feeds = ENGINE_FILES[plan.builder], feeds or sample_feeds(model, ImageInput.find(model))
+    largest = max(feeds, key=lambda name: feeds[name].size)
+    dynamic = [
+        one.name
+        for one in fed_inputs(model)
+        if not all(isinstance(dim, int) for dim in declared_shape(one))
+    ]
+    profile = {name: feeds[name].shape for name in [largest, *dynamic]}
     try:
         plugin = None if plan.obstacle else build_plugin()
-        version = _run_builder(plan, model, image, plugin, folder / file)
+        version = _run_builder(plan, model, profile, plugin, folder / file)
     except BoxforgeError as error:
         (folder / file).unlink(missing_ok=True)
         return Engine(None, (), plan.builder, error=f"the engine did not build: {error}")
@@ -65,7 +82,7 @@ def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engi
         notes = [
             f"{file} was built but not run, with TensorRT-RTX {version}.",
             f"It is for {gpus}, and does not load on a Jetson or in standard TensorRT.",
-            "It holds no plugin: decode and NMS are standard layers, from the op's ONNX function.",
+            "It holds no plugin: our ops are standard layers, from their ONNX functions.",
         ]
     if plugin:
         shutil.copy(plugin, folder / PLUGIN_FILE)
@@ -75,10 +92,11 @@ def build_engine(plan: EnginePlan, model: onnx.ModelProto, folder: Path) -> Engi
             f"Those layers cannot take more than {TOP_K_LIMIT} candidates an image.",
             plan.advice(),
         ]
-    if any(map(image.is_dynamic, range(4))):
-        notes.append(f"The model is dynamic, but the engine takes only {list(image.shape)}.")
+    if dynamic:
+        shapes = " and ".join(str(list(profile[name])) for name in dynamic)
+        notes.append(f"The model is dynamic, but the engine takes only {shapes}.")
     plugin_file = PLUGIN_FILE if plugin else None
-    return Engine(file, tuple(notes), plan.builder, version, gpus, plugin_file, image.shape)
+    return Engine(file, tuple(notes), plan.builder, version, gpus, plugin_file, profile[largest])
 
 
 def engine_runner(engine: Engine, folder: Path) -> Any:
@@ -88,7 +106,11 @@ def engine_runner(engine: Engine, folder: Path) -> Any:
 
 
 def _run_builder(
-    plan: EnginePlan, model: onnx.ModelProto, image: ImageInput, plugin: Path | None, engine: Path
+    plan: EnginePlan,
+    model: onnx.ModelProto,
+    profile: Mapping[str, tuple[int, ...]],
+    plugin: Path | None,
+    engine: Path,
 ) -> str:
     is_rtx = plan.builder == RTX
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,7 +119,7 @@ def _run_builder(
         request = {
             "model": str(source),
             "engine": str(engine.absolute()),
-            "profile": {image.name: image.shape},
+            "profile": profile,
             "plugin": str(plugin.absolute()) if plugin else None,
             "rtx_architectures": _RTX_ARCHITECTURES if is_rtx else (),
         }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, version_converter
+from onnx import helper, inliner, version_converter
 
 from boxforge.errors import InputError, first_line
 from boxforge.models import copy_of
@@ -117,6 +117,8 @@ def with_min_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     if opset >= MIN_OPSET:
         return result
     try:
+        if result.functions:  # The converter would drop them.
+            result = inliner.inline_local_functions(result)
         result = version_converter.convert_version(result, MIN_OPSET)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise InputError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -26,8 +27,22 @@ def candidates(decoded: Decoded, rules: NmsRules, logits: np.ndarray | None = No
     if not rules.multi_label:
         passing &= merit.argmax(axis=1)[:, None] == np.arange(merit.shape[1])
     anchors, classes = np.argwhere(passing)[np.argsort(-merit[passing], kind="stable")].T
+    if decoded.class_cap:
+        best = [np.flatnonzero(classes == label)[: decoded.class_cap] for label in set(classes)]
+        kept = np.sort(np.concatenate([np.zeros(0, int), *best]))
+        anchors, classes = anchors[kept], classes[kept]
     boxes = decoded.boxes[anchors, classes] if decoded.boxes.ndim == 3 else decoded.boxes[anchors]
     return Detections(boxes, decoded.scores[anchors, classes], classes, anchors)
+
+
+def within_caps(ordered: Detections, rules: NmsRules, quirks: ExportQuirks) -> np.ndarray:
+    """The positions of the ordered candidates that enter suppression."""
+    positions = np.arange(len(ordered))
+    if quirks.anchor_cap:
+        anchors, firsts = np.unique(np.asarray(ordered.anchors), return_index=True)
+        best = anchors[np.argsort(firsts)[: quirks.anchor_cap]]
+        positions = positions[np.isin(np.asarray(ordered.anchors), best)]
+    return positions[: quirks.candidate_cap or rules.max_candidates]
 
 
 def overlaps(
@@ -40,12 +55,14 @@ def overlaps(
     compared = first.classes[:, None] == second.classes[None]
     if rules.class_agnostic or quirks.class_offset:
         compared[:] = True
+    measure = (
+        partial(prob_iou, epsilon=quirks.epsilon) if rules.overlap == "probiou" else polygon_iou
+    )
+    if compared.all():
+        return measure(a[:, None], b[None])
     rows, columns = np.nonzero(compared)
     result = np.zeros(compared.shape)
-    if rules.overlap == "probiou":
-        result[rows, columns] = prob_iou(a[rows], b[columns], quirks.epsilon)
-    else:
-        result[rows, columns] = polygon_iou(a[rows], b[columns])
+    result[rows, columns] = measure(a[rows], b[columns])
     return result
 
 
@@ -72,7 +89,7 @@ def suppress(
 
 def nms(ordered: Detections, rules: NmsRules, quirks: ExportQuirks = NO_QUIRKS) -> Detections:
     """The detections among `ordered`, the result of `candidates`."""
-    capped = ordered.take(slice(0, quirks.candidate_cap or rules.max_candidates))
+    capped = ordered.take(within_caps(ordered, rules, quirks))
     usable = capped.take(np.isfinite(capped.boxes).all(axis=1))
 
     def overlaps_with_later(index: int) -> np.ndarray:

@@ -25,7 +25,7 @@ _SCORE_ROUNDING, _OVERLAP_ROUNDING = 1e-6, 1e-3
 
 @dataclass(frozen=True)
 class Difference:
-    #: moved, rescored, class changed, missing, extra, invalid, borderline or outlier.
+    #: moved, rescored, class changed, extras changed, missing, extra, invalid, or one of BOUNDED.
     cause: str
     detail: str
 
@@ -90,6 +90,14 @@ def _compare(
         differences.append(
             Difference(BORDERLINE if excuse else "missing", f"{_name(one)} {detail}")
         )
+    if decoded.extras is not None:
+        altered = (pair.found for pair in pairs if not judge.has_its_extras(pair.found))
+        differences += [
+            Difference(
+                "extras changed", f"{_name(_row(found, index))} does not have its anchor's extras"
+            )
+            for index in altered
+        ]
     return Comparison(pairs, differences)
 
 
@@ -111,6 +119,15 @@ class _Judge:
         distance = corner_distance(self.decoded.boxes[anchors], one.boxes)
         near = distance <= allowed_distance(self.decoded.boxes[anchors], self.tolerance)
         return anchors[near][np.argsort(distance[near] + drift[anchors[near]])]
+
+    def has_its_extras(self, index: int) -> bool:
+        """They may drift as a score does, in proportion to the largest of them."""
+        one = _row(self.found, index)
+        theirs = np.asarray(self.decoded.extras)[self.anchors_of(one)]
+        if one.extras is None or one.extras.shape[1:] != theirs.shape[1:]:
+            return False
+        allowed = self.tolerance.score * np.abs(theirs).max(axis=1, initial=1)
+        return bool((np.abs(theirs - one.extras).max(axis=1) <= allowed).any())
 
     def objection_to_keeping(self, index: int) -> str | None:
         one = _row(self.found, index)
@@ -138,7 +155,7 @@ class _Judge:
         of_its_class = self.found.scores[self.found.classes == one.classes[0]]
         if 0 < self.rules.max_per_class == len(of_its_class) and score <= min(of_its_class) + slack:
             return "is at the limit on detections of its class"
-        if self._is_at_the_cap(score):
+        if self._is_at_the_cap(score, one.classes[0]):
             return "is at the cap on candidates"
         if (self._lead(self.anchors_of(one)[:1], one.classes[0]) <= slack).any():
             return "ties with another class"
@@ -160,7 +177,10 @@ class _Judge:
             one, waiting = waiting.take(reached), waiting.take(~reached)
         return False
 
-    def _is_at_the_cap(self, score: float) -> bool:
+    def _is_at_the_cap(self, score: float, label: int) -> bool:
+        of_its_class = (self.decoded.scores[:, label] >= score - self.tolerance.score).sum()
+        if 0 < self.decoded.class_cap < of_its_class:
+            return True
         scores = self.decoded.scores if self.rules.multi_label else self.decoded.scores.max(axis=1)
         return (scores >= score - self.tolerance.score).sum() > self.rules.max_candidates
 

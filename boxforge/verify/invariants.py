@@ -18,7 +18,9 @@ def broken_invariant(outputs: Mapping[str, np.ndarray], image: int, box_columns:
         return f"num_dets is {count}, with {len(scores)} rows"
     if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
         return "a box or score is not finite"
-    if boxes[count:].any() or scores[count:].any() or classes[count:].any():
+    if any(
+        outputs[name][image, count:].any() for name in (*_ROWS, "det_extras") if name in outputs
+    ):
         return "the padding is not zero"
     # A GPU's exponential may swap neighbouring floats.
     if (np.diff(scores[:count]) > 1e-6).any():

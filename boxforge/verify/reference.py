@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -33,22 +33,26 @@ class Reference:
         self.description = "the original in onnxruntime"
         if not self._source:
             self.description = "the original's pre-NMS tensors in onnxruntime, and the NumPy oracle"
-        session = open_session(with_outputs(original, found.decoded.rows.axes))
+        session = open_session(with_outputs(original, found.decoded.table.names))
         self.runner = OnnxrtRunner(session, name="original")
 
     def expected(self, tensors: Mapping[str, np.ndarray], image: int) -> Expected:
         decoded = self._view.read(tensors, image)
-        ordered = candidates(decoded, self._rules)
         if not self._source:
-            return Expected(nms(ordered, self._rules), decoded)
+            return Expected(nms(candidates(decoded, self._rules), self._rules), decoded)
         exported, quirks = self._source.view.read(tensors, image), self._source.proven.quirks
         if quirks == NO_QUIRKS:
             return Expected(exported, decoded)
 
         # The clean result stands in only where the quirks account for the export's own.
+        ordered = candidates(decoded, self._rules)
         clean, quirky = nms(ordered, self._rules), nms(ordered, self._rules, quirks)
-        faults = len(np.setxor1d(np.asarray(clean.anchors), np.asarray(quirky.anchors)))
-        exact = TOLERANCES["fp32"]
-        if faults and not compare(quirky, exported, decoded, self._rules, exact).has_faults:
+        faults = len(_identities(clean) ^ _identities(quirky))
+        exact, plain = TOLERANCES["fp32"], replace(decoded, extras=None)
+        if faults and not compare(quirky, exported, plain, self._rules, exact).has_faults:
             return Expected(clean, decoded, faults)
         return Expected(exported, decoded)
+
+
+def _identities(found: Detections) -> set[tuple[int, int]]:
+    return set(zip(np.asarray(found.anchors), found.classes, strict=True))

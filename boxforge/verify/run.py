@@ -12,17 +12,17 @@ import numpy as np
 import onnx
 
 from boxforge.calib import uses_fp16
-from boxforge.converted import OpNode, op_nodes, recorded_overrides
+from boxforge.converted import Record, default_thresholds
 from boxforge.detections import Detections
-from boxforge.errors import BoxforgeError, InputError, first_line
-from boxforge.files import StrPath
-from boxforge.graph_rewrite import Recognition, recognise
-from boxforge.images import describe_preprocessing, find_images, preprocess
-from boxforge.models import ImageInput, read_model
-from boxforge.ops import DECODE_NMS
-from boxforge.ops.decode_nms import to_attributes
-from boxforge.rules import NmsRules
+from boxforge.errors import first_line
+from boxforge.graph_rewrite import Recognition
+from boxforge.models import ImageInput
+from boxforge.preprocessing import Preprocessing
+from boxforge.verify import tensors
 from boxforge.verify.compare import Comparison, Difference, compare
+from boxforge.verify.drift import Drift
+from boxforge.verify.feeding import Feeder, ImageFeeder, SceneFeeder
+from boxforge.verify.interface import check_same_input, the_nms_op, wrong_attributes
 from boxforge.verify.invariants import broken_invariant
 from boxforge.verify.reference import Expected, Reference
 from boxforge.verify.runners import Side, cpu_sides
@@ -31,16 +31,7 @@ from boxforge.verify.verdict import SideTotals, Verdict
 
 #: Called with the number of images done, and their total.
 Progress = Callable[[int, int], None]
-
-
-def verify(
-    original: StrPath, converted: StrPath, images: StrPath, *, progress: Progress | None = None
-) -> Verdict:
-    """Compares two model files on the images in a folder."""
-    source, result = read_model(Path(original)), read_model(Path(converted))
-    _the_op(result)
-    paths = find_images(Path(images))
-    return verify_models(source, recognise(source), result, paths, progress=progress)
+Arrays = Mapping[str, np.ndarray]
 
 
 def verify_models(
@@ -49,130 +40,159 @@ def verify_models(
     converted: onnx.ModelProto,
     images: Sequence[Path],
     *,
+    preprocessing: Preprocessing | None = None,
+    quantised: tuple[onnx.ModelProto, Recognition] | None = None,
     open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
-    """`open_engine` gives a Polygraphy runner. If that fails, the other sides are still judged."""
-    op, image_input = _the_op(converted), found.image
-    _check_same_input(image_input, ImageInput.of(converted))
-    rules = replace(found.rules, **recorded_overrides(converted))
-    reference = Reference(original, found, rules)
-    sides = cpu_sides(converted, op, image_input.name)
-    batch, *size = image_input.shape
-    verdict = Verdict(
-        precision="fp16" if uses_fp16(converted) else "fp32",
-        rules=rules,
-        reference=reference.description,
-        preprocessing=describe_preprocessing(*size),
-        sides=[SideTotals(side.name) for side in sides],
-        wrong_attributes=_wrong_attributes(op, found, rules),
-    )
+    """`open_engine` gives a Polygraphy runner. If that fails, the other sides are still judged.
 
-    original_side = Side(reference.runner, (image_input.name,))
-    # The original and the engine take `batch` images. A dynamic model must also keep two apart.
-    group = 2 if image_input.is_dynamic(0) and ImageInput.of(converted).is_dynamic(0) else batch
-    parts = [slice(first, first + batch) for first in range(0, group, batch)]
+    `quantised` is the model that `original` was dequantised from.
+    """
+    check_same_input(found.image, converted)
+    run = _Run(original, found, converted, images, preprocessing)
     with contextlib.ExitStack() as active:
-        for side in (original_side, *sides):
+        if quantised:
+            run.measure_drift_from(*quantised)
+        for side in run.every_side():
             active.enter_context(side.runner)
-        engine, engine_totals = None, SideTotals("TensorRT engine")
         if open_engine:
-            verdict.sides.append(engine_totals)
-            with _recorded_in(engine_totals):
-                runner = active.enter_context(open_engine())
-                engine = Side(runner, (image_input.name,), op.default_thresholds())
-
-        for first in range(0, len(images), group):
-            paths = images[first : first + group]
-            pixels = [preprocess(path, *size) for path in paths]
-            tensors = {image_input.name: np.stack(pixels + pixels[-1:] * (group - len(paths)))}
-            originals = [_run(original_side, tensors, part) for part in parts]
-            expected = [
-                reference.expected(originals[image // batch], image % batch)
-                for image in range(len(paths))
-            ]
-            for side, totals in zip(sides, verdict.sides, strict=False):
-                outputs = _run(side, tensors, slice(None))
-                for image, path in enumerate(paths):
-                    _judge(outputs, image, path, expected[image], verdict, totals)
-                tensors = outputs | tensors
-            if engine and not engine_totals.error:
-                with _recorded_in(engine_totals):
-                    results = [engine.run(tensors, part) for part in parts]
-                    for image, path in enumerate(paths):
-                        where = results[image // batch], image % batch, path
-                        _judge(*where, expected[image], verdict, engine_totals)
-            verdict.images += len(paths)
-            verdict.reference_detections += sum(len(one.detections) for one in expected)
-            verdict.export_faults += sum(one.export_faults for one in expected)
+            run.verdict.sides.append(totals := SideTotals("TensorRT engine"))
+            with recorded_in(totals):
+                run.engine = Side.of(active.enter_context(open_engine()), converted)
+        count = len(run.feeder.names)
+        for first in range(0, count, run.group):
+            run.compare_images(range(first, min(first + run.group, count)))
             if progress:
-                progress(verdict.images, len(images))
-    return verdict
+                progress(run.verdict.images, count)
+    return run.verdict
+
+
+class _Run:
+    def __init__(
+        self,
+        original: onnx.ModelProto,
+        found: Recognition,
+        converted: onnx.ModelProto,
+        images: Sequence[Path],
+        preprocessing: Preprocessing | None,
+    ) -> None:
+        record = Record.of(converted)
+        op = the_nms_op(converted, found, record.keep_outputs)
+        self._found, self._rules = found, replace(found.rules, **record.overrides)
+        self._kept = found.source_nms.view if found.source_nms and record.keep_outputs else None
+        self._reference = Reference(original, found, self._rules)
+        self._original = Side.of(self._reference.runner, original)
+        self._quantised: tuple[Reference, Side] | None = None
+        self._overflow = op.node.output[5] if len(op.node.output) > 5 else ""
+        self._sides = cpu_sides(converted, filter(None, [self._overflow]))
+        self._thresholds = default_thresholds(converted)
+        self.engine: Side | None = None
+        self.feeder: Feeder = SceneFeeder(found, self._rules)
+        if found.image:
+            self.feeder = ImageFeeder(original, images, preprocessing or record.preprocessing)
+        # The original and the engine take one batch. A dynamic model must also keep two apart.
+        is_dynamic = (
+            found.image
+            and not isinstance(found.batch, int)
+            and ImageInput.of(converted).is_dynamic(0)
+        )
+        lists_each = not self._kept or self._kept.lists[0].batched
+        self.group = 2 if is_dynamic and lists_each else self.feeder.batch
+        description = self._reference.description
+        if record.dequantised:
+            description = description.replace("original", "dequantised original")
+        if record.head_spec:
+            description += ", with the same head spec, which is thus not checked independently"
+        self.verdict = Verdict(
+            precision="fp16" if uses_fp16(converted) else "fp32",
+            rules=self._rules,
+            reference=description,
+            preprocessing=self.feeder.description,
+            sides=[SideTotals(side.name) for side in self._sides],
+            wrong_attributes=wrong_attributes(op, found, self._rules),
+        )
+
+    def measure_drift_from(self, model: onnx.ModelProto, found: Recognition) -> None:
+        reference = Reference(model, found, self._rules)
+        self._quantised, self.verdict.drift = (reference, Side.of(reference.runner, model)), Drift()
+
+    def every_side(self) -> list[Side]:
+        return [self._original, *self._sides, *(self._quantised[1:] if self._quantised else ())]
+
+    def compare_images(self, indices: range) -> None:
+        verdict, batch = self.verdict, self.feeder.batch
+        items = [self.feeder.item(index) for index in indices]
+        items += items[-1:] * (self.group - len(items))
+        parts = [self._feeds(items[first : first + batch]) for first in range(0, self.group, batch)]
+        originals = list(map(self._original.run, parts))
+        places = [divmod(image, batch) for image in range(len(indices))]
+        expected = [self._reference.expected(originals[part], image) for part, image in places]
+        names = [self.feeder.names[index] for index in indices]
+
+        given = self._feeds(items)
+        for side, totals in zip(self._sides, verdict.sides, strict=False):
+            outputs = side.run(given)
+            for image, name in enumerate(names):
+                self._judge(outputs, image, name, expected[image], totals)
+            given = outputs | given
+        self._compare_other_outputs(originals, given)
+        if self.engine and not verdict.sides[-1].error:
+            with recorded_in(verdict.sides[-1]):
+                results = list(map(self.engine.run, parts))
+                for (part, image), name, due in zip(places, names, expected, strict=True):
+                    self._judge(results[part], image, name, due, verdict.sides[-1])
+                for one, result in zip(originals, results, strict=True):
+                    self._compare_other_outputs([one], result)
+        if self._quantised and verdict.drift:
+            reference, side = self._quantised
+            results = list(map(side.run, parts))
+            for (part, image), due in zip(places, expected, strict=True):
+                verdict.drift.add(
+                    reference.expected(results[part], image).detections, due.detections
+                )
+        verdict.images += len(indices)
+        verdict.reference_detections += sum(len(one.detections) for one in expected)
+        verdict.export_faults += sum(one.export_faults for one in expected)
+
+    def _feeds(self, items: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return self._thresholds | self._found.with_rules(self.feeder.feeds(items), self._rules)
+
+    def _judge(
+        self, outputs: Arrays, image: int, name: str, expected: Expected, totals: SideTotals
+    ) -> None:
+        tolerance, decoded, broken = TOLERANCES[self.verdict.precision], expected.decoded, None
+        if self._kept:
+            found = self._kept.read(outputs, image)
+            extras = map(self._kept.copied.index, self._found.decoded.columns.extras)
+            found = replace(found, extras=np.asarray(found.extras)[:, list(extras)])
+        else:
+            broken = broken_invariant(outputs, image, decoded.boxes.shape[1])
+            found = Detections.from_outputs(outputs, image)
+            found = found if broken else self._found.in_pixels(found)
+        if broken:
+            comparison = Comparison([], [Difference("invalid", broken)])
+        else:
+            comparison = compare(expected.detections, found, decoded, self._rules, tolerance)
+        totals.add(name, len(found), comparison, tolerance)
+        # Without suppression, the cap loses nothing that would have been kept.
+        if self._overflow in outputs and self._rules.suppression != "none":
+            totals.overflowed_images += bool(outputs[self._overflow][image, 0])
+
+    def _compare_other_outputs(self, originals: Sequence[Arrays], outputs: Arrays) -> None:
+        share = TOLERANCES[self.verdict.precision].for_outliers().score
+        compared = list(self.verdict.tensors)
+        for name in self._found.other_outputs:
+            due = originals[0][name]
+            if name in outputs and outputs[name].shape != due.shape and due.ndim:
+                due = np.concatenate([one[name] for one in originals])
+            compared.append(tensors.compare_tensor(name, due, outputs.get(name), share))
+        self.verdict.tensors = tensors.totals(compared)
 
 
 @contextlib.contextmanager
-def _recorded_in(totals: SideTotals) -> Iterator[None]:
+def recorded_in(totals: SideTotals) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Polygraphy's and TensorRT's errors have no common base.
         totals.error = first_line(error)
-
-
-def _run(side: Side, tensors: Mapping[str, np.ndarray], images: slice) -> dict[str, np.ndarray]:
-    try:
-        return side.run(tensors, images)
-    except Exception as error:  # The runtimes' errors have no common base.
-        raise BoxforgeError(f"the {side.name} failed to run: {first_line(error)}") from None
-
-
-def _judge(
-    outputs: Mapping[str, np.ndarray],
-    image: int,
-    path: Path,
-    expected: Expected,
-    verdict: Verdict,
-    totals: SideTotals,
-) -> None:
-    found, tolerance = Detections.from_outputs(outputs, image), TOLERANCES[verdict.precision]
-    if broken := broken_invariant(outputs, image, expected.decoded.boxes.shape[1]):
-        comparison = Comparison([], [Difference("invalid", broken)])
-    else:
-        comparison = compare(expected.detections, found, expected.decoded, verdict.rules, tolerance)
-    totals.add(path.name, len(found), comparison, tolerance)
-    if "num_overflow" in outputs:
-        totals.overflowed_images += bool(outputs["num_overflow"][image, 0])
-
-
-def _the_op(converted: onnx.ModelProto) -> OpNode:
-    found = op_nodes(converted)
-    names = {output.name for output in converted.graph.output}
-    if [one.op for one in found] != [DECODE_NMS]:
-        raise InputError("the second model was not converted by boxforge: give the original first")
-    if absent := [one.name for one in DECODE_NMS.outputs[:4] if one.name not in names]:
-        raise InputError(f"the converted model has no output {absent[0]}")
-    return found[0]
-
-
-def _check_same_input(original: ImageInput, converted: ImageInput) -> None:
-    sizes = zip(converted.declared, original.shape, strict=True)
-    clash = any(isinstance(declared, int) and declared != size for declared, size in sizes)
-    if original.name != converted.name or clash:
-        raise InputError(
-            f"the models take different inputs: {original.name} {list(original.declared)} and "
-            f"{converted.name} {list(converted.declared)}"
-        )
-
-
-def _wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[str]:
-    """These fail the check even where the images happen not to show them."""
-    expected = to_attributes(found.head.coding, rules)
-    del expected["max_candidates"]  # Any cap is right as long as it loses nothing.
-    del expected["thresholds"]
-    return [
-        f"the converted model has {name} = {op.values[name]}, where {value} is expected"
-        for name, value in expected.items()
-        if not (
-            op.values[name] == value
-            or (name.startswith(("angle", "cell")) and abs(op.values[name] - value) < 1e-5)
-        )
-    ]

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from boxforge import __version__
+from boxforge.graph_rewrite.overlaps import OutputComparison
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import NmsRules
 from boxforge.verify.compare import BORDERLINE, BOUNDED, OUTLIER, Comparison
+from boxforge.verify.drift import Drift
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
 
 REPORT_FORMAT = 1
 _EXAMPLES_PER_CAUSE = 5
+_LARGEST_JSON = sys.float_info.max
 
 
 @dataclass
@@ -75,7 +79,8 @@ class SideTotals:
 @dataclass
 class Verdict:
     precision: str
-    rules: NmsRules
+    #: None for a model that is no detector, whose outputs are compared value by value.
+    rules: NmsRules | None
     reference: str
     preprocessing: str
     sides: list[SideTotals]
@@ -84,6 +89,10 @@ class Verdict:
     images: int = 0
     reference_detections: int = 0
     export_faults: int = 0
+    #: The outputs that hold no detections.
+    tensors: list[OutputComparison] = field(default_factory=list)
+    #: How far a dequantised model is from its quantised original.
+    drift: Drift | None = None
 
     @property
     def passed(self) -> bool:
@@ -96,7 +105,14 @@ class Verdict:
             for side in self.sides
             for failure in side.failures(self.reference_detections, TOLERANCES[self.precision])
         ]
-        if not failures and not all(side.matched for side in self.sides):
+        failures += [
+            f"output {one.name} differs by {one.largest_difference:.3g}, over {one.tolerance:.3g}"
+            for one in self.tensors
+            if not one.passed
+        ]
+        if not failures and not self.rules and not any(one.compared for one in self.tensors):
+            failures.append("no values to compare, so nothing was checked")
+        if not failures and self.rules and not all(side.matched for side in self.sides):
             failures.append(
                 f"no detections to compare in {self.images} images, so nothing was checked: "
                 "give images that the model finds objects in"
@@ -111,11 +127,16 @@ class Verdict:
             "failures": self.failures,
             "precision": self.precision,
             "tolerance": asdict(TOLERANCES[self.precision]),
-            "rules": asdict(self.rules),
+            "rules": asdict(self.rules) if self.rules else None,
             "preprocessing": self.preprocessing,
             "reference": self.reference,
             "images": self.images,
             "reference_detections": self.reference_detections,
             "export_faults": self.export_faults,
             "sides": [vars(side) | {"causes": dict(side.causes)} for side in self.sides],
+            "tensors": [
+                asdict(one) | {"largest_difference": min(one.largest_difference, _LARGEST_JSON)}
+                for one in self.tensors
+            ],
+            "drift": self.drift.to_json() if self.drift else None,
         }

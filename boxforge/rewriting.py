@@ -1,0 +1,130 @@
+"""The passes from an exported model to a converted one, in their order."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from boxforge.calib import PinnedNode, to_fp16
+from boxforge.converted import Record, checked_overrides
+from boxforge.errors import BoxforgeError, InputError, first_line
+from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.graph_rewrite import Interface, prepare, replace_tail
+from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
+from boxforge.graph_rewrite.head_spec import HeadSpec, load_head_spec, load_preprocessing
+from boxforge.graph_rewrite.layers import geometry_tensors
+from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
+from boxforge.graph_rewrite.prepare import AfterPass, find_detector
+from boxforge.graph_rewrite.tail import count_tail_nodes
+from boxforge.models import copy_of, model_files
+from boxforge.preprocessing import Preprocessing
+from boxforge.results import Rewrite
+
+PRECISIONS = ("fp32", "fp16")
+
+
+@dataclass(frozen=True)
+class Choices:
+    precision: str = "fp32"
+    overrides: dict[str, Any] = field(default_factory=dict)
+    head_spec: HeadSpec | None = None
+    preprocessing: Preprocessing | None = None
+    interface: Interface = field(default_factory=Interface)
+    dump: Path | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        precision: str,
+        rules: dict[str, Any],
+        head: StrPath | None,
+        preprocessing: StrPath | None,
+        interface: Interface,
+        dump: StrPath | None,
+    ) -> Choices:
+        if precision not in PRECISIONS:
+            raise InputError(f"the precision must be {' or '.join(PRECISIONS)}, not {precision!r}")
+        overrides, spec = checked_overrides(rules), load_head_spec(str(head)) if head else None
+        usual = spec.preprocessing if spec else None
+        if dump:
+            check_output(Path(dump), is_folder=True)
+        return cls(
+            precision,
+            overrides,
+            spec,
+            load_preprocessing(str(preprocessing)) if preprocessing else usual,
+            interface._replace(fixed_rules=tuple(overrides)),
+            Path(dump) if dump else None,
+        )
+
+
+def rewrite_model(
+    source: Path, original: onnx.ModelProto, choices: Choices, dequantise: bool = False
+) -> Rewrite:
+    save = _saver(choices.dump, source)
+    prepared = prepare(original, choices.head_spec, dequantise, save)
+    found, unrecognised_because = find_detector(prepared)
+    if found:
+        rules = replace(found.rules, **choices.overrides)
+        model = replace_tail(prepared.model, found, rules, choices.interface)
+        save("replace_tail", model)
+    else:
+        _check_needs_no_detector(choices, unrecognised_because)
+        rules, model = None, copy_of(prepared.model)
+
+    overlaps = find_overlaps(model)
+    if overlaps.found:
+        model = replace_overlaps(model, overlaps.found)
+        save("replace_overlaps", model)
+    left_out = found.other_outputs if found else ()
+    tail_nodes = count_tail_nodes(original, left_out), count_tail_nodes(model, left_out)
+
+    notes: list[str] = []
+    for step in (fold_branches, cascade_pools):
+        cleaned, said = step(model)
+        if cleaned is not model:
+            save(step.__name__, cleaned)
+        model, notes = cleaned, notes + said
+    pinned: list[PinnedNode] = []
+    if choices.precision == "fp16":
+        model, pinned = to_fp16(model, geometry_tensors(model))
+        save("to_fp16", model)
+
+    Record(
+        choices.overrides,
+        choices.head_spec,
+        choices.preprocessing,
+        prepared.dequantised,
+        choices.interface.keep_outputs,
+    ).write(model)
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise BoxforgeError(f"the rewritten model is not valid ONNX: {first_line(error)}") from None
+    return Rewrite(
+        source, model, prepared, found, rules, choices.overrides, choices.precision, tuple(pinned),
+        tail_nodes, overlaps, tuple(notes), unrecognised_because,
+    )  # fmt: skip
+
+
+def _check_needs_no_detector(choices: Choices, unrecognised_because: str | None) -> None:
+    interface = choices.interface
+    asked = [*choices.overrides, *(n for n in interface._fields[:2] if getattr(interface, n))]
+    if asked:
+        raise InputError(f"{asked[0]} cannot be applied: {unrecognised_because}")
+
+
+def _saver(folder: Path | None, source: Path) -> AfterPass:
+    numbers = itertools.count(1)
+
+    def save(name: str, model: onnx.ModelProto) -> None:
+        if folder:
+            path = folder / f"{next(numbers)}_{name}.onnx"
+            check_output(path, model_files(source))
+            write_atomically(path, model.SerializeToString())
+
+    return save

@@ -1,0 +1,120 @@
+"""From two models as they are stored to a verdict."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from boxforge.calib import uses_fp16
+from boxforge.converted import Record, op_nodes
+from boxforge.errors import InputError
+from boxforge.files import StrPath
+from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
+from boxforge.graph_rewrite.head_spec import load_preprocessing
+from boxforge.graph_rewrite.overlaps import compare_on_random_boxes
+from boxforge.graph_rewrite.prepare import find_detector
+from boxforge.models import open_session, read_model, run_on
+from boxforge.ops import ROTATED_IOU
+from boxforge.preprocessing import Preprocessing
+from boxforge.verify import tensors
+from boxforge.verify.feeding import ImageFeeder, images_for
+from boxforge.verify.interface import check_is_converted
+from boxforge.verify.run import Progress, verify_models
+from boxforge.verify.runners import cpu_sides
+from boxforge.verify.tolerance import TOLERANCES
+from boxforge.verify.verdict import Verdict
+
+
+def verify(
+    original: StrPath,
+    converted: StrPath,
+    images: StrPath | None = None,
+    *,
+    preprocessing: StrPath | None = None,
+    progress: Progress | None = None,
+) -> Verdict:
+    """Compares two model files on the images in a folder, if they take images."""
+    source, result = read_model(Path(original)), read_model(Path(converted))
+    check_is_converted(result)
+    spec = load_preprocessing(str(preprocessing)) if preprocessing else None
+    paths, record = images_for(source, images), Record.of(result)
+    prepared = prepare(source, record.head_spec, record.dequantised)
+    found = find_detector(prepared)[0]
+    return verify_prepared(
+        source, prepared, found, result, paths, preprocessing=spec, progress=progress
+    )
+
+
+def verify_prepared(
+    stored: onnx.ModelProto,
+    prepared: Prepared,
+    found: Recognition | None,
+    converted: onnx.ModelProto,
+    images: Sequence[Path],
+    *,
+    preprocessing: Preprocessing | None = None,
+    open_engine: Callable[[], Any] | None = None,
+    progress: Progress | None = None,
+) -> Verdict:
+    record = Record.of(converted)
+    if not found:
+        return _verify_tensors(
+            prepared.model, converted, images, preprocessing or record.preprocessing
+        )
+    quantised = None
+    if prepared.dequantised:
+        with contextlib.suppress(InputError):
+            as_stored = prepare(stored, record.head_spec)
+            quantised = as_stored.model, recognise(as_stored.model, as_stored.described)
+    return verify_models(
+        prepared.model,
+        found,
+        converted,
+        images,
+        preprocessing=preprocessing,
+        quantised=quantised,
+        open_engine=open_engine,
+        progress=progress,
+    )
+
+
+def _verify_tensors(
+    original: onnx.ModelProto,
+    converted: onnx.ModelProto,
+    images: Sequence[Path],
+    preprocessing: Preprocessing | None,
+) -> Verdict:
+    """For a model that is no detector. Its engine is not run."""
+    precision = "fp16" if uses_fp16(converted) else "fp32"
+    verdict = Verdict(precision, None, "the original in onnxruntime", "generated boxes", [], [])
+    function, native = cpu_sides(converted)
+
+    def run_native(feeds: Any) -> Any:
+        return native.run(function.run(feeds) | feeds)
+
+    with function.runner, native.runner:
+        if not images and any(one.op is ROTATED_IOU for one in op_nodes(converted)):
+            verdict.tensors = tensors.totals(
+                one
+                for run in (function.run, run_native)
+                for one in compare_on_random_boxes(original, converted, run)
+            )
+        if not images:
+            return verdict
+        feeder, session = ImageFeeder(original, images, preprocessing), open_session(original)
+        share = TOLERANCES[precision].for_outliers().overlap
+        for index in range(len(images)):
+            feeds = feeder.feeds([feeder.item(index)] * feeder.batch)
+            sides = [function.run(feeds), run_native(feeds)]
+            compared = [
+                tensors.compare_tensor(name, due, outputs.get(name), share)
+                for name, due in run_on(session, feeds).items()
+                for outputs in sides
+            ]
+            verdict.tensors = tensors.totals(verdict.tensors + compared)
+    verdict.images, verdict.preprocessing = len(images), feeder.description
+    return verdict

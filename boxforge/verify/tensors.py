@@ -1,0 +1,37 @@
+"""Compares the outputs that hold no detections, such as mask prototypes, value by value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from boxforge.graph_rewrite.overlaps import OutputComparison
+
+
+def compare_tensor(
+    name: str, original: np.ndarray, found: np.ndarray | None, share: float
+) -> OutputComparison:
+    """A value may differ by `share` of the largest. Of labels, that share may differ at all."""
+    if found is None or found.shape != original.shape:
+        return OutputComparison(name, np.inf, 0.0, original.size, False)
+    if original.dtype.kind != "f":
+        differing = float((original != found).sum() / max(original.size, 1))
+        return OutputComparison(name, differing, share, original.size, differing <= share)
+    with np.errstate(invalid="ignore"):
+        gaps = np.where(original == found, 0, np.abs(original - found))
+    largest = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+    allowed = share * float(np.abs(original[np.isfinite(original)]).max(initial=1))
+    return OutputComparison(name, largest, allowed, original.size, largest <= allowed)
+
+
+def totals(comparisons: Iterable[OutputComparison]) -> list[OutputComparison]:
+    """One for each output: its worst, with the number of values of them all."""
+    groups: dict[str, list[OutputComparison]] = {}
+    for one in comparisons:
+        groups.setdefault(one.name, []).append(one)
+    worst = [
+        max(group, key=lambda c: (not c.passed, c.largest_difference)) for group in groups.values()
+    ]
+    return [replace(one, compared=sum(c.compared for c in groups[one.name])) for one in worst]

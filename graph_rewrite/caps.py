@@ -1,0 +1,59 @@
+"""Finds what each TopK ahead of suppression limits, from a run in which everything passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from boxforge.graph_rewrite.nms_probe import NmsProbe
+from boxforge.graph_rewrite.node_kinds import UnrecognisedError, describe
+
+_STEP = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Caps:
+    """0 is no cap."""
+
+    candidates: int = 0
+    #: By their best score, where every class of an anchor is a candidate.
+    anchors: int = 0
+    each_class: int = 0
+
+
+def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
+    if not rankings:
+        return Caps()
+    maker, columns = probe.maker, probe.maker.columns
+    # Each score says which anchor and class it belongs to.
+    ranks = maker.rng.permutation(maker.anchors * maker.class_count)
+    owners, table = np.argsort(ranks), maker.table(maker.scattered(0))
+    table[:, columns.score_columns] = 1 - (ranks.reshape(maker.anchors, -1) + 1) * _STEP
+    if columns.objectness is not None:
+        table[:, columns.objectness] = 1
+    names = [tensor.name for node in rankings for tensor in node.inputs]
+    values = probe.span.run(names, probe.feeds([table]))
+
+    candidates, anchors, each_class = list[int](), list[int](), dict[int, int]()
+    for node in rankings:
+        kept = int(node.attrs.get("k") or values[node.inputs[1].name].item())
+        scores = np.moveaxis(values[node.inputs[0].name], node.attrs.get("axis", -1), -1)
+        if kept >= scores.shape[-1]:
+            continue
+        lanes = scores.reshape(-1, scores.shape[-1]).astype(np.float64)
+        for lane in lanes[: maker.class_count]:
+            positions = np.rint((1 - lane[lane > 0]) / _STEP).astype(int) - 1
+            rows, classes = np.divmod(owners[positions.clip(0, len(owners) - 1)], maker.class_count)
+            if len(set(rows)) <= 1 and kept > 1:
+                raise UnrecognisedError(f"{describe(node)} keeps {kept} classes of each anchor")
+            if len(set(classes)) == 1 < min(maker.class_count, len(rows)):
+                each_class[classes[0]] = min(kept, each_class.get(classes[0], kept))
+            elif len(set(rows)) > 1:
+                once_each = maker.multi_label and len(set(rows)) == len(rows)
+                (anchors if once_each else candidates).append(kept)
+    if each_class and (len(set(each_class.values())) > 1 or len(each_class) < maker.class_count):
+        raise UnrecognisedError("its classes have different caps on their candidates")
+    return Caps(*(min(one, default=0) for one in (candidates, anchors, each_class.values())))

@@ -1,0 +1,120 @@
+"""Tells a model's learned layers from the arithmetic that follows them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from boxforge.graph_rewrite import node_kinds as kinds
+from boxforge.models import fed_inputs
+from boxforge.ops import DECODE_NMS, DOMAIN
+from boxforge.subgraphs import names_read
+
+#: A matrix no larger than this changes the form of a box. It is no layer.
+_LARGEST_BOX_MATRIX = 6
+_AFFINE = (
+    frozenset({"Add", "BatchNormalization", "Div", "Identity", "Mul", "Sub"}) | kinds.QUANTISING
+)
+_RECTIFYING = frozenset({"Abs", "Clip", "Exp", "Relu", "Softplus"})
+
+
+def linked_graph(model: onnx.ModelProto) -> gs.Graph:
+    """For reading only: a node with a subgraph lists what that reads among its inputs."""
+    graph = gs.import_onnx(model)
+    tensors = graph.tensors()
+    for node, stored in zip(graph.nodes, model.graph.node, strict=True):
+        for name in sorted(set(names_read(stored)).difference(stored.input).intersection(tensors)):
+            node.inputs.append(tensors[name])
+    return graph.toposort(recurse_subgraphs=False)
+
+
+def data_tensors(nodes: Sequence[gs.Node], sources: Collection[str]) -> set[str]:
+    """The tensors that depend on the values in `sources`, not just on their shapes."""
+    data, filtered = set(sources), set[str]()
+    for node in nodes:
+        inputs = {tensor.name for tensor in node.inputs}
+        outputs = {tensor.name for tensor in node.outputs if tensor.name}
+        if inputs & (filtered if node.op in kinds.MEASURING else data):
+            data |= outputs
+            if node.op in kinds.FILTERING or inputs & filtered:
+                filtered |= outputs
+    return data
+
+
+def is_learned(node: gs.Node, data: Collection[str]) -> bool:
+    """A layer with weights, but for the fixed one that takes the mean of a softmax."""
+    if node.op == "Mul":  # An integer layer ends in a Cast, and a scale taken from its input.
+        casts = [one.inputs[0] for one in node.inputs if one.inputs and one.inputs[0].op == "Cast"]
+        layers = [maker for cast in casts for maker in cast.inputs[0].inputs]
+        return any(one.op.endswith("Integer") and is_learned(one, data) for one in layers)
+    weights = [tensor for tensor in node.inputs if tensor.name not in data]
+    if node.op not in kinds.LEARNED or not 0 < len(weights) < len(node.inputs):
+        return False
+    if node.op == "MatMul" and 0 < max(_shape_of(weights[0]), default=0) <= _LARGEST_BOX_MATRIX:
+        return False
+    source = next(tensor for tensor in node.inputs if tensor.name in data)
+    while source.inputs and source.inputs[0].op in kinds.MOVING | kinds.QUANTISING:
+        source = source.inputs[0].inputs[0]
+    return not (source.inputs and source.inputs[0].op == "Softmax")
+
+
+def _shape_of(weight: gs.Tensor) -> Sequence[int]:
+    if weight.inputs and weight.inputs[0].op == "Constant":
+        weight = weight.inputs[0].attrs.get("value", weight)
+    return weight.shape if isinstance(weight, gs.Constant) else ()
+
+
+def head_map_choices(
+    layers: Sequence[gs.Tensor], data: Collection[str], blank: Mapping[str, np.ndarray]
+) -> list[tuple[str, ...]]:
+    """What follows a last layer in a row, value by value, may belong to it or to the decode."""
+    chains = [_chain(tensor, data, blank) for tensor in layers]
+
+    def ends(last_ops: Collection[str]) -> tuple[str, ...]:
+        return tuple(
+            [chain[0], *(one for one in chain[1:] if one.inputs[0].op in last_ops)][-1].name
+            for chain in chains
+        )
+
+    every = _AFFINE | _RECTIFYING
+    return list(dict.fromkeys([ends(every), ends(every - {"Mul", "Div"}), ends(())]))
+
+
+def _chain(
+    tensor: gs.Tensor, data: Collection[str], blank: Mapping[str, np.ndarray]
+) -> list[gs.Tensor]:
+    chain = [tensor]
+    while len(readers := [n for n in chain[-1].outputs if n.op not in kinds.MEASURING]) == 1:
+        node, result = readers[0], readers[0].outputs[0]
+        alone = sum(one.name in data for one in node.inputs) == 1 and len(node.outputs) == 1
+        if not (node.op in _AFFINE | _RECTIFYING and alone and result.name in blank):
+            break
+        if blank[result.name].shape != blank[tensor.name].shape:
+            break
+        chain.append(result)
+    return chain
+
+
+def geometry_tensors(converted: onnx.ModelProto) -> set[str]:
+    """What lies between the last learned layers and our ops, or after those: it needs FP32."""
+    graph = linked_graph(converted)
+    data = data_tensors(graph.nodes, [one.name for one in fed_inputs(converted)])
+    ours = [node for node in graph.nodes if node.domain == DOMAIN]
+    later = data_tensors(graph.nodes, [one.name for node in ours for one in node.outputs])
+    found = kinds.ancestors(
+        [
+            tensor
+            for node in graph.nodes
+            if later.intersection(one.name for one in node.outputs) and not is_learned(node, data)
+            for tensor in (_beside_maps(node) if node.op == DECODE_NMS.name else node.outputs)
+        ],
+        lambda node: not is_learned(node, data) and node.op not in (DECODE_NMS.name, "Shape"),
+    )
+    return {one.name for node in graph.nodes if id(node) in found for one in node.outputs}
+
+
+def _beside_maps(node: gs.Node) -> list[gs.Tensor]:
+    return node.inputs[-2:] if node.attrs.get("thresholds") == "inputs" else []

@@ -1,0 +1,82 @@
+"""Brings a file to the form that is recognised, and that a converted model is checked against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from boxforge.errors import InputError
+from boxforge.graph_rewrite import passes
+from boxforge.graph_rewrite.head_spec import HeadSpec, SpecDecoded, with_decode
+from boxforge.graph_rewrite.node_kinds import CHOOSING, UnrecognisedError
+from boxforge.graph_rewrite.overlaps import find_overlaps
+from boxforge.graph_rewrite.recognise import Recognition, recognise
+from boxforge.models import ImageInput, fed_inputs, open_session, sample_feeds
+from boxforge.ops import DOMAIN
+
+#: Called with a pass's name and its result, if it changed anything.
+AfterPass = Callable[[str, onnx.ModelProto], None]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: onnx.ModelProto
+    #: The head spec's decode, if there was one.
+    described: SpecDecoded | None
+    dequantised: bool
+    notes: tuple[str, ...]
+
+
+def prepare(
+    model: onnx.ModelProto,
+    spec: HeadSpec | None = None,
+    dequantise: bool = False,
+    after_pass: AfterPass | None = None,
+) -> Prepared:
+    if any(node.domain == DOMAIN for node in model.graph.node):
+        raise InputError("this model is already converted: give the original")
+    notes, changed, described = list[str](), set(), None
+    for step in [passes.widen_fp16, *[passes.dequantise] * dequantise, passes.lower_foreign_nms]:
+        result, said = step(model)
+        if result is not model:
+            model, notes = result, notes + said
+            changed.add(step)
+            if after_pass:
+                after_pass(step.__name__, model)
+    if spec:
+        open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
+        image = ImageInput.of(model)
+        feeds = sample_feeds(model, image)
+        noise = np.random.default_rng(0).random(image.shape) * (
+            255 if image.dtype == "uint8" else 1
+        )
+        feeds[image.name] = image.tensor(noise)
+        described = with_decode(model, spec, feeds, image.name, image.size_axes)
+        model = described.model
+        if after_pass:
+            after_pass("head_spec", model)
+    return Prepared(model, described, passes.dequantise in changed, tuple(notes))
+
+
+def find_detector(prepared: Prepared) -> tuple[Recognition | None, str | None]:
+    """None, and why, for a model in which only an overlap or another toolchain's node can go.
+
+    A plain detector whose own NMS is not recognised is refused, and never half converted.
+    """
+    model = prepared.model
+    try:
+        return recognise(model, prepared.described), None
+    except InputError as miss:
+        selects = any(node.op_type in CHOOSING for node in model.graph.node)
+        is_plain = selects and len(fed_inputs(model)) == 1 and ImageInput.find(model)
+        lowered = any(node.domain == DOMAIN for node in model.graph.node)
+        if not lowered and (is_plain or not find_overlaps(model).found):
+            raise
+        reason = miss.nearest_miss if isinstance(miss, UnrecognisedError) else str(miss)
+        return (
+            None,
+            f"its outputs stay, as it is not recognised as a detector: {reason.split('. Give')[0]}",
+        )

@@ -1,0 +1,79 @@
+"""Reads the outputs of a model that has no NMS, and finds where a model's extras come from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from boxforge.graph_rewrite import table as forms
+from boxforge.graph_rewrite.cut import earlier_copy, table_of_outputs
+from boxforge.graph_rewrite.fit_columns import ColumnReader
+from boxforge.graph_rewrite.fusing import decode_probe
+from boxforge.graph_rewrite.head_spec import SpecDecoded, template
+from boxforge.graph_rewrite.node_kinds import UndecodedError, UnrecognisedError
+from boxforge.graph_rewrite.samples import Samples
+from boxforge.graph_rewrite.table import AnchorTable, Columns, DecodedView
+from boxforge.graph_rewrite.tail import Arrays, Tail
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Columns that ride along with each detection."""
+
+    table: AnchorTable
+    columns: tuple[int, ...]
+
+
+def read_raw_outputs(
+    tail: Tail, samples: Samples, blank: Arrays, described: SpecDecoded | None
+) -> tuple[DecodedView, list[str], list[str]]:
+    """The view, the outputs that it leaves out, and what had to be assumed."""
+    assumptions: list[str] = []
+    if described:
+        view = _as_described(described, blank)
+        used = view.table.names
+    else:
+        try:
+            table, used = table_of_outputs(tail, blank)
+            reader = ColumnReader(decode_probe(tail, blank, table), max(samples.size(blank)))
+            columns, assumptions = reader.read_outputs(table.read(blank)[0])
+        except UndecodedError as miss:
+            raise _asking_for_a_spec(miss, samples) from None
+        view = DecodedView(table, columns)
+    return view, [name for name in tail.other_outputs if name not in used], assumptions
+
+
+def carried_extras(
+    tail: Tail, blank: Arrays, view: DecodedView, trace_back: bool
+) -> Carried | None:
+    """Taken from ahead of the Concat that joins them to the boxes, they let the decode go."""
+    table, extras = view.table, view.columns.extras
+    if not extras:
+        return None
+    if trace_back:
+        probe, earlier = decode_probe(tail, blank, table), earlier_copy(tail, blank, table)
+        values = probe.span.run(table.names + earlier.names, {**blank, **probe.random_maps()})
+        places = {one.tobytes(): index for index, one in enumerate(earlier.read(values)[0].T)}
+        found = [places.get(one.tobytes()) for one in table.read(values)[0].T[list(extras)]]
+        if None not in found:
+            return Carried(earlier, tuple(index or 0 for index in found))
+    return Carried(table, extras)
+
+
+def _as_described(described: SpecDecoded, blank: Arrays) -> DecodedView:
+    batch, anchors, _ = blank[described.boxes].shape
+    names = [described.boxes, described.scores, *filter(None, [described.extras])]
+    table = AnchorTable.of(names, blank, anchors, batch)
+    form = forms.ROTATED_FORM if described.rotated else forms.CORNER_FORM
+    every, end = tuple(range(table.width)), len(form) + table.parts[1].width
+    return DecodedView(
+        table, Columns(form, every[: len(form)], every[len(form) : end], extras=every[end:])
+    )
+
+
+def _asking_for_a_spec(miss: UndecodedError, samples: Samples) -> UnrecognisedError:
+    if not (image := samples.image):
+        return miss
+    blank_spec = template(samples.model, samples.usual(), image.name, image.size_axes)
+    return UndecodedError(
+        f"{miss.nearest_miss}. Give --head a preset, or a head spec such as this:\n\n{blank_spec}"
+    )

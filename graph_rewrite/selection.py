@@ -1,0 +1,98 @@
+"""Recognises a model's own thresholds and NMS, at every shape that the model takes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from boxforge.errors import InputError
+from boxforge.graph_rewrite.accounting import check_known
+from boxforge.graph_rewrite.cut import table_ahead_of_selection
+from boxforge.graph_rewrite.fit_columns import ColumnReader
+from boxforge.graph_rewrite.fit_nms import SourceNms, fit_nms, prove_at_another_shape
+from boxforge.graph_rewrite.fusing import decode_probe
+from boxforge.graph_rewrite.nms_probe import NmsProbe
+from boxforge.graph_rewrite.node_kinds import UnrecognisedError
+from boxforge.graph_rewrite.run_time_rules import marked_elements, with_values
+from boxforge.graph_rewrite.samples import Samples
+from boxforge.graph_rewrite.selected_columns import column_guesses
+from boxforge.graph_rewrite.table import DecodedView
+from boxforge.graph_rewrite.tail import Arrays, Span, Tail
+
+
+def unrolled_batch(tail: Tail, blank: Arrays) -> int:
+    """An export that unrolled a dynamic batch pads a smaller one to the size that it had."""
+    table = table_ahead_of_selection(tail, blank)
+    nodes = Span(tail, table.names, tail.detections).nodes
+    shapes = [
+        (blank[node.inputs[0].name].shape, blank[node.outputs[0].name].shape)
+        for node in nodes
+        if node.op in ("Concat", "Pad") and {node.inputs[0].name, node.outputs[0].name} <= {*blank}
+    ]
+    return max((new[0] for old, new in shapes if len(old) > 2 and old[0] == 1), default=1)
+
+
+def fit_selection(tail: Tail, samples: Samples, blank: Arrays) -> tuple[DecodedView, SourceNms]:
+    table, extent = table_ahead_of_selection(tail, blank), max(samples.size(blank))
+    span, reader = Span(tail, table.names, tail.detections), None
+    check_known(span)
+    # A decode that ranks its anchors does not keep them in their places.
+    if samples.image and not any(node.op == "TopK" for node in tail.leading_to(table.names)):
+        with contextlib.suppress(UnrecognisedError):
+            reader = ColumnReader(decode_probe(tail, blank, table), extent)
+    marked = marked_elements(span, blank, samples.side_inputs, table.read(blank).shape[1])
+    blank, misses = with_values(blank, marked), []
+    for guess in column_guesses(span, blank, table, reader, extent if samples.image else 1):
+        probe = NmsProbe(span, blank, table, guess, extent)
+        try:
+            source = fit_nms(probe, marked)
+        except UnrecognisedError as miss:
+            misses.append(miss)
+            continue
+        columns = probe.maker.columns
+        extras = tuple(one for one in source.view.copied if one not in columns.classes)
+        return DecodedView(table, replace(columns, extras=extras), source.proven.class_cap), source
+    raise misses[0] if misses else UnrecognisedError("no column of its boxes is their angle")
+
+
+def prove_at_other_sizes(
+    tail: Tail, samples: Samples, blanks: Sequence[Arrays], view: DecodedView, source: SourceNms
+) -> DecodedView:
+    for blank in blanks:
+        if not samples.has_open_columns:
+            prove_at_another_shape(_probe(tail, samples, blank, view), source)
+            continue
+        other, its = fit_selection(tail, samples, blank)
+        starts = [
+            (one.columns.form, one.columns.box, one.columns.classes[0]) for one in (view, other)
+        ]
+        run_to_the_end = all(
+            one.columns.classes[-1] == one.table.width - 1 for one in (view, other)
+        )
+        same_rules = replace(its.rules, max_det=1) == replace(source.rules, max_det=1)
+        if not (starts[0] == starts[1] and run_to_the_end and same_rules):
+            raise UnrecognisedError("it treats inputs with another number of classes differently")
+        view = replace(view, open_ended=True)
+    return view
+
+
+def batch_departures(
+    tail: Tail, samples: Samples, view: DecodedView, source: SourceNms
+) -> list[str]:
+    """With a dynamic batch, an export may have an NMS only for the images it was traced with."""
+
+    def prove(batch: int) -> None:
+        blank = tail.blank_run(samples.usual(batch))
+        prove_at_another_shape(_probe(tail, samples, blank, view), source)
+
+    try:
+        prove(source.lanes + 1)
+    except (InputError, IndexError, ValueError):
+        return [f"the export is wrong beyond image {source.lanes} of a batch; we serve every image"]
+    return []
+
+
+def _probe(tail: Tail, samples: Samples, blank: Arrays, view: DecodedView) -> NmsProbe:
+    span = Span(tail, view.table.names, tail.detections)
+    return NmsProbe(span, blank, view.table, view.columns, max(samples.size(blank)))
