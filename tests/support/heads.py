@@ -104,7 +104,7 @@ def flood(scene):
     return Case(values, [one.astype(np.float32) for one in (distances, logits)])
 
 
-def head_case(seed, values, grids=((5, 7), (2, 3)), classes=3, batch=1, dtype="f4", packed=False):
+def head_case(seed, values, grids=((6, 7), (3, 4)), classes=3, batch=1, dtype="f4", packed=False):
     """With `packed`, one tensor of each level serves every role."""
     strides = [8.0 * 2**level for level in range(len(grids))]
     values = Case({"strides": strides, "iou_threshold": 0.3} | values, []).values
