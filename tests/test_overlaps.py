@@ -96,8 +96,9 @@ def test_no_tracks_give_an_empty_matrix():
     assert_same(*tracker(), tracker_feeds(np.random.default_rng(0), n=0))
 
 
-def test_the_departure_of_an_epsilon_is_stated():
-    assert "epsilon of 1e-07 distorts boxes" in find_overlaps(tracker()[0]).found[0].describe()
+def test_departures_are_stated():
+    text = find_overlaps(tracker()[0]).found[0].describe()
+    assert "epsilon of 1e-07 distorts boxes" in text and "0 for a zero or negative size" in text
 
 
 def separate_tensors(g, _a, _b):
@@ -146,6 +147,14 @@ def share_of_first(g, a, b):
     return g.stages["shared"] / (g.stages["a"][2] * g.stages["a"][3])
 
 
+def opposite_corners(g, a, b):
+    def side(boxes):
+        left, top, right, bottom, angle = g.columns(boxes)
+        return [(left + right) / 2.0, (top + bottom) / 2.0, right - left, bottom - top, angle]
+
+    return pairwise(g, "clipping_loop", side(a), side(b))
+
+
 def row_by_row(g, a, b):
     """All of the overlap, with its Sin and Cos, is inside a Loop over the first boxes."""
     count, (outer, g.nodes) = g.op("Shape", a).pick(0, 0), (g.nodes, [])
@@ -186,6 +195,7 @@ def unless_empty(g, a, b):
         (with_itself, "with itself"),
         (hellinger_only, "1 - ProbIoU"),
         (share_of_first, "intersection area"),
+        (opposite_corners, "exact IoU"),
         (row_by_row, "pairwise ProbIoU"),
         (unless_empty, "pairwise ProbIoU"),
     ],
@@ -196,6 +206,9 @@ def test_other_layouts_and_forms(write, words):
     feeds = {"a": boxes(rng, 6), "b": boxes(rng, 6 if write is aligned else 4)}
     if write is reordered:
         feeds["a"] = np.roll(feeds["a"], 1, axis=1)
+    if write is opposite_corners:
+        for one in feeds.values():
+            one[:, 2:4] += one[:, :2]
     if write is separate_tensors:
         parts = {"centre": slice(0, 2), "size": slice(2, 4), "angle": 4}
         feeds = {
@@ -233,24 +246,28 @@ def test_a_second_overlap_is_found_beside_an_op():
 
 
 def gate(condition):
-    return {"overlap": lambda g, value: g.where(condition(g, *map(g.stages.get, "ab")), value, 0.0)}
+    return {"overlap": lambda g, value: g.where(condition(*map(g.stages.get, "ab")), value, 0.0)}
 
 
 def apart(a, b):
     return abs(a[0] - b[0]) + abs(a[1] - b[1])
 
 
+def bound(stage, op, limit):
+    return {stage: lambda g, value: g.op(op, value, limit)}
+
+
 #: Each is idle on ordinary boxes, and bites on the pair given: a track, then a detection.
 RARE_RULES = {
-    "clipped overlap": ({"overlap": lambda g, v: g.op("Min", v, 0.999)}, [0, 0, 40, 20, 1], None),
-    "clipped x": ({"x": lambda g, v: g.op("Min", v, 1e6)}, [2e6, 0, 90, 50, 0], [3e6, 0, 60, 40, 0]),
-    "least width": ({"w": lambda g, v: g.op("Max", v, 0.5)}, [0, 0, 0.2, 9, 0], [0, 0, 1, 8, 0]),
-    "clipped angle": ({"angle": lambda g, v: g.op("Min", v, 20.0)}, [0, 0, 9, 40, 30], [0, 0, 9, 30, 2]),
-    "size filter": (gate(lambda g, a, b: a[2] - 2e4 < 0.0), [0, 0, 3e4, 2e4, 0], [0, 0, 2e4, 2e4, 0]),
-    "aspect filter": (gate(lambda g, a, b: a[2] < a[3] * 500.0), [0, 0, 900, 1, 0], [0, 0, 700, 2, 0]),
-    "distance gate": (gate(lambda g, a, b: apart(a, b) < 9e3), [0, 0, 3e4, 3e4, 0], [1e4, 0, 3e4, 3e4, 0]),
-    "equal angles": (gate(lambda g, a, b: abs(a[4] - b[4]) > 0.0), [0, 0, 30, 20, 1], [4, 0, 30, 20, 1]),
-}  # fmt: skip
+    "clipped overlap": (bound("overlap", "Min", 0.999), [0, 0, 40, 20, 1], [0, 0, 40, 20.01, 1]),
+    "clipped x": (bound("x", "Min", 1e6), [2e6, 0, 90, 50, 0], [3e6, 0, 60, 40, 0]),
+    "least width": (bound("w", "Max", 0.5), [0, 0, 0.2, 9, 0], [0, 0, 1, 8, 0]),
+    "clipped angle": (bound("angle", "Min", 20.0), [0, 0, 9, 40, 30], [0, 0, 9, 30, 2]),
+    "size": (gate(lambda a, b: a[2] - 2e4 < 0.0), [0, 0, 3e4, 2e4, 0], [0, 0, 2e4, 2e4, 0]),
+    "aspect": (gate(lambda a, b: a[2] < a[3] * 500.0), [0, 0, 900, 1, 0], [0, 0, 700, 2, 0]),
+    "far": (gate(lambda a, b: apart(a, b) < 9e3), [0, 0, 3e4, 3e4, 0], [1e4, 0, 3e4, 3e4, 0]),
+    "parallel": (gate(lambda a, b: abs(a[4] - b[4]) > 0.0), [0, 0, 30, 20, 1], [4, 0, 30, 20, 1]),
+}
 
 
 @pytest.mark.parametrize("rule", RARE_RULES)
@@ -262,7 +279,7 @@ def test_a_rarely_active_rule_is_kept(rule):
     feeds = {
         "tracks": np.array([track], np.float32),
         "velocity": np.zeros((1, 5), np.float32),
-        "detections": np.array([[*(detection or [0, 0, 40, 20.01, 1]), 1]], np.float32),
+        "detections": np.array([[*detection, 1]], np.float32),
     }
     assert_same(model, replace_overlaps(model, search.found), feeds, tolerance=2e-4)
     with pytest.raises(AssertionError):
@@ -286,6 +303,17 @@ def test_a_limit_on_the_number_of_boxes_is_kept():
     edits = {"overlap": lambda g, value: g.part(value, 0, 100, axis=0)}
     model = association("covariances", edits=edits)
     assert_same(model, rewritten(model)[0], tracker_feeds(np.random.default_rng(5), n=130))
+
+
+@pytest.mark.parametrize("rows", [6, 200])
+def test_a_mask_on_one_place_is_kept(rows):
+    mask = np.ones((rows, rows))
+    mask[3, 5] = 0
+    edits = {"overlap": lambda g, value: value * mask}
+    model = association("covariances", tracks=rows, detections=rows, edits=edits)
+    feeds = tracker_feeds(np.random.default_rng(5), rows, rows)
+    feeds["detections"][5, :2] = feeds["tracks"][3, :2]
+    assert_same(model, rewritten(model)[0], feeds)
 
 
 def mutated(model, rng):

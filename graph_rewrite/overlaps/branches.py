@@ -20,12 +20,12 @@ from boxforge.graph_rewrite.overlaps.layout import MEASURES
 from boxforge.graph_rewrite.overlaps.probe import runner
 from boxforge.graph_rewrite.overlaps.proof import (
     LONGEST_SEEN,
-    TINY,
     MismatchError,
     Proof,
     arrange,
     partners,
 )
+from boxforge.graph_rewrite.overlaps.tolerance import TINY
 from boxforge.graph_rewrite.overlaps.watch import Operands, Watched, with_watches
 from boxforge.graph_rewrite.overlaps.wiring import describe, is_standard, nested
 
@@ -33,12 +33,15 @@ _ROUNDING = frozenset({"Ceil", "Floor", "Round"})
 _SHIFTING = frozenset({"Add", "Sub", "Sum"})
 _KNOWN = kinds.MOVING | kinds.ARITHMETIC | kinds.CURVED | kinds.COMPARING | kinds.BOUNDING
 _KNOWN |= kinds.RANKING | kinds.FOLLOWING | _ROUNDING
-_KNOWN |= frozenset(
+_OTHER_OPS = (
     "Acos ArgMin Asin Atan CastLike Constant Cos Det Einsum Exp EyeLike Gemm If IsInf IsNaN Loop "
     "MatMul Mean Mod OneHot ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Scan "
     "Sign Sin ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceInsert "
-    "SplitToSequence".split()  # noqa: SIM905
+    "SplitToSequence"
 )
+_KNOWN |= frozenset(_OTHER_OPS.split())
+#: The inputs with which a node can stop at some row.
+_ROW_LIMITS = {"Loop": slice(0, 1), "Slice": slice(1, 3), "Trilu": slice(1, 2)}
 _ZOOM = 16.0
 #: Stands for "no bound".
 _HUGE = 1e18
@@ -58,8 +61,8 @@ class _Trace(NamedTuple):
     extreme: np.ndarray
 
 
-def check_known(proof_model: onnx.ModelProto) -> None:
-    for node in nested(proof_model.graph.node):
+def check_known(model: onnx.ModelProto) -> None:
+    for node in nested(model.graph.node):
         if node.op_type not in _KNOWN or not is_standard(node):
             raise MismatchError(f"{describe(node)} has no place in an overlap")
 
@@ -111,8 +114,8 @@ def _operands(node: onnx.NodeProto, varying: set[str]) -> list[Operands]:
     if op == "Clip":
         stored = [helper.get_attribute_value(one) for one in attributes.values()]
         return [(inputs[0], bound) for bound in (*filter(None, inputs[1:]), *stored)]
-    if op == "Slice":
-        return [(bound, 0.0) for bound in inputs[1:3] if bound not in varying]
+    if op in _ROW_LIMITS:
+        return [(bound, 0.0) for bound in inputs[_ROW_LIMITS[op]] if bound and bound not in varying]
     if varying.isdisjoint(inputs[:2]):
         return []
     if op in _SHIFTING:
@@ -125,7 +128,7 @@ def _operands(node: onnx.NodeProto, varying: set[str]) -> list[Operands]:
 
 def _objection(one: Watched, trace: _Trace, overlaps: np.ndarray, is_dynamic: bool) -> str | None:
     op = one.node.op_type
-    if op == "Slice":
+    if op in _ROW_LIMITS:
         limits = np.abs(trace.usual[0])
         limits = limits[(limits > LONGEST_SEEN) & (limits < 1e9)]
         return f"stops at row {limits[0]:g}" if is_dynamic and limits.size else None
@@ -209,7 +212,7 @@ def _rounding_objection(trace: _Trace, overlaps: np.ndarray) -> str | None:
 def _is_fixed(trace: _Trace, side: int) -> bool:
     """Whether an operand holds the same few numbers whatever the boxes are."""
     seen = [np.unique(values[side]) for values in (trace.crowd, trace.usual)]
-    return len(seen[1]) <= _MOST_VERTICES and (not seen[0].size or np.array_equal(*seen))
+    return len(seen[1]) <= _MOST_VERTICES and (not seen[0].size or np.array_equal(seen[0], seen[1]))
 
 
 def _typical(values: np.ndarray) -> float:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
+from boxforge.graph_rewrite.overlaps.box_inputs import find_controls, with_boxes
 from boxforge.graph_rewrite.overlaps.probe import runner
 from boxforge.graph_rewrite.overlaps.samples import Arrays, plain_feeds
-from boxforge.models import copy_of, open_session, run_session, with_outputs
+from boxforge.models import copy_of, open_session, run_session
 from boxforge.ops import DOMAIN, ROTATED_IOU, nodes
 from boxforge.ops.builder import Builder, Value
 
-#: What float32 polygon clipping may lose of the overlap of the boxes below.
+#: What float32 polygon clipping may lose of the overlap of our boxes.
 OVERLAP_TOLERANCE = 2e-4
 #: For nearly equal boxes, ProbIoU holds the square root of its epsilon and its rounding.
 _EQUAL_BOXES_FACTOR = 25.0
-_LOW, _HIGH = np.array([0, 0, 20, 20, -1.6]), np.array([120, 120, 100, 100, 1.6])
 _SCENES = 12
+#: Relative; for what the other nodes lose when a runtime fuses them differently.
+_ROUNDING = 1e-5
 _AMPLITUDE, _FREQUENCY = "boxforge_noise_amplitude", "boxforge_noise_frequency"
 
 Run = Callable[[Arrays], Arrays]
@@ -39,15 +41,6 @@ class OutputComparison:
     passed: bool
 
 
-class _Control(NamedTuple):
-    """The part of an input that sets one column of the op's boxes."""
-
-    name: str
-    part: tuple[Any, ...]
-    role: int
-    slope: float
-
-
 def compare_on_random_boxes(
     original: onnx.ModelProto, converted: onnx.ModelProto, run: Run | None = None, seed: int = 0
 ) -> tuple[OutputComparison, ...]:
@@ -59,7 +52,8 @@ def compare_on_random_boxes(
     if missing := set(names).difference(one.name for one in converted.graph.output):
         raise InputError(f"the converted model lacks the output {min(missing)!r}")
     session, rng = open_session(original), np.random.default_rng(seed)
-    run, noisy = run or runner(converted), runner(_with_noise(converted))
+    run = run or functools.partial(run_session, open_session(converted))
+    noisy = runner(_with_noise(converted))
     style = _first_that_runs(original, lambda feeds: run_session(session, feeds))
 
     def plain() -> Arrays:
@@ -70,16 +64,15 @@ def compare_on_random_boxes(
         shaken = list(_shaken(noisy, feeds, rng))
         return [_compare(name, due[name], got[name], shaken) for name in names]
 
-    controls = _controls(converted, [name for op in ops for name in op.input], plain())
+    controls = find_controls(converted, [name for op in ops for name in op.input], plain())
     scenes = []
     for _ in range(_SCENES):
-        feeds = _with_boxes(plain(), controls, rng)
+        feeds = with_boxes(plain(), controls, rng)
         scenes.append(compare(feeds))
         if not all(one.passed for one in scenes[-1]):
             # Clipping can fail where a vertex lands on an edge. A true fault survives a nudge.
-            for control in controls:
-                part = feeds[control.name][control.part]
-                part *= rng.uniform(0.999, 1.001, part.shape)
+            for name in dict.fromkeys(control.name for control in controls):
+                feeds[name] *= rng.uniform(0.999, 1.001, feeds[name].shape)
             scenes[-1] = compare(feeds)
     return tuple(
         OutputComparison(
@@ -102,59 +95,6 @@ def _first_that_runs(model: onnx.ModelProto, run: Run) -> int:
         else:
             return style
     raise failure
-
-
-def _controls(model: onnx.ModelProto, tables: list[str], feeds: Arrays) -> list[_Control]:
-    """Moves each column of each input, and sees which column of the boxes follows in step."""
-    run = runner(with_outputs(model, tables))
-    base = {
-        name: np.asarray(one + 8) if one.dtype.kind == "f" else one for name, one in feeds.items()
-    }
-
-    def boxes(name: str = "", part: tuple[Any, ...] = (), step: float = 0) -> list[np.ndarray]:
-        moved = {key: one.copy() for key, one in base.items()}
-        if name:
-            moved[name][part] += step
-        values = run(moved)
-        return [values[table].reshape(-1, values[table].shape[-1]) for table in tables]
-
-    start, found = boxes(), {}
-    for name, part in _parts(base):
-        once, twice = boxes(name, part, 1), boxes(name, part, 2)
-        for at, (zero, one, two) in enumerate(zip(start, once, twice, strict=True)):
-            if zero.size and zero.shape == one.shape == two.shape and zero.shape[1] == 5:
-                slopes, role = (
-                    np.median(one - zero, axis=0),
-                    int(np.abs(one - zero).sum(0).argmax()),
-                )
-                slope = float(slopes[role])
-                is_linear = np.allclose(two - one, one - zero, atol=abs(slope) / 100)
-                if slope and np.count_nonzero(slopes) == 1 and is_linear:
-                    control = _Control(name, part, role, slope)
-                    found[at, role] = max(
-                        found.get((at, role), control),
-                        control,
-                        key=lambda c: round(abs(c.slope), 3),
-                    )
-    return list(found.values())
-
-
-def _parts(feeds: Arrays) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    for name, values in feeds.items():
-        if values.dtype.kind == "f" and values.ndim:
-            yield name, (...,)
-            for axis in range(max(values.ndim - 2, 0), values.ndim)[::-1]:
-                for at in range(min(values.shape[axis], 12)):
-                    yield name, (*[slice(None)] * axis, slice(at, at + 1))
-
-
-def _with_boxes(feeds: Arrays, controls: list[_Control], rng: np.random.Generator) -> Arrays:
-    # Sizes that no input sets linearly stay near 1, so the centres must stay close too.
-    scale = 1.0 if {2, 3} <= {control.role for control in controls} else 0.02
-    for name, part, role, slope in controls:
-        values = rng.uniform(_LOW[role], _HIGH[role], feeds[name][part].shape)
-        feeds[name][part] = values * (scale if role < 4 else 1) / slope
-    return feeds
 
 
 def _with_noise(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -204,8 +144,9 @@ def _compare(
     still, half, whole = np.moveaxis(np.array(runs), 1, 0)
     moves = np.nan_to_num(np.abs(whole - still))
     if due.dtype.kind == "f":
-        rounding = 8 * max(np.finfo(due.dtype).eps, np.finfo(np.float32).eps)
-        rounding = rounding * np.nan_to_num(np.abs(still[0]), posinf=0)
+        sizes = np.nan_to_num(np.abs(still[0]), posinf=0)
+        typical = np.quantile(sizes, 0.25) if sizes.size else 0
+        rounding = max(2 * float(np.finfo(due.dtype).eps), _ROUNDING) * (sizes + typical)
         # A smooth output follows half the wave half the way; one behind a decision jumps.
         jumps = (np.abs(whole + still - 2 * half) > moves * 0.75 + rounding).any(axis=0)
         allowed = moves.max(axis=0) + rounding

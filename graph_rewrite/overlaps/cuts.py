@@ -24,6 +24,7 @@ _COMPUTING |= {"GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 _DECIDING = kinds.BOUNDING | kinds.COMPARING | {"And", "Floor", "Mod", "Not", "Or", "Where"}
 _DECIDING |= {"ReduceMax", "ReduceMin"}
 _ANY = _COMPUTING | _DECIDING
+_LISTING = frozenset({"SequenceConstruct", "SequenceInsert", "SplitToSequence"})
 _OPAQUE = (kinds.LEARNED - {"MatMul", "Gemm"}) | {"NonMaxSuppression"}
 _LARGEST_FIXED_MATRIX = 1024
 _MOST_ANGLES = 12
@@ -54,6 +55,10 @@ def regions(wiring: Wiring, known: Collection[str] = ()) -> list[Region]:
     choices = [*itertools.combinations(groups, 2), *itertools.combinations(groups, 1)]
     if len(groups) in (3, 4):
         choices.append(tuple(groups))
+    # A motion model may turn a speed by the same angle that later turns the box.
+    latest = [_last_turn(wiring, group) for group in groups]
+    if latest != groups:
+        choices += itertools.combinations(latest, 2)
     return [region for choice in choices for region in _follow(wiring, choice, known)]
 
 
@@ -101,6 +106,12 @@ def _origin(wiring: Wiring, name: str) -> str:
     return name
 
 
+def _last_turn(wiring: Wiring, group: list[int]) -> list[int]:
+    """The last Sin and Cos of a group that has several of each."""
+    last = {wiring.nodes[at].op_type: at for at in group}
+    return sorted(last.values())
+
+
 def _follow(
     wiring: Wiring, groups: tuple[list[int], ...], known: Collection[str]
 ) -> Iterator[Region]:
@@ -119,11 +130,12 @@ def _follow(
             own = frozenset(operands).difference(turned).union(*map(entries.__getitem__, turned))
             outputs = [name for name in node.output if name and name not in known]
             entries |= dict.fromkeys(outputs, own)
-            divides = node.op_type in ("Log", "Reciprocal") or bodies(node)
+            divides = node.op_type in ("Log", "Reciprocal") or bool(bodies(node))
             divides = divides or (node.op_type == "Div" and node.input[1] in entries)
             if divides or divided.intersection(turned):
                 divided.update(outputs)
-                sinks.setdefault(own, []).extend(outputs)
+                if outputs and node.op_type not in _LISTING:
+                    sinks.setdefault(own, []).extend(outputs)
     for own, names in sinks.items():
         if all(any(wiring.operands[at][0] in own for at in group) for group in groups):
             yield Region(tuple(seeds), own, tuple(names))
@@ -153,7 +165,10 @@ class _Walk:
                 yield self._back(region.entries, stop, ops, set())
             for scaling in (_SCALING, frozenset()):
                 roots = self._back(region.entries, stop, _MOVING, scaling)
-                yield {name for name in roots if not self._is_derived(name, roots - {name})}
+                yield self._independent(roots)
+        # Columns that are each worked out on their own, and never put into one table.
+        for scaling in (_SCALING, frozenset()):
+            yield self._independent(self._back(region.entries, (), _MOVING - _PICKING, scaling))
 
     def _operands(self, name: str) -> list[str]:
         return self.wiring.operands[self.wiring.maker[name]]
@@ -193,8 +208,13 @@ class _Walk:
         sizes = [math.prod(self.samples[one].shape) for one in (name, *operands)]
         return op, len(operands), len(operands) == 2 and sizes[0] > max(sizes[1:])
 
-    def _is_derived(self, name: str, others: set[str]) -> bool:
-        return self._back([name], others, _COMPUTING, set()) <= others
+    def _independent(self, roots: set[str]) -> set[str]:
+        """Without those that follow from the others, as an area does."""
+        return {
+            one
+            for one in roots
+            if not self._back([one], roots - {one}, _COMPUTING, ()) <= roots - {one}
+        }
 
     def _tables(self, seeds: Iterable[int]) -> set[str]:
         """The nearest tensors that an angle is picked out of, from among five or more columns."""

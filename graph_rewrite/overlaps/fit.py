@@ -49,13 +49,14 @@ def fit(
         return None
     scenes = _Scenes(probe, sources, names, angles)
     groups: dict[tuple[Columns, int], list[str]] = {}
-    for name, columns in scenes.influences().items():
+    influences = scenes.influences()
+    for name, columns in influences.items():
         if len(columns) in (5, 10):
             groups.setdefault((columns, math.prod(shapes[name])), []).append(name)
     found: dict[str, Layout] = {}
     for (columns, _), members in groups.items():
         found |= _fit_group(scenes, columns, {name: shapes[name] for name in members})
-    return found if groups else None
+    return found if any(len(columns) >= 5 for columns in influences.values()) else None
 
 
 class _Scenes:

@@ -87,7 +87,7 @@ def runner(model: onnx.ModelProto) -> Callable[[Arrays], Arrays]:
 def readings(cut: Cut, samples: dict[str, Sample]) -> list[tuple[Source, ...]]:
     """The ways to see the roots as columns of at most two lists of boxes."""
     ranks = [len(samples[name].shape) for name in cut.roots]
-    styles = (
+    styles: tuple[Sequence[int | None], ...] = (
         [rank - 1 if rank > 1 else None for rank in ranks],
         [rank - 1 if rank == max(ranks) > 1 else None for rank in ranks],
         [None] * len(ranks),
@@ -96,7 +96,7 @@ def readings(cut: Cut, samples: dict[str, Sample]) -> list[tuple[Source, ...]]:
         [0 if rank > 2 else None for rank in ranks],
     )
     found = []
-    for axes in dict.fromkeys(map(tuple, styles)):
+    for axes in dict.fromkeys(tuple(style) for style in styles):
         sources = []
         for name, axis in zip(cut.roots, axes, strict=True):
             dtype, shape, free = samples[name]

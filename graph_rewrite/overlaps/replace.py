@@ -34,7 +34,7 @@ def replace_overlaps(model: onnx.ModelProto, found: Sequence[Overlap]) -> onnx.M
 def _replace(model: onnx.ModelProto, overlap: Overlap) -> None:
     graph, wiring, layout = model.graph, Wiring(model), overlap.layout
     names = [name for node in nested(graph.node) for name in (node.name, *node.output)]
-    names += [one.name for one in (*graph.input, *graph.initializer)]
+    names += [*(one.name for one in graph.input), *wiring.stored]
     prefixes = (f"boxforge_overlap{number}_" for number in itertools.count())
     prefix = next(one for one in prefixes if not any(name.startswith(one) for name in names))
     g = Builder(nodes.standard_opset(model), prefix)
@@ -129,7 +129,7 @@ def _table(g: Builder, side: Side, groups: Groups, sizes: _Sizes) -> Value:
     parts = []
     for source, run in itertools.groupby(side.columns, key=lambda column: column.source):
         positions = [column.position for column in run]
-        value, axes = _columns_last(g, source, positions, [one for g_ in groups for one in g_])
+        value, axes = _columns_last(g, source, positions, [*itertools.chain(*groups)])
         parts.append(_regroup(g, value, axes, [*groups, [-1]], sizes, len(positions)))
     table = parts[0] if len(parts) == 1 else g.op("Concat", *parts, axis=2)
     return table if set(side.factors) == {1} else table * side.factors

@@ -56,6 +56,14 @@ def degenerate(rng: np.random.Generator, count: int) -> Pair:
     return a, b
 
 
+def without_area(rng: np.random.Generator, count: int) -> Pair:
+    """Rows of zeros, as padding leaves them, and negative widths."""
+    boxes = np.stack(crowd(rng, count))
+    boxes[..., 2] *= -1
+    boxes[:, rng.random(count) < 0.5] = 0
+    return boxes[0], boxes[1]
+
+
 def extreme(rng: np.random.Generator, count: int) -> Pair:
     """Far beyond the proof: needles, level so that they lose no digits, and many turns."""
     boxes = np.stack(crowd(rng, count))

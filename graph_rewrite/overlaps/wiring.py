@@ -29,7 +29,7 @@ def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def reads(node: onnx.NodeProto) -> list[str]:
     names = [name for name in node.input if name]
     for body in bodies(node):
-        own = {one.name for one in (*body.input, *body.initializer)}
+        own = {one.name for one in body.input} | {one.name for one in body.initializer}
         own.update(name for inner in body.node for name in inner.output)
         used = [name for inner in body.node for name in reads(inner)]
         names += [name for name in used + [one.name for one in body.output] if name not in own]
