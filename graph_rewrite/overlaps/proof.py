@@ -162,7 +162,7 @@ class Proof:
                     self._check_places(rows)
 
     def _check_places(self, rows: Rows) -> None:
-        """One pair in every place: that covers a matrix too large for the oracle, and a diagonal."""
+        """One pair in every place: this covers a diagonal, and a matrix too large to check."""
         shared, n, m = rows.counts
         first, second = scenes.crowd(self._rng, 1)
         a, b = np.tile(first, (shared, n, 1)), np.tile(second, (shared, m, 1))

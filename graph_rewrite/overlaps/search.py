@@ -33,7 +33,7 @@ _NAMES = {
 }
 #: Bounds the time spent on a graph that holds no overlap.
 _MOST_FAILURES = 24
-_COST_OF_A_PROOF = 2
+_COST_OF_A_PROOF = 4
 
 
 @dataclass(frozen=True)
