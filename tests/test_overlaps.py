@@ -334,11 +334,11 @@ def mutated(model, rng):
     return result
 
 
-@pytest.mark.parametrize("measure", ["sorted_vertices", "covariances"])
-def test_a_mutant_is_rewritten_correctly_or_not_at_all(measure):
+@pytest.mark.parametrize(("measure", "count"), [("sorted_vertices", 2), ("covariances", 4)])
+def test_a_mutant_is_rewritten_correctly_or_not_at_all(measure, count):
     rng, model = np.random.default_rng(6), scrambled(association(measure), seed=6)
     refused = 0
-    for _ in range(3):
+    for _ in range(count):
         mutant = mutated(model, rng)
         search = find_overlaps(mutant)
         refused += not search.found

@@ -82,16 +82,16 @@ def check_branches(proof: Proof) -> None:
         ]
 
     count = min(math.ceil(_PAIRS / partners(layout, rows)), _MOST_RUNS)
-    few = range(math.ceil(count / 8))
-    crowds = [arrange(layout, rows, scenes.crowd, rng) for _ in few]
+    few = math.ceil(count / 8)
+    crowds = arrange(layout, rows, scenes.crowd, rng, few)
     zoom = np.array([_ZOOM] * 4 + [1])
-    usual = [arrange(layout, rows, scenes.varied, rng) for _ in range(count)]
+    usual = arrange(layout, rows, scenes.varied, rng, count)
     apart = np.array([1000, 1000, 1, 1, 1])
     traces = zip(
         trace(*usual, *((a * apart, b * apart) for a, b in crowds[:2])),
         trace(*crowds),
         trace(*((a * zoom, b * zoom) for a, b in crowds)),
-        trace(*(arrange(layout, rows, scenes.extreme, rng) for _ in few)),
+        trace(*arrange(layout, rows, scenes.extreme, rng, few)),
         strict=True,
     )
     a, b = crowds[0]

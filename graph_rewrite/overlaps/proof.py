@@ -38,16 +38,16 @@ class MismatchError(Exception):
 
 
 def arrange(
-    layout: Layout, rows: Rows, draw: Draw, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Both sides as [shared, own, 5]. Partners share a row, or neighbouring rows of one list."""
+    layout: Layout, rows: Rows, draw: Draw, rng: np.random.Generator, runs: int = 1
+) -> list[scenes.Pair]:
+    """For each run, both sides as [shared, own, 5]. Partners share a row, or follow each other."""
     shared, n, m = rows.counts
     most = max(n, m)
-    a, b = (one.reshape(shared, most, 5) for one in draw(rng, shared * most))
+    a, b = (one.reshape(runs, shared, most, 5) for one in draw(rng, runs * shared * most))
     if layout.is_with_itself:
-        a[:, 1::2] = b[:, : most - 1 : 2] if most else b
-        return a, a
-    return a[:, :n], b[:, :m]
+        a[:, :, 1::2] = b[:, :, :-1:2]
+        return [(one, one) for one in a]
+    return list(zip(a[:, :, :n], b[:, :, :m], strict=True))
 
 
 def partners(layout: Layout, rows: Rows) -> int:
@@ -88,7 +88,7 @@ class Proof:
         )
 
     def _values(self, rows: Rows, draw: Draw) -> np.ndarray:
-        a, b = arrange(self.layout, rows, draw, self._rng)
+        a, b = arrange(self.layout, rows, draw, self._rng)[0]
         return self._run(self.probe.box_feeds(self.layout, rows, a, b))[self.result]
 
     def _pairs(self, rows: Rows, a: np.ndarray, b: np.ndarray, complete: bool) -> Pairs:
@@ -113,7 +113,7 @@ class Proof:
 
     def _agree(self, rows: Rows, draw: Draw, count: int) -> Pairs:
         runs = min(math.ceil(count / partners(self.layout, rows)), _MOST_RUNS)
-        drawn = [arrange(self.layout, rows, draw, self._rng) for _ in range(runs)]
+        drawn = arrange(self.layout, rows, draw, self._rng, runs)
         complete = draw is scenes.crowd
         each = [self._pairs(rows, a, b, complete) for a, b in drawn]
         pairs = joined(each)
@@ -173,7 +173,7 @@ class Proof:
 
     def _sample(self, draw: Draw) -> Pairs:
         runs = math.ceil(24 / partners(self.layout, self.rows))
-        drawn = (arrange(self.layout, self.rows, draw, self._rng) for _ in range(runs))
+        drawn = arrange(self.layout, self.rows, draw, self._rng, runs)
         return joined(self._pairs(self.rows, a, b, complete=False) for a, b in drawn)
 
 
