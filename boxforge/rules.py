@@ -31,6 +31,8 @@ class HeadCoding:
     class_channel: int = 0
     angle_channel: int = 0
     objectness_channel: int = 0
+    pixel_offset: float = 0.0
+    bin_values: tuple[float, ...] = (1.0,)
 
     @property
     def rotated(self) -> bool:
@@ -46,6 +48,7 @@ class HeadCoding:
         parts = [f"{self.box_kind} boxes", f"strides {_listed(self.strides)}"]
         if self.box_coding == "distances":
             parts.append(f"{self.bins} DFL bins" if self.bins > 1 else "plain distances")
+            parts[-1] += " with weights of their own" * (self.bin_values != (1,))
         else:
             centres = "sigmoid" if self.centre_activation == "sigmoid" else "linear"
             parts.append(f"{centres} centres x {_listed(self.centre_scales)}")

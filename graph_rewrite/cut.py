@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 import numpy as np
@@ -13,18 +13,30 @@ from boxforge.graph_rewrite.table import AnchorTable
 from boxforge.graph_rewrite.tail import Arrays, Tail, decides, made_by
 
 _FEWEST_ANCHORS = 9
+_LABELLING = (
+    "ArgMax",
+    "Cast",
+    "Concat",
+    "Identity",
+    "ReduceMax",
+    "Reshape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
-def table_ahead_of_selection(tail: Tail, blank: Arrays) -> AnchorTable:
+def tables_ahead_of_selection(tail: Tail, blank: Arrays) -> list[AnchorTable]:
+    """The earliest first."""
     entering = tail.entering(tail.selecting)
-    table = _earliest_table(tail, blank, entering)
-    if table is None:
+    tables = _earliest_tables(tail, blank, entering)
+    if not tables:
         shapes = ", ".join(dict.fromkeys(str(list(blank[name].shape)) for name in entering))
         raise UnrecognisedError(
             f"from {describe(tail.selecting[0])} on, it chooses among tensors that do not all "
             f"hold every anchor: {shapes}"
         )
-    return table
+    return tables
 
 
 def table_of_outputs(tail: Tail, blank: Arrays) -> tuple[AnchorTable, list[str]]:
@@ -43,12 +55,13 @@ def table_of_outputs(tail: Tail, blank: Arrays) -> tuple[AnchorTable, list[str]]
     # It gives each anchor's best class and its score. The op wants every class's.
     reducing = tail.following(nodes, [n for n in nodes if decides(n) and n.op in kinds.RANKING])
     for node in reducing:
-        if node.op not in kinds.MOVING | {"ArgMax", "ReduceMax"}:
+        if node.op not in _LABELLING:
             raise UnrecognisedError(f"{describe(node)} works on each anchor's best class")
-    table = _earliest_table(tail, blank, tail.entering(reducing, outputs))
-    if table is None:
+    names = tail.entering(reducing, outputs)
+    ranked = {node.inputs[0].name for node in reducing if node.op in kinds.RANKING}
+    if len(ranked) > 1 or any(anchors not in blank[name].shape for name in names):
         raise UnrecognisedError("its best classes do not come from one table of scores")
-    return table, outputs
+    return AnchorTable.of(names, blank, anchors, tail.batch_of(blank)), outputs
 
 
 def earlier_copy(tail: Tail, blank: Arrays, table: AnchorTable) -> AnchorTable:
@@ -58,7 +71,7 @@ def earlier_copy(tail: Tail, blank: Arrays, table: AnchorTable) -> AnchorTable:
     return AnchorTable.of(names, blank, anchors, batch)
 
 
-def _earliest_table(tail: Tail, blank: Arrays, names: Sequence[str]) -> AnchorTable | None:
+def _earliest_tables(tail: Tail, blank: Arrays, names: Sequence[str]) -> list[AnchorTable]:
     moves = kinds.ancestors([tail.tensors[one] for one in names], lambda n: n.op in kinds.MOVING)
     nearby = {one.name for node in tail.nodes if id(node) in moves for one in node.inputs}
     sizes = {size for name in nearby.union(names) if name in blank for size in blank[name].shape}
@@ -68,11 +81,16 @@ def _earliest_table(tail: Tail, blank: Arrays, names: Sequence[str]) -> AnchorTa
         if size >= _FEWEST_ANCHORS and (found := _traced_back(tail, blank, names, size))
     }
     if not traced:
-        return None
+        return []
     anchors = _anchor_count(tail, blank, names, set(traced))
-    # Made-up values must not contradict each other, so what follows from the others is left out.
-    free = [name for name in traced[anchors] if not _follows_from(tail, name, traced[anchors])]
-    return AnchorTable.of(free, blank, anchors, tail.batch_of(blank))
+    # Made-up values must not contradict each other. Either what follows from the others is left
+    # out, or, if that has a decode of its own, the others are taken later.
+    derived = [name for name in traced[anchors] if _follows_from(tail, name, traced[anchors])]
+    choices = [[name for name in traced[anchors] if name not in derived]]
+    sources = {one.name for node in tail.leading_to(derived) for one in node.inputs}
+    if derived and (later := _traced_back(tail, blank, names, anchors, sources)):
+        choices.append(later)
+    return [AnchorTable.of(one, blank, anchors, tail.batch_of(blank)) for one in choices]
 
 
 def _anchor_count(tail: Tail, blank: Arrays, names: Sequence[str], sizes: set[int]) -> int:
@@ -82,7 +100,9 @@ def _anchor_count(tail: Tail, blank: Arrays, names: Sequence[str], sizes: set[in
     return min((size for size in sizes if cells and size % cells == 0), default=max(sizes))
 
 
-def _traced_back(tail: Tail, blank: Arrays, names: Sequence[str], anchors: int) -> list[str] | None:
+def _traced_back(
+    tail: Tail, blank: Arrays, names: Sequence[str], anchors: int, shunned: Collection[str] = ()
+) -> list[str] | None:
     inner = made_by(tail.nodes)
 
     def of_all(some: Sequence[str]) -> list[str] | None:
@@ -91,6 +111,8 @@ def _traced_back(tail: Tail, blank: Arrays, names: Sequence[str], anchors: int) 
 
     @cache
     def of_one(name: str) -> list[str] | None:
+        if name in shunned:
+            return None
         maker = tail.tensors[name].inputs[0] if name in inner else None
         moves = maker and maker.op in kinds.MOVING and not kinds.rounds(maker)
         sources = [one.name for one in maker.inputs if one.name in tail.data] if maker else []

@@ -9,30 +9,35 @@ import numpy as np
 
 from boxforge.graph_rewrite import table as forms
 from boxforge.graph_rewrite.decode_probe import DecodeProbe, Responses, differs
-from boxforge.graph_rewrite.node_kinds import UndecodedError, UnrecognisedError
+from boxforge.graph_rewrite.node_kinds import BOUNDING, UndecodedError, UnrecognisedError
 from boxforge.graph_rewrite.table import Columns
 
 #: Boxes whose places differ by less over half of the image are normalised.
 _NORMALISED_REACH = 2
+#: An angle spans a quarter of a turn at least.
+_SCORE_LIKE_SPAN = 1.5
 _SPANS_IN_DEGREES = (90, 180, 360)
 
 
 class ColumnReader:
     def __init__(self, probe: DecodeProbe, longer_side: int) -> None:
         self._probe, self._longer_side = probe, longer_side
-        (height, width), grid = probe.finest, probe.finest
-        up_right = probe.rows_of_cell(grid, height // 4, width - 1 - width // 4)
-        down_left = probe.rows_of_cell(grid, height - 1 - height // 4, width // 4)
-        if not len(up_right) or not len(down_left):
+        height, width = grid = probe.finest
+        level = probe.level(grid)
+        if min(grid) < 2 or probe.rows_of_cell(grid, 0, 1)[:1].tolist() != [level.rows[0, 1]]:
             raise UndecodedError("its outputs do not follow the cells of its finest maps")
-        self._sample, other = probe.flat[up_right[0]], probe.flat[down_left[0]]
-        self._moves = np.nan_to_num(self._sample - other)
-        moving = np.abs(self._moves) > max(1e-3 * np.abs(self._moves).max(), 1e-5)
+        cells = np.nan_to_num(probe.flat[level.rows[0]].reshape(height, width, -1))
+        self._typical = np.median(cells, axis=(0, 1))
+        # Mirrored cells are clipped alike at the image's edges, and medians overlook single ones.
+        across = np.median((cells[:, ::-1] - cells)[:, : width // 2], axis=(0, 1))
+        down = np.median((cells[::-1] - cells)[: height // 2], axis=(0, 1))
+        self._moves = np.maximum(across, down)
+        moving = self._moves > max(1e-3 * self._moves.max(), 1e-5)
         #: For each column, the axis along which it grows with the cell, or a dot.
-        self._axes = "".join(np.where(moving, np.where(self._moves > 0, "x", "y"), "."))
+        self._axes = "".join(np.where(moving, np.where(across > down, "x", "y"), "."))
         if not {"x", "y"} <= set(self._axes):
             raise UndecodedError("its outputs do not place the boxes in the image")
-        self._responses: Responses = probe.responses(probe.level(grid))
+        self._responses: Responses = probe.responses(level)
         self._changes = differs(self._responses.after, self._responses.before)
         self._wild = probe.run(probe.random_maps(16))[0]
         self._low, self._high = self._wild.min(axis=0), self._wild.max(axis=0)
@@ -46,16 +51,17 @@ class ColumnReader:
         free = [column for column in range(len(self._axes)) if column not in scores]
         groups = [free[first : first + 4] for first in range(len(free) - 3)]
         placed = [column for column in free if self._axes[column] != "."]
-        groups.append((placed + [column for column in free if column not in placed])[:4])
+        if len(placed) in (2, 4):
+            groups.append((placed + [column for column in free if column not in placed])[:4])
         for group in dict.fromkeys(map(tuple, groups)):
             xs, ys, sizes = ([one for one in group if self._axes[one] == axis] for axis in "xy.")
             if len(xs) == len(ys) == 2:
-                xs, ys = (sorted(one, key=self._sample.__getitem__) for one in (xs, ys))
+                xs, ys = (sorted(one, key=self._typical.__getitem__) for one in (xs, ys))
                 box: tuple[int, ...] = xs[0], ys[0], xs[1], ys[1]
                 candidates: list[tuple[str, ...]] = [forms.CORNER_FORM]
-                if self._sample[xs[0]] == self._sample[xs[1]]:
-                    continue  # Two keypoints.
-            elif len(xs) == len(ys) == 1 and len(sizes) == 2 and xs[0] in group[:2]:
+                if not self._are_corners(box):
+                    continue
+            elif len(xs) == len(ys) == 1 and len(sizes) == 2 and sizes == list(group[2:]):
                 box = (xs[0], ys[0], *(sizes if xs[0] < ys[0] else sizes[::-1]))
                 candidates = [forms.CENTRE_FORM, forms.TOP_LEFT_FORM]
                 if abs(np.mean(self._shifts_per_width(box)) + 0.5) < 0.1:
@@ -92,6 +98,13 @@ class ColumnReader:
         columns = replace(
             columns, classes=tuple(classes), objectness=objectness, extras=tuple(rest)
         )
+        for column in rest:
+            low, high = self._low[column], self._high[column]
+            like_a_score = 0 < high - low < _SCORE_LIKE_SPAN or (low >= -1 and 0.99 < high <= 1)
+            if like_a_score and self._axes[column] == "." and not self.is_unit(column):
+                raise UnrecognisedError(
+                    f"output column {column} is like a score, but runs from {low:.3g} to {high:.3g}"
+                )
         if len(rest) == 1 and columns.form == forms.CENTRE_FORM:
             columns = self.with_angle(columns, rest[0])
             if not self.turns_boxes:
@@ -115,6 +128,13 @@ class ColumnReader:
             extras=tuple(one for one in columns.extras if one != angle),
             radians_per_unit=np.pi / 180 if in_degrees else 1.0,
         )
+
+    def _are_corners(self, box: Sequence[int]) -> bool:
+        """They move together, unless one is clipped. Two keypoints would also lie together."""
+        first, second = self._moves[list(box)].reshape(2, 2)
+        clips = any(node.op in BOUNDING for node in self._probe.span.nodes)
+        together = np.allclose(first, second, rtol=0.5 if clips else 1e-3)
+        return together and self._typical[box[0]] != self._typical[box[2]]
 
     def _shifts_per_width(self, box: Sequence[int]) -> tuple[float, float]:
         """The least and the most that x moves as one channel widens the box."""
@@ -142,6 +162,8 @@ class ColumnReader:
 
     def _codes_offsets(self, columns: Columns) -> bool:
         """Whether a channel moves the box and leaves its size, as no distance to a side does."""
-        moves = columns.boxes(self._responses.after) - columns.boxes(self._responses.before)
-        left, right = moves[:, 0], moves[:, 2]
-        return bool(((np.abs(left) > 0.01) & (np.abs(left - right) < 0.01 * np.abs(left))).any())
+        place, size = self._changes[:, columns.box[:2]], self._changes[:, columns.box[2:]]
+        if columns.form == forms.CORNER_FORM:
+            moves = (self._responses.after - self._responses.before)[:, columns.box]
+            size = np.abs(moves[:, 2:] - moves[:, :2]) > 0.01 * np.abs(moves).max(axis=1)[:, None]
+        return bool((place.any(axis=1) & ~size.any(axis=1)).any())

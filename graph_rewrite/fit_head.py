@@ -12,7 +12,6 @@ from boxforge.graph_rewrite.decode_probe import DecodeProbe, Level, Responses, d
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
 from boxforge.graph_rewrite.table import Columns
 from boxforge.graph_rewrite.tail import Arrays
-from boxforge.oracle.boxes import as_rotated
 from boxforge.oracle.decode import (
     Logits,
     Places,
@@ -25,6 +24,8 @@ from boxforge.rules import HeadCoding, shortest_float32
 
 #: A role's map, its first channel and its number of channels.
 Source = tuple[str, int, int]
+#: In pixels.
+_PLACE_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -92,19 +93,35 @@ def fit_head(probe: DecodeProbe, columns: Columns, image_size: Sequence[int]) ->
     rows = probe.run(feeds)[0, head.table_rows(logits.grids)]
     if not np.isfinite(rows).all():
         raise UnrecognisedError("its decode gives values that are not finite")
-    boxes = as_rotated(columns.boxes(rows))
-    if not columns.rotated:  # Plain distances may be negative.
-        boxes[:, 2:4] = np.diff(columns.boxes(rows).reshape(-1, 2, 2), axis=1)[:, 0]
-    scale = np.ones(2)
-    if columns.pixels_per_unit != 1:
-        scale = 1 / np.array(image_size[::-1])
-        boxes[:, :4] /= np.tile(scale * columns.pixels_per_unit, 2)
+    scale = 1 / np.array(image_size[::-1]) if columns.pixels_per_unit != 1 else np.ones(2)
+    boxes = _in_pixels(rows, columns, scale)
     unit = _with_angle(_with_power(unit, logits, columns.scores(rows)), logits, boxes)
+    if unit.bins > 1:
+        first_rows = (probe.flat[level.rows[0, : level.grid[1]]] for level in levels)
+        strides = [
+            _snap(np.diff(_in_pixels(one, columns, scale)[:, 0]).mean()) for one in first_rows
+        ]
+        each = np.repeat(strides, [level.rows.size for level in levels])
+        unit = _with_bin_values(unit, logits, boxes[:, 2] / np.where(each, each, 1))
     coding = min(
         _box_codings(unit, logits, boxes),
-        key=lambda one: np.median(np.abs(as_rotated(decode_boxes(logits, one)) - boxes).sum(1)),
+        key=lambda one: np.median(np.abs(_centre_form(decode_boxes(logits, one)) - boxes).sum(1)),
     )
     return replace(head, coding=coding, scale=(scale[0], scale[1]))
+
+
+def _in_pixels(rows: np.ndarray, columns: Columns, scale: np.ndarray) -> np.ndarray:
+    """Centres, sizes and angles. Plain distances may make a size negative."""
+    boxes = columns.boxes(rows)
+    boxes[:, :4] /= np.tile(scale * columns.pixels_per_unit, 2)
+    return _centre_form(boxes)
+
+
+def _centre_form(boxes: np.ndarray) -> np.ndarray:
+    if boxes.shape[1] == 5:
+        return boxes
+    low, high = boxes[:, :2], boxes[:, 2:]
+    return np.column_stack([(low + high) / 2, high - low, np.zeros(len(boxes))])
 
 
 def _sources(responses: Responses, level: Level, columns: Columns) -> dict[str, Source]:
@@ -165,7 +182,7 @@ def _box_codings(unit: HeadCoding, logits: Logits, boxes: np.ndarray) -> Iterato
         fits = (_fit([one[at].ravel() for one in every], boxes[at, :2].ravel()) for at in levels)
         return np.array([factors for factors, _ in fits])
 
-    strides, firsts = fit_centres(as_rotated(decode_boxes(logits, unit))[:, :2]).T
+    strides, firsts = fit_centres(_centre_form(decode_boxes(logits, unit))[:, :2]).T
     yield _placed(unit, strides, firsts)
     if unit.bins > 1:
         return
@@ -191,8 +208,29 @@ def _box_codings(unit: HeadCoding, logits: Logits, boxes: np.ndarray) -> Iterato
 
 
 def _placed(unit: HeadCoding, strides: np.ndarray, firsts: np.ndarray) -> HeadCoding:
-    offset = firsts[0] / strides[0] if strides[0] else 0
-    return replace(unit, strides=tuple(map(_snap, strides)), cell_offset=_snap(offset))
+    """`firsts` are the places of each level's first cell."""
+    strides = np.array(list(map(_snap, strides)))
+    features = [strides, np.ones(len(strides))][: len(set(strides))]
+    offset, shift = (*_fit(features, firsts)[0], 0.0)[:2]
+    if abs(shift) < _PLACE_NOISE:
+        offset, shift = _fit([strides], firsts)[0][0], 0.0
+    return replace(
+        unit,
+        strides=tuple(strides.tolist()),
+        cell_offset=_snap(offset, noise=_PLACE_NOISE / max(strides.max(), 1)),
+        pixel_offset=_snap(shift, noise=_PLACE_NOISE),
+    )
+
+
+def _with_bin_values(unit: HeadCoding, logits: Logits, widths: np.ndarray) -> HeadCoding:
+    """`widths` are in cells. Training or quantising may have moved the bins from 0, 1, 2..."""
+    weights = np.exp(logits.sides[:, ::2])
+    shares = (weights / weights.sum(axis=2, keepdims=True)).sum(axis=1)
+    values, steps = _fit(list(shares.T), widths)[0], np.arange(unit.bins)
+    step = values @ steps / (steps @ steps)
+    if np.abs(values - step * steps).max() < 2e-5:
+        return replace(unit, bin_values=(_snap(step, noise=2e-5),))
+    return replace(unit, bin_values=tuple(map(_snap, values)))
 
 
 def _fit(features: Sequence[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, float]:
@@ -202,10 +240,10 @@ def _fit(features: Sequence[np.ndarray], values: np.ndarray) -> tuple[np.ndarray
     return factors, float(np.std(values - matrix @ factors))
 
 
-def _snap(value: float, *units: float) -> float:
+def _snap(value: float, *units: float, noise: float = 2e-6) -> float:
     """Removes the fit's noise from what is plainly a multiple of a unit's 400th."""
     for unit in units or (1,):
         nearest = round(value / unit * 400) / 400 * unit
-        if abs(value - nearest) < 2e-6 * max(1, abs(value)):
+        if abs(value - nearest) < noise * max(1, abs(value)):
             return shortest_float32(nearest)
     return shortest_float32(value)

@@ -11,7 +11,7 @@ from boxforge.graph_rewrite import table as forms
 from boxforge.graph_rewrite.nms_probe import NmsProbe
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
 from boxforge.graph_rewrite.tail import Arrays
-from boxforge.graph_rewrite.views import DetectionView, Meaning, Output, side_by_side
+from boxforge.graph_rewrite.views import CLASS_SCORE, DetectionView, Meaning, Output, side_by_side
 from boxforge.rules import shortest_float32
 
 _ALONG_X, _ALONG_Y = ("x1", "x2", "cx", "w"), ("y1", "y2", "cy", "h")
@@ -42,15 +42,13 @@ def fit_outputs(probe: NmsProbe) -> DetectionView:
         raise UnrecognisedError(f"its outputs give the box values {listed or 'nowhere'}")
     if max(map(len, along)) > 1 or (maker.columns.rotated and along[0] != along[1]):
         raise UnrecognisedError("its outputs change the shape of the boxes")
-    class_columns = () if "score" in meanings else tuple(maker.columns.score_columns)
-    if "class" not in meanings and not class_columns and maker.class_count > 1:
+    by_class = CLASS_SCORE in meanings and "score" not in meanings and not maker.multi_label
+    if "class" not in meanings and not by_class and maker.class_count > 1:
         raise UnrecognisedError("its outputs do not give the class")
     if probe.batch > 1 and not lists[0].batched and "image" not in meanings:
         raise UnrecognisedError("its outputs are not lists of detections, one for each image")
     padding = np.where((unused == unused[:1]).all(axis=0), unused[:1].sum(axis=0), 0)
-    return DetectionView(
-        lists, count, tuple(meanings), form, units, class_columns, tuple(padding), len(unused)
-    )
+    return DetectionView(lists, count, tuple(meanings), form, units, tuple(padding), len(unused))
 
 
 def with_length_and_order(view: DetectionView, few: Arrays, many: Arrays) -> DetectionView:
@@ -82,18 +80,20 @@ def _name_columns(
 ) -> tuple[list[Meaning], dict[str, float]]:
     """`source` holds the table's row for each of `rows`."""
     columns = probe.maker.columns
-    if rows.shape == source.shape and (rows == source).all() and columns.objectness is None:
-        names = dict(zip(columns.box, columns.form, strict=True))
-        whole = [names.get(column, column) for column in range(rows.shape[1])]
-        return whole, dict(zip(columns.form, 1 / columns.units, strict=True))
-
+    every_score = columns.scores(source)
     meanings: list[Meaning] = []
     units, boxes = dict[str, float](), forms.box_values(found.boxes)
     spare = [one for one in range(source.shape[1]) if one not in columns.box + columns.classes]
     for index, values in enumerate(rows.T):
-        shift = values - found.classes
+        if index < len(meanings):
+            continue
+        shift, run = values - found.classes, rows[:, index : index + len(columns.classes)]
         copies = [one for one in spare if (source[:, one] == values).all()]
-        if np.abs(values - found.scores).max() < 1e-6:
+        if run.shape[1:] == every_score.shape[1:] != (1,) and np.allclose(
+            run, every_score, 0, 1e-6
+        ):
+            meanings += [CLASS_SCORE] * run.shape[1]
+        elif np.abs(values - found.scores).max() < 1e-6:
             meanings.append("score")
         elif (
             not batched

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,8 +13,8 @@ from onnx import helper
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.recognise import Recognition
 from boxforge.graph_rewrite.table import ROTATED_FORM
-from boxforge.graph_rewrite.table_nodes import column_nodes
-from boxforge.graph_rewrite.views import DetectionView, Meaning, Output
+from boxforge.graph_rewrite.table_nodes import score_nodes
+from boxforge.graph_rewrite.views import CLASS_SCORE, DetectionView, Meaning, Output
 from boxforge.ops.builder import Builder, Value
 
 Declared = list[tuple[onnx.ValueInfoProto, Value]]
@@ -34,11 +36,7 @@ def kept_outputs(g: Builder, found: Recognition, ours: Mapping[str, Value], rows
     if view.order is None:
         raise InputError("--keep-outputs cannot restore the order of this model's detections")
     used = in_use(ours, rows)
-    if view.class_columns:
-        whole = found.decoded.table
-        table = gathered(g, column_nodes(g, whole, range(whole.width)), ours["det_indices"])
-    else:
-        table = g.op("Concat", *_columns(g, found, view, ours), axis=2)
+    table = g.op("Concat", *_columns(g, found, view, ours), axis=2)
     padding = np.array(view.padding) if any(view.padding) else 0.0
     table = g.where(used.unsqueeze(2), table, padding)
     if view.order == "class":
@@ -63,7 +61,7 @@ def kept_outputs(g: Builder, found: Recognition, ours: Mapping[str, Value], rows
 def _columns(
     g: Builder, found: Recognition, view: DetectionView, ours: Mapping[str, Value]
 ) -> list[Value]:
-    """Each [images, rows, 1]."""
+    """Each is [images, rows, some columns]."""
     values: dict[Meaning, Value] = {}
     box = [ours["det_boxes"].pick([n], axis=2) for n in range(len(found.decoded.columns.form))]
     if found.decoded.columns.rotated:
@@ -77,11 +75,17 @@ def _columns(
     ones = values["class"] * 0.0 + 1.0
     values["image"] = g.op("CumSum", ones, np.int64(0), exclusive=1)
 
-    columns = [values[one] for one in view.meanings if one in values]
-    for place, meaning in enumerate(view.meanings):
-        if isinstance(meaning, int):
-            position = found.decoded.columns.extras.index(meaning)
-            columns.insert(place, ours["det_extras"].pick([position], axis=2))
+    if CLASS_SCORE in view.meanings:
+        every_score = score_nodes(g, replace(found.decoded, class_cap=0), None)
+        values[CLASS_SCORE] = gathered(g, every_score, ours["det_indices"])
+
+    columns = []
+    for is_copied, run in itertools.groupby(view.meanings, lambda one: isinstance(one, int)):
+        if is_copied:
+            places = [view.copied.index(int(column)) for column in run]
+            columns.append(ours["det_extras"].pick(places, axis=2))
+        else:
+            columns += [values[meaning] for meaning, _ in itertools.groupby(run)]
     return columns
 
 
@@ -93,7 +97,7 @@ def _split(
         value, trailing = table, list[int | None](output.trailing)
         if len(view.lists) > 1:
             value = g.op("Slice", table, [first], [first + output.width], [2])
-        if found.decoded.open_ended and view.class_columns:
+        if found.decoded.open_ended and CLASS_SCORE in view.meanings:
             trailing = [None]
         elif len(trailing) != 1:
             value = value.reshape(0, 0, *output.trailing)

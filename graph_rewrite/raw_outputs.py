@@ -32,12 +32,9 @@ def read_raw_outputs(
         view = _as_described(described, blank)
         used = view.table.names
     else:
-        try:
-            table, used = table_of_outputs(tail, blank)
-            reader = ColumnReader(decode_probe(tail, blank, table), max(samples.size(blank)))
-            columns, assumptions = reader.read_outputs(table.read(blank)[0])
-        except UndecodedError as miss:
-            raise _asking_for_a_spec(miss, samples) from None
+        table, used = table_of_outputs(tail, blank)
+        reader = ColumnReader(decode_probe(tail, blank, table), max(samples.size(blank)))
+        columns, assumptions = reader.read_outputs(table.read(blank)[0])
         view = DecodedView(table, columns)
     return view, [name for name in tail.other_outputs if name not in used], assumptions
 
@@ -70,7 +67,7 @@ def _as_described(described: SpecDecoded, blank: Arrays) -> DecodedView:
     )
 
 
-def _asking_for_a_spec(miss: UndecodedError, samples: Samples) -> UnrecognisedError:
+def asking_for_a_spec(miss: UndecodedError, samples: Samples) -> UnrecognisedError:
     if not (image := samples.image):
         return miss
     blank_spec = template(samples.model, samples.usual(), image.name, image.size_axes)

@@ -16,12 +16,19 @@ from boxforge.graph_rewrite.fit_nms import SourceNms
 from boxforge.graph_rewrite.fusing import fused_head
 from boxforge.graph_rewrite.head_spec import SpecDecoded
 from boxforge.graph_rewrite.layers import is_learned
-from boxforge.graph_rewrite.node_kinds import UnrecognisedError
-from boxforge.graph_rewrite.raw_outputs import Carried, carried_extras, read_raw_outputs
+from boxforge.graph_rewrite.levels import Join, find_joins, joined
+from boxforge.graph_rewrite.node_kinds import UndecodedError, UnrecognisedError
+from boxforge.graph_rewrite.raw_outputs import (
+    Carried,
+    asking_for_a_spec,
+    carried_extras,
+    read_raw_outputs,
+)
 from boxforge.graph_rewrite.run_time_rules import with_rules
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.graph_rewrite.table import DecodedView
 from boxforge.graph_rewrite.tail import Arrays, Tail
+from boxforge.graph_rewrite.views import CLASS_SCORE
 from boxforge.models import ImageInput, metadata, open_session
 from boxforge.rules import NmsRules
 
@@ -50,6 +57,8 @@ class Recognition:
     departures: tuple[str, ...]
     #: What the file does not say about a raw model's outputs.
     assumptions: tuple[str, ...]
+    #: Outputs to join first, for the table to exist.
+    joins: tuple[Join, ...] = ()
 
     @property
     def class_count(self) -> int:
@@ -75,12 +84,14 @@ class Recognition:
 def recognise(model: onnx.ModelProto, described: SpecDecoded | None = None) -> Recognition:
     """Raises InputError, naming the nearest miss, unless all that would go is accounted for."""
     open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
-    misses = []
+    misses: list[InputError] = []
     for samples in Samples.choices(model):
         for late in (False, True):
             tail = Tail(model, samples.data_inputs, late)
             try:
                 return _recognise(tail, samples, described)
+            except UndecodedError as miss:
+                misses.append(asking_for_a_spec(miss, samples))
             except InputError as miss:
                 misses.append(miss)
             if not tail.early_rankings:
@@ -95,6 +106,10 @@ def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> R
         ImageInput.of(samples.model)
     blank = tail.blank_run(feeds)
     _check_is_a_detector(tail, blank, samples)
+    outputs = {name: blank[name] for name in tail.other_outputs if name in tail.data}
+    if not (tail.detections or described) and (joins := find_joins(outputs)):
+        whole = replace(samples, model=joined(samples.model, joins))
+        return replace(_recognise(Tail(whole.model, whole.data_inputs), whole, None), joins=joins)
     batch, traced = samples.declared_batch, None
     if tail.detections and not isinstance(batch, int):
         traced = selection.unrolled_batch(tail, blank)
@@ -120,7 +135,7 @@ def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> R
 
     head, unfused_because = None, None
     try:
-        keep_order = bool(view.columns.extras or (source and source.view.copied))
+        keep_order = bool(view.columns.extras or (source and CLASS_SCORE in source.view.meanings))
         head = fused_head(tail, samples, [blank, *others], view, keep_order)
     except UnrecognisedError as miss:
         unfused_because = miss.nearest_miss

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from onnx import helper
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.kept_outputs import Declared, gathered, in_use, kept_outputs
+from boxforge.graph_rewrite.levels import joined
 from boxforge.graph_rewrite.recognise import Recognition
 from boxforge.graph_rewrite.run_time_rules import Element
 from boxforge.graph_rewrite.table_nodes import box_nodes, column_nodes, score_nodes
@@ -44,6 +45,9 @@ _PLAIN = Interface()
 
 
 def op_for(found: Recognition, rules: NmsRules) -> tuple[Op, dict[str, Any]]:
+    is_top_k = found.rules.suppression == rules.suppression == "none" and not rules.max_per_class
+    if is_top_k:
+        rules = replace(rules, max_candidates=min(rules.max_candidates, rules.max_det))
     if found.head:
         return DECODE_NMS, to_attributes(found.head.coding, rules)
     kind = "rotated" if found.decoded.columns.rotated else "upright"
@@ -54,7 +58,7 @@ def replace_tail(
     model: onnx.ModelProto, found: Recognition, rules: NmsRules, interface: Interface = _PLAIN
 ) -> onnx.ModelProto:
     """A new model."""
-    result = _upstream(model, found)
+    result = _upstream(joined(model, found.joins), found)
     g = Builder(nodes.standard_opset(result), unused_prefix(result.graph, "boxforge_"))
     fed = dict(found.source_nms.fed if found.source_nms else {})
     for name in set(interface.fixed_rules).intersection(_THRESHOLDS):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.accounting import check_known
-from boxforge.graph_rewrite.cut import table_ahead_of_selection
+from boxforge.graph_rewrite.cut import tables_ahead_of_selection
 from boxforge.graph_rewrite.fit_columns import ColumnReader
 from boxforge.graph_rewrite.fit_nms import SourceNms, fit_nms, prove_at_another_shape
 from boxforge.graph_rewrite.fusing import decode_probe
@@ -17,13 +17,13 @@ from boxforge.graph_rewrite.node_kinds import UnrecognisedError
 from boxforge.graph_rewrite.run_time_rules import marked_elements, with_values
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.graph_rewrite.selected_columns import column_guesses
-from boxforge.graph_rewrite.table import DecodedView
+from boxforge.graph_rewrite.table import AnchorTable, DecodedView
 from boxforge.graph_rewrite.tail import Arrays, Span, Tail
 
 
 def unrolled_batch(tail: Tail, blank: Arrays) -> int:
     """An export that unrolled a dynamic batch pads a smaller one to the size that it had."""
-    table = table_ahead_of_selection(tail, blank)
+    table = tables_ahead_of_selection(tail, blank)[0]
     nodes = Span(tail, table.names, tail.detections).nodes
     shapes = [
         (blank[node.inputs[0].name].shape, blank[node.outputs[0].name].shape)
@@ -34,7 +34,19 @@ def unrolled_batch(tail: Tail, blank: Arrays) -> int:
 
 
 def fit_selection(tail: Tail, samples: Samples, blank: Arrays) -> tuple[DecodedView, SourceNms]:
-    table, extent = table_ahead_of_selection(tail, blank), max(samples.size(blank))
+    misses = []
+    for table in tables_ahead_of_selection(tail, blank):
+        try:
+            return _fit_from(table, tail, samples, blank)
+        except UnrecognisedError as miss:
+            misses.append(miss)
+    raise misses[0]
+
+
+def _fit_from(
+    table: AnchorTable, tail: Tail, samples: Samples, blank: Arrays
+) -> tuple[DecodedView, SourceNms]:
+    extent = max(samples.size(blank))
     span, reader = Span(tail, table.names, tail.detections), None
     check_known(span)
     # A decode that ranks its anchors does not keep them in their places.
@@ -50,9 +62,8 @@ def fit_selection(tail: Tail, samples: Samples, blank: Arrays) -> tuple[DecodedV
         except UnrecognisedError as miss:
             misses.append(miss)
             continue
-        columns = probe.maker.columns
-        extras = tuple(one for one in source.view.copied if one not in columns.classes)
-        return DecodedView(table, replace(columns, extras=extras), source.proven.class_cap), source
+        columns = replace(probe.maker.columns, extras=tuple(source.view.copied))
+        return DecodedView(table, columns, source.proven.class_cap), source
     raise misses[0] if misses else UnrecognisedError("no column of its boxes is their angle")
 
 

@@ -10,8 +10,10 @@ import numpy as np
 from boxforge.detections import Detections
 from boxforge.graph_rewrite.table import boxes_from
 
-#: "score", "class", "image", the name of a box value, or a column of the table, copied.
+#: "score", "class", "image", CLASS_SCORE, a box value's name, or a column of the table, copied.
 Meaning = str | int
+#: One of a run of columns with the score of every class.
+CLASS_SCORE = "class score"
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,6 @@ class DetectionView:
     form: tuple[str, ...]
     #: Each box value's unit, per pixel or per radian.
     units: Mapping[str, float]
-    #: Where the rows are whole rows of the table, each class's column in them.
-    class_columns: tuple[int, ...] = ()
     #: What unused rows hold.
     padding: tuple[float, ...] = ()
     #: How many unused rows follow the last detection, or None if the length is fixed.
@@ -61,7 +61,8 @@ class DetectionView:
         def columns(meanings: Sequence[Meaning]) -> np.ndarray:
             return rows[:, [self.meanings.index(meaning) for meaning in meanings]]
 
-        every_score = columns(self.class_columns or ["score"])
+        scoring = "score" if "score" in self.meanings else CLASS_SCORE
+        every_score = rows[:, [meaning == scoring for meaning in self.meanings]]
         classes = columns(["class"])[:, 0] if "class" in self.meanings else every_score.argmax(1)
         boxes = boxes_from(self.form, columns(self.form) / [self.units[one] for one in self.form])
         scores = every_score.max(axis=1)

@@ -24,6 +24,7 @@ BAD_ATTRIBUTES = [
     ("bins", 0),
     ("box_coding", "offsets"),
     ("centre_scales", [1.0] * 3),
+    ("bin_values", [0.0, 1.0, 2.0]),
     ("anchors_per_cell", 17),
     ("class_channel", -1),
     ("score_power", 0.0),

@@ -16,7 +16,7 @@ from boxforge.ops.schema import Attribute, Op, Symbol, Tensor, Values
 from boxforge.oracle.decode import Logits, decode
 from boxforge.rules import HeadCoding, NmsRules
 
-_MAX_LEVELS, _MAX_SLOTS, _MAX_CHANNELS = 8, 16, 1 << 20
+_MAX_LEVELS, _MAX_SLOTS, _MAX_CHANNELS, _MAX_LISTED_BINS = 8, 16, 1 << 20, 32
 
 
 def to_attributes(coding: HeadCoding, rules: NmsRules) -> dict[str, Any]:
@@ -62,7 +62,8 @@ DECODE_NMS = Op(
     doc="Turns the raw maps of a detector's head into detections, in input pixels.\n\n"
         "A map's channels are `anchors_per_cell` equal slots, one for each anchor of a cell.\n"
         "One tensor may serve as several inputs, each of which reads its own channels of a slot.\n"
-        "An anchor's point is (column + `cell_offset`, row + `cell_offset`) x stride.",
+        "An anchor's point is (column + `cell_offset`, row + `cell_offset`) x stride,\n"
+        "plus `pixel_offset`.",
     attributes=(
         common.BOX_KIND,
         Attribute("strides", "floats", "Pixels per cell, one for each level.",
@@ -74,8 +75,13 @@ DECODE_NMS = Op(
         Attribute("bins", "int",
                   "Length of each distance's distribution (DFL). 1 is a plain value, "
                   "which offsets need.", 16, low=1, high=256),
+        Attribute("bin_values", "floats",
+                  "The distance that each bin stands for, or one number: the step between bins.",
+                  HeadCoding.bin_values, low=-4096, high=4096, max_length=_MAX_LISTED_BINS),
         Attribute("cell_offset", "float", "Where the point lies within its cell.",
                   HeadCoding.cell_offset, low=-1, high=1),
+        Attribute("pixel_offset", "float", "Moves the point by this much on every level.",
+                  HeadCoding.pixel_offset, low=-64, high=64),
         Attribute("centre_activation", "choice",
                   "Offsets: the shift is x, or sigmoid(x) - 0.5.",
                   HeadCoding.centre_activation, choices=("none", "sigmoid")),

@@ -30,6 +30,11 @@ def check_coding(values: Values) -> None:
             f"centre_scales must have 1 number or one for each of the {levels} strides, "
             f"not {len(coding.centre_scales)}"
         )
+    if len(coding.bin_values) not in (1, coding.bins):
+        raise InputError(
+            f"bin_values must have 1 number or one for each of the {coding.bins} bins, "
+            f"not {len(coding.bin_values)}"
+        )
     if coding.box_coding != "offsets":
         return
     if coding.bins != 1:

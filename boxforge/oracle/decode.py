@@ -79,13 +79,14 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-np.asarray(logits, np.float64)))
 
 
-def expected_distances(side_logits: np.ndarray) -> np.ndarray:
+def expected_distances(side_logits: np.ndarray, bin_values: Sequence[float] = (1.0,)) -> np.ndarray:
     """The mean of the softmax over the last axis. A single bin is the value itself."""
     if side_logits.shape[-1] == 1:
         return side_logits[..., 0]
     with np.errstate(invalid="ignore"):
         weights = np.exp(side_logits - side_logits.max(axis=-1, keepdims=True))
-        return weights @ np.arange(weights.shape[-1]) / weights.sum(axis=-1)
+        steps = np.arange(weights.shape[-1]) if len(bin_values) == 1 else 1
+        return weights @ np.multiply(steps, bin_values) / weights.sum(axis=-1)
 
 
 def anchor_points(
@@ -94,7 +95,7 @@ def anchor_points(
     """Each anchor's position [A, 2] and stride [A], in pixels."""
     places = Places.of(grids, coding.anchors_per_cell)
     strides = np.array(coding.strides, np.float64)[places.levels]
-    return (places.cells + coding.cell_offset) * strides[:, None], strides
+    return (places.cells + coding.cell_offset) * strides[:, None] + coding.pixel_offset, strides
 
 
 def boxes_around(
@@ -127,7 +128,8 @@ def decode_angles(angle_logits: np.ndarray, coding: HeadCoding) -> np.ndarray | 
 @np.errstate(invalid="ignore")
 def decode_boxes(logits: Logits, coding: HeadCoding) -> np.ndarray:
     points, strides = anchor_points(logits.grids, coding)
-    values, angles = expected_distances(logits.sides), decode_angles(logits.angles, coding)
+    values = expected_distances(logits.sides, coding.bin_values)
+    angles = decode_angles(logits.angles, coding)
     if coding.box_coding == "distances":
         return boxes_around(points, values * strides[:, None], angles)
 

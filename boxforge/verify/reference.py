@@ -11,6 +11,7 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 
 from boxforge.detections import Decoded, Detections
 from boxforge.graph_rewrite import Recognition
+from boxforge.graph_rewrite.levels import joined
 from boxforge.models import open_session, with_outputs
 from boxforge.oracle.nms import NO_QUIRKS, candidates, nms
 from boxforge.rules import NmsRules
@@ -33,7 +34,9 @@ class Reference:
         self.description = "the original in onnxruntime"
         if not self._source:
             self.description = "the original's pre-NMS tensors in onnxruntime, and the NumPy oracle"
-        session = open_session(with_outputs(original, found.decoded.table.names))
+        session = open_session(
+            with_outputs(joined(original, found.joins), found.decoded.table.names)
+        )
         self.runner = OnnxrtRunner(session, name="original")
 
     def expected(self, tensors: Mapping[str, np.ndarray], image: int) -> Expected:

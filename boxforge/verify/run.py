@@ -164,8 +164,6 @@ class _Run:
         tolerance, decoded, broken = TOLERANCES[self.verdict.precision], expected.decoded, None
         if self._kept:
             found = self._kept.read(outputs, image)
-            extras = map(self._kept.copied.index, self._found.decoded.columns.extras)
-            found = replace(found, extras=np.asarray(found.extras)[:, list(extras)])
         else:
             broken = broken_invariant(outputs, image, decoded.boxes.shape[1])
             found = Detections.from_outputs(outputs, image)

@@ -41,11 +41,13 @@ HeadBoxes coding_of(const Attributes& attributes) {
   const std::vector<float>& strides = attributes.reals("strides");
   const std::vector<float>& scales = attributes.reals("centre_scales");
   const std::vector<float>& sizes = attributes.reals("anchor_sizes");
+  const std::vector<float>& bin_values = attributes.reals("bin_values");
   const size_t levels = strides.size(), slots = attributes.integer("anchors_per_cell");
   HeadBoxes coding{};
   coding.level_count = int(levels);
   coding.bins = attributes.integer("bins");
-  coding.cell_offset = attributes.real("cell_offset");
+  coding.lists_bins = bin_values.size() > 1;
+  std::copy(bin_values.begin(), bin_values.end(), coding.bin_values);
   coding.angle_scale = attributes.real("angle_scale");
   coding.angle_offset = attributes.real("angle_offset");
   coding.rotated = attributes.choice("box_kind") == "rotated";
@@ -57,6 +59,11 @@ HeadBoxes coding_of(const Attributes& attributes) {
   if (scales.size() != 1 && scales.size() != levels) {
     throw std::invalid_argument("centre_scales must have 1 number or one for each of the " +
                                 to_string(levels) + " strides, not " + to_string(scales.size()));
+  }
+  if (coding.lists_bins && int(bin_values.size()) != coding.bins) {
+    throw std::invalid_argument("bin_values must have 1 number or one for each of the " +
+                                to_string(coding.bins) + " bins, not " +
+                                to_string(bin_values.size()));
   }
   if (coding.are_offsets && coding.bins != 1) {
     throw std::invalid_argument("bins must be 1 where box_coding is offsets, not " +
@@ -70,6 +77,8 @@ HeadBoxes coding_of(const Attributes& attributes) {
   for (size_t index = 0; index < levels; ++index) {
     HeadBoxes::Level& level = coding.levels[index];
     level.stride = strides[index];
+    level.point_offset =
+        attributes.real("cell_offset") + attributes.real("pixel_offset") / level.stride;
     level.centre_scale = scales[index % scales.size()];
     for (size_t slot = 0; coding.are_offsets && slot < slots; ++slot) {
       const size_t row = index * slots + slot;

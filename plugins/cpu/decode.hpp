@@ -53,7 +53,7 @@ inline void decode(const HeadBoxes& source, const Merits& merits, int image, con
       for (int bin = 0; bin < bins; ++bin) {
         const Lanes weight = exp_minus_one(Lanes::load(logits[bin]) - peak) + 1.0f;
         total = total + weight;
-        moment = moment + weight * float(bin);
+        moment = moment + weight * source.value_of(bin);
       }
       const Lanes distances = moment / total;
       for (int lane = 0; lane < used; ++lane) parts[lane][side] = distances[lane];

@@ -56,7 +56,7 @@ class Export:
             [info("images", TensorProto.FLOAT, [self.batch, 3, *SIZE])],
             [info(self._edit("output", output).name, TensorProto.FLOAT, [None] * 3)],
         )
-        _constants_to_initializers(graph)
+        constants_to_initializers(graph)
         opsets = [helper.make_opsetid("", self.opset)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
         helper.set_model_props(model, self.metadata)
@@ -172,7 +172,7 @@ class Export:
         return g.op("NonZero", hits.cast(np.int64).sum(0) < 1).reshape(-1)
 
 
-def _constants_to_initializers(graph):
+def constants_to_initializers(graph):
     for node in [node for node in graph.node if node.op_type == "Constant"]:
         values = numpy_helper.to_array(node.attribute[0].t)
         graph.initializer.append(numpy_helper.from_array(values, node.output[0]))

@@ -16,6 +16,7 @@ _YOLOV3 = _ONE_TENSOR | {
     "anchor_sizes": _ANCHORS,
 }
 _YOLOX = {"box_coding": "offsets", "bins": 1, "cell_offset": 0, "anchor_sizes": [8, 8, 16, 16]}
+_PICODET = {"bins": 8, "bin_values": [0, 1, 2, 3.01, 4, 4.98, 6.02, 7]}
 _TOP_K = {"score_threshold": 0, "multi_label": 1, "suppression": "none", "max_det": 30}
 
 #: Heads of two levels. One whose classes or boxes do not start at channel 0 has a tensor a level.
@@ -25,8 +26,8 @@ FAMILIES = {
     "yolov5": _YOLOV3 | {"centre_scales": [2], "size_activation": "squared_sigmoid"},
     "yolox": _YOLOX | {"objectness": "sigmoid"},
     "yolo26": _TOP_K | {"bins": 1, "angle_activation": "none"},
-    "nanodet": {"bins": 8, "cell_offset": 0, "class_count": 3, "box_channel": 3},
-    "picodet": {"bins": 8, "objectness": "sigmoid", "score_power": 0.5, "multi_label": 1},
+    "nanodet": {"bins": 8, "pixel_offset": -0.5, "class_count": 3, "box_channel": 3},
+    "picodet": _PICODET | {"objectness": "sigmoid", "score_power": 0.5, "multi_label": 1},
 }
 
 
@@ -69,6 +70,7 @@ def arbitrary_head(seed):
         "multi_label": pick(0, 1),
         "max_per_class": pick(0, 0, 6),
     }
+    values["pixel_offset"], values["bin_values"] = seed % 3 - 1, [1 + seed % 2 / 4]
     sizes = {"box": 4 * values["bins"], "class": classes, "angle": 1, "objectness": 1}
     end, order = 0, rng.permutation(list(sizes))
     for role in order:

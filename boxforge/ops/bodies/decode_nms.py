@@ -112,11 +112,16 @@ def _decode(g: Builder, coding: HeadCoding, maps: Sequence[Value], anchors: Valu
 
     places = _locate(g, coding, maps[: len(coding.strides)], anchors)
     stride = g.attribute("strides", is_list=True).pick(places.level, axis=0)
+    shift = g.attribute("pixel_offset") / stride
+    places = places._replace(x=places.x + shift, y=places.y + shift)
     sides = gathered("box")
     if coding.bins > 1:
         sides = sides.reshape(0, 4, coding.bins, -1)
         weights = g.op("Exp", sides - sides.max(2).unsqueeze(2))
-        sides = (weights * np.arange(float(coding.bins))[:, None]).sum(2) / weights.sum(2)
+        distances = g.attribute("bin_values", is_list=True)
+        if len(coding.bin_values) == 1:
+            distances = distances * np.arange(float(coding.bins))
+        sides = (weights * distances.unsqueeze(1)).sum(2) / weights.sum(2)
     parts = [sides.pick(side, axis=1) for side in range(4)]
 
     angle = None

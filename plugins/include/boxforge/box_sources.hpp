@@ -22,39 +22,31 @@ struct GivenBoxes {
   }
 };
 
-template <class Element>
-BF_INLINE float mean_of_softmax(const Element* logits, int count, int64_t step) {
-  float peak = -INFINITY, total = 0, moment = 0;
-  for (int bin = 0; bin < count; ++bin) peak = greater(to_float(logits[bin * step]), peak);
-  for (int bin = 0; bin < count; ++bin) {
-    const float weight = expf(to_float(logits[bin * step]) - peak);
-    total += weight;
-    moment += weight * float(bin);
-  }
-  return moment / total;
-}
-
 // The raw maps of a head. docs/ops.md has the formulas.
 struct HeadBoxes {
-  static constexpr int kMaxBins = 256, kMaxSlots = 16;  // As declared.
+  static constexpr int kMaxBins = 256, kMaxListedBins = 32, kMaxSlots = 16;  // As declared.
 
   struct Level {
     Map parts, angles;
     AnchorRange anchors;
     int width;
-    float stride, centre_scale;
+    float stride, point_offset, centre_scale;  // The last two in cells.
     VectorOf<float> anchor_sizes[kMaxSlots];
   };
 
   Level levels[kMaxLevels];
   int level_count, bins;
-  float cell_offset, angle_scale, angle_offset;
-  bool rotated, are_offsets, sigmoid_centres, sigmoid_sizes, sigmoid_angles;
+  float bin_values[kMaxListedBins], angle_scale, angle_offset;
+  bool lists_bins, rotated, are_offsets, sigmoid_centres, sigmoid_sizes, sigmoid_angles;
 
   BF_INLINE const Level& level_of(int anchor) const {
     int index = level_count - 1;
     while (levels[index].anchors.first > anchor) --index;
     return levels[index];
+  }
+
+  BF_INLINE float value_of(int bin) const {
+    return lists_bins ? bin_values[bin] : float(bin) * bin_values[0];
   }
 
   // The distance in cells to the left, top, right or bottom side, or the offset x, y, w or h.
@@ -64,21 +56,33 @@ struct HeadBoxes {
     const Spot spot = level.anchors.spot_of(origin.anchor);
     if (bins == 1) return map.read(image, spot, index);
     return map.values.is_half
-               ? mean_of_softmax(map.at<Half>(image, spot, index * bins), bins, map.channel_step)
-               : mean_of_softmax(map.at<float>(image, spot, index * bins), bins, map.channel_step);
+               ? mean_of_softmax(map.at<Half>(image, spot, index * bins), map.channel_step)
+               : mean_of_softmax(map.at<float>(image, spot, index * bins), map.channel_step);
   }
 
   BF_INLINE Box box(int image, Origin origin, const float (&parts)[4]) const {
     const Level& level = level_of(origin.anchor);
     const Spot spot = level.anchors.spot_of(origin.anchor);
-    const VectorOf<float> point = {float(spot.cell % level.width) + cell_offset,
-                                   float(spot.cell / level.width) + cell_offset};
+    const VectorOf<float> point = {float(spot.cell % level.width) + level.point_offset,
+                                   float(spot.cell / level.width) + level.point_offset};
     const float angle = rotated ? angle_from(level.angles.read(image, spot)) : 0;
     return are_offsets ? from_offsets(level, spot.slot, point, parts, angle)
                        : from_distances(level.stride, point, parts, angle);
   }
 
  private:
+  template <class Element>
+  BF_INLINE float mean_of_softmax(const Element* logits, int64_t step) const {
+    float peak = -INFINITY, total = 0, moment = 0;
+    for (int bin = 0; bin < bins; ++bin) peak = greater(to_float(logits[bin * step]), peak);
+    for (int bin = 0; bin < bins; ++bin) {
+      const float weight = expf(to_float(logits[bin * step]) - peak);
+      total += weight;
+      moment += weight * value_of(bin);
+    }
+    return moment / total;
+  }
+
   BF_INLINE float angle_from(float logit) const {
     return (sigmoid_angles ? sigmoid(logit) : logit) * angle_scale + angle_offset;
   }
