@@ -11,6 +11,7 @@ from boxforge import bundle
 from boxforge.engine import build_engine, engine_runner, plan_engine
 from boxforge.files import StrPath, check_output, staged, write_atomically
 from boxforge.graph_rewrite import Interface
+from boxforge.graph_rewrite.samples import Samples
 from boxforge.models import model_files, read_model
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, rewrite_model
@@ -78,7 +79,7 @@ def convert(
     original = read_model(source)
     paths, plan = images_for(original, images), plan_engine(target, require_plugin)
     rewritten = rewrite_model(source, original, choices, dequantise=True)
-    feeds = rewritten.found.feeds if rewritten.found else None
+    feeds = rewritten.found.feeds if rewritten.found else next(Samples.choices(original)).usual()
 
     with staged(folder, bundle.FILES) as staging:
         if plan.builder:

@@ -9,8 +9,9 @@ import numpy as np
 
 from boxforge.graph_rewrite import table as forms
 from boxforge.graph_rewrite.decode_probe import DecodeProbe, Responses, differs
-from boxforge.graph_rewrite.node_kinds import BOUNDING, UndecodedError, UnrecognisedError
+from boxforge.graph_rewrite.node_kinds import UndecodedError, UnrecognisedError
 from boxforge.graph_rewrite.table import Columns
+from boxforge.graph_rewrite.tail import Span
 
 #: Boxes whose places differ by less over half of the image are normalised.
 _NORMALISED_REACH = 2
@@ -21,6 +22,10 @@ _SPANS_IN_DEGREES = (90, 180, 360)
 
 class ColumnReader:
     def __init__(self, probe: DecodeProbe, longer_side: int) -> None:
+        span = probe.span
+        self._wild = probe.run(probe.random_maps(16))[0]
+        self._low, self._high = self._wild.min(axis=0), self._wild.max(axis=0)
+        probe = DecodeProbe(Span(span.tail, span.starts, span.ends, True), probe.blank, probe.table)
         self._probe, self._longer_side = probe, longer_side
         height, width = grid = probe.finest
         level = probe.level(grid)
@@ -28,7 +33,7 @@ class ColumnReader:
             raise UndecodedError("its outputs do not follow the cells of its finest maps")
         cells = np.nan_to_num(probe.flat[level.rows[0]].reshape(height, width, -1))
         self._typical = np.median(cells, axis=(0, 1))
-        # Mirrored cells are clipped alike at the image's edges, and medians overlook single ones.
+        # Medians overlook a single odd anchor.
         across = np.median((cells[:, ::-1] - cells)[:, : width // 2], axis=(0, 1))
         down = np.median((cells[::-1] - cells)[: height // 2], axis=(0, 1))
         self._moves = np.maximum(across, down)
@@ -39,8 +44,6 @@ class ColumnReader:
             raise UndecodedError("its outputs do not place the boxes in the image")
         self._responses: Responses = probe.responses(level)
         self._changes = differs(self._responses.after, self._responses.before)
-        self._wild = probe.run(probe.random_maps(16))[0]
-        self._low, self._high = self._wild.min(axis=0), self._wild.max(axis=0)
 
     def is_unit(self, column: int) -> bool:
         """Whether it stays within 0 and 1, whatever the maps hold."""
@@ -62,6 +65,8 @@ class ColumnReader:
                 if not self._are_corners(box):
                     continue
             elif len(xs) == len(ys) == 1 and len(sizes) == 2 and sizes == list(group[2:]):
+                if self._typical[sizes].min() <= 0:
+                    continue
                 box = (xs[0], ys[0], *(sizes if xs[0] < ys[0] else sizes[::-1]))
                 candidates = [forms.CENTRE_FORM, forms.TOP_LEFT_FORM]
                 if abs(np.mean(self._shifts_per_width(box)) + 0.5) < 0.1:
@@ -75,16 +80,11 @@ class ColumnReader:
     def read_outputs(self, on_black: np.ndarray) -> tuple[Columns, list[str]]:
         """A raw model's columns, and what was assumed. `on_black` is a black image's table."""
         columns = next(self.box_guesses(), None)
-        if columns is None:
+        first_placed = min(self._axes.index(axis) for axis in "xy")
+        if columns is None or first_placed not in columns.box:
             raise UnrecognisedError("no four of its output columns behave like a box")
         free = [one for one in range(len(self._axes)) if one not in columns.box]
-        unit = [one for one in free if self.is_unit(one) and self._low[one] < self._high[one]]
-        if not unit:
-            raise UndecodedError("its outputs hold boxes, but no scores from 0 to 1")
-        # Keypoints have confidences too, but those follow their own x and y.
-        points = [one for one in free if self._axes[one] != "." and not self.is_unit(one)]
-        stop = min((one for one in points if one > unit[0]), default=len(self._axes))
-        scores, assumed = [one for one in unit if one < stop], []
+        scores, assumed = self._score_columns(free), []
         if (objectness := self._objectness(scores, columns)) is not None:
             scores.remove(objectness)
             assumed.append(f"column {objectness} is objectness, which multiplies the class scores")
@@ -98,25 +98,50 @@ class ColumnReader:
         columns = replace(
             columns, classes=tuple(classes), objectness=objectness, extras=tuple(rest)
         )
-        for column in rest:
-            low, high = self._low[column], self._high[column]
-            like_a_score = 0 < high - low < _SCORE_LIKE_SPAN or (low >= -1 and 0.99 < high <= 1)
-            if like_a_score and self._axes[column] == "." and not self.is_unit(column):
-                raise UnrecognisedError(
-                    f"output column {column} is like a score, but runs from {low:.3g} to {high:.3g}"
-                )
-        if len(rest) == 1 and columns.form == forms.CENTRE_FORM:
-            columns = self.with_angle(columns, rest[0])
+        if (angle := self.angle_among(rest, columns)) is not None:
+            columns = self.with_angle(columns, angle)
             if not self.turns_boxes:
                 unit_name = "radians" if columns.radians_per_unit == 1 else "degrees"
-                assumed.append(f"column {rest[0]} is the angle in {unit_name}, from x toward y")
+                assumed.append(f"column {angle} is the angle in {unit_name}, from x toward y")
         elif self.turns_boxes:
             raise UnrecognisedError("its decode turns boxes, but no one column is their angle")
         return columns, assumed
 
+    def _score_columns(self, free: list[int]) -> list[int]:
+        """The first run from 0 to 1. Keypoints may have confidences, each after its x and y."""
+        still = [one for one in free if self._axes[one] == "."]
+        unit = [one for one in still if self.is_unit(one) and self._low[one] < self._high[one]]
+        if not unit:
+            raise UndecodedError("its outputs hold boxes, but no scores from 0 to 1")
+        for column in set(still).difference(unit):
+            low, high = self._low[column], self._high[column]
+            if high - low < _SCORE_LIKE_SPAN or max(-low, high) < 1.001:
+                raise UnrecognisedError(
+                    f"output column {column} is like a score, but runs from {low:.3g} to {high:.3g}"
+                )
+        if len(unit) >= len(free) - 1:
+            return unit
+        starts = [one for one in unit if one - 1 not in unit]
+        after_points = [one > 0 and one - 1 in free and one - 1 not in still for one in starts]
+        if len(starts) > 1 and after_points != [False] + [True] * (len(starts) - 1):
+            raise UnrecognisedError("several runs of its output columns could be the class scores")
+        return [one for one in unit if one < min(starts[1:], default=len(self._axes))]
+
     @property
     def turns_boxes(self) -> bool:
         return any(node.op in ("Sin", "Cos") for node in self._probe.span.nodes)
+
+    def angle_among(self, rest: Sequence[int], columns: Columns) -> int | None:
+        """The one column left beside a centre and a size, or the one whose sine the decode takes."""
+        if columns.form != forms.CENTRE_FORM or not (len(rest) == 1 or self.turns_boxes):
+            return None
+        if len(rest) == 1:
+            return rest[0]
+        probe = self._probe
+        names = [node.inputs[0].name for node in probe.span.nodes if node.op in ("Sin", "Cos")]
+        values = probe.span.run(names + probe.table.names, {**probe.blank, **probe.random_maps()})
+        angles, table = np.concatenate([values[n].ravel() for n in names]), probe.table.read(values)
+        return next((one for one in rest if np.isin(table[..., one], angles).all()), None)
 
     def with_angle(self, columns: Columns, angle: int) -> Columns:
         span = np.ptp(self._wild[:, angle])
@@ -130,10 +155,8 @@ class ColumnReader:
         )
 
     def _are_corners(self, box: Sequence[int]) -> bool:
-        """They move together, unless one is clipped. Two keypoints would also lie together."""
-        first, second = self._moves[list(box)].reshape(2, 2)
-        clips = any(node.op in BOUNDING for node in self._probe.span.nodes)
-        together = np.allclose(first, second, rtol=0.5 if clips else 1e-3)
+        """They move together. Two keypoints would also lie together."""
+        together = np.allclose(*self._moves[list(box)].reshape(2, 2), rtol=1e-3)
         return together and self._typical[box[0]] != self._typical[box[2]]
 
     def _shifts_per_width(self, box: Sequence[int]) -> tuple[float, float]:
@@ -144,9 +167,12 @@ class ColumnReader:
 
     def _objectness(self, scores: list[int], columns: Columns) -> int | None:
         """It has a map of its own, or it leads the classes in one map with centres and sizes."""
-        channels, changes = self._responses.channels, self._changes
+        channels, moving = self._responses.channels, self._changes[:, columns.box].any(axis=1)
+        changes = self._changes & ~moving[:, None]
         if len(scores) < 2:
             return None
+        if not changes[:, [scores[0], scores[-1]]].any(axis=0).all():
+            raise UnrecognisedError("its scores do not follow its maps")
         for column in (scores[0], scores[-1]):
             others = [one for one in scores if one != column]
             own, theirs = changes[:, column], changes[:, others].any(axis=1)
@@ -155,7 +181,7 @@ class ColumnReader:
             own_map = channels[own.argmax()][0]
             if own_map not in {channels[index][0] for index in np.flatnonzero(theirs)}:
                 return column if len(others) > 1 or self._codes_offsets(columns) else None
-            box_maps = {channels[one][0] for one in np.flatnonzero(changes[:, columns.box[0]])}
+            box_maps = {channels[one][0] for one in np.flatnonzero(moving)}
             if column == scores[0] and own_map in box_maps and self._codes_offsets(columns):
                 return column
         return None

@@ -147,7 +147,7 @@ def _caps(probe: NmsProbe, findings: Findings, max_det: int) -> Caps:
     if not findings.tests:  # Without suppression, only the best `max_det` matter.
         return Caps(*(cap * (cap < max_det) for cap in astuple(caps)))
     own = [test.attrs["max_candidates"] for test in findings.tests if test.op == NMS.name]
-    most = min(maker.anchors * maker.class_count, NmsRules.max_candidates)
+    most = min((caps.each_class or maker.anchors) * maker.class_count, NmsRules.max_candidates)
     active = [cap for cap in own if cap < most] + [caps.candidates] * bool(caps.candidates)
     return replace(caps, candidates=min(active, default=0))
 

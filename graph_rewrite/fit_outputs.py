@@ -106,6 +106,8 @@ def _name_columns(
             meanings.append("class")
             background = (None,) * int(shift[0])
             probe.maker.columns = replace(columns, classes=background + columns.classes)
+        elif (values == found.anchors).all() and len(set(values)) > 2:
+            meanings.append("anchor")
         elif copies:
             meanings.append(copies[0])
         else:

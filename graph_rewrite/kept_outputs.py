@@ -72,6 +72,7 @@ def _columns(
         values |= {"cx": (x1 + x2) * 0.5, "cy": (y1 + y2) * 0.5}
     values["score"] = ours["det_scores"].unsqueeze(2)
     values["class"] = ours["det_classes"].cast(np.float32).unsqueeze(2)
+    values["anchor"] = ours["det_indices"].cast(np.float32).unsqueeze(2)
     ones = values["class"] * 0.0 + 1.0
     values["image"] = g.op("CumSum", ones, np.int64(0), exclusive=1)
 

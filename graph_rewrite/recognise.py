@@ -28,7 +28,6 @@ from boxforge.graph_rewrite.run_time_rules import with_rules
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.graph_rewrite.table import DecodedView
 from boxforge.graph_rewrite.tail import Arrays, Tail
-from boxforge.graph_rewrite.views import CLASS_SCORE
 from boxforge.models import ImageInput, metadata, open_session
 from boxforge.rules import NmsRules
 
@@ -96,7 +95,8 @@ def recognise(model: onnx.ModelProto, described: SpecDecoded | None = None) -> R
                 misses.append(miss)
             if not tail.early_rankings:
                 break
-    raise misses[0]
+    # Inputs of the wrong layout do not even run.
+    raise next((miss for miss in misses if isinstance(miss, UnrecognisedError)), misses[0])
 
 
 def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> Recognition:
@@ -135,7 +135,7 @@ def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> R
 
     head, unfused_because = None, None
     try:
-        keep_order = bool(view.columns.extras or (source and CLASS_SCORE in source.view.meanings))
+        keep_order = bool(view.columns.extras or (source and source.view.needs_anchors))
         head = fused_head(tail, samples, [blank, *others], view, keep_order)
     except UnrecognisedError as miss:
         unfused_because = miss.nearest_miss

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from boxforge.graph_rewrite.node_kinds import SUPPRESSING
 from boxforge.graph_rewrite.tail import Arrays
 from boxforge.models import ImageInput, declared_shape, element_type, fed_inputs, sample_feeds
 
 #: Every head in use divides this, so sizes that differ by it are all valid.
 _SIZE_STEP = 64
 #: For a model that is only post-processing: its columns and anchors, where it leaves them open.
-_USUAL_TABLE, _OTHER_TABLE = (84, 8400), (11, 500)
+_USUAL_TABLE, _OTHER_TABLE = (84, 8400), (11, 150)
+#: Without a suppression node, it may form a matrix of all pairs.
+_SMALL_TABLE = (12, 200)
 _USUAL_EXTENT = 640
 
 
@@ -59,7 +62,8 @@ class Samples:
 
     def usual(self, batch: int | None = None) -> dict[str, np.ndarray]:
         if not self.image:
-            return self._table_feeds(batch or 1, _USUAL_TABLE)
+            suppresses = any(node.op_type in SUPPRESSING for node in self.model.graph.node)
+            return self._table_feeds(batch or 1, _USUAL_TABLE if suppresses else _SMALL_TABLE)
         shape = self.image.shape
         return sample_feeds(self.model, self.image, (batch or shape[0], *shape[1:]))
 

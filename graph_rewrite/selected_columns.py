@@ -43,14 +43,13 @@ def column_guesses(
     for guess in dict.fromkeys(boxes + in_order if proves else boxes[:1]):
         columns = replace(guess, classes=tuple(scores), objectness=objectness)
         rest = [column for column in free if column not in guess.box]
-        may_turn = guess.form == forms.CENTRE_FORM
         if turns:
             for unit, angle in itertools.product(_ANGLE_UNITS, rest[:1] + rest[1:][-1:]):
-                if may_turn:
+                if guess.form == forms.CENTRE_FORM:
                     box = (*guess.box, angle)
                     yield replace(columns, form=forms.ROTATED_FORM, box=box, radians_per_unit=unit)
-        elif reader and not proves and may_turn and len(rest) == 1:
-            yield reader.with_angle(columns, rest[0])
+        elif reader and not proves and (turn := reader.angle_among(rest, columns)) is not None:
+            yield reader.with_angle(columns, turn)
         else:
             yield columns
 

@@ -75,17 +75,20 @@ def prove_at_other_sizes(
             prove_at_another_shape(_probe(tail, samples, blank, view), source)
             continue
         other, its = fit_selection(tail, samples, blank)
-        starts = [
-            (one.columns.form, one.columns.box, one.columns.classes[0]) for one in (view, other)
-        ]
-        run_to_the_end = all(
-            one.columns.classes[-1] == one.table.width - 1 for one in (view, other)
-        )
         same_rules = replace(its.rules, max_det=1) == replace(source.rules, max_det=1)
-        if not (starts[0] == starts[1] and run_to_the_end and same_rules):
+        if not (_layout(view) == _layout(other) and same_rules):
             raise UnrecognisedError("it treats inputs with another number of classes differently")
-        view = replace(view, open_ended=True)
+        view = replace(view, open_ended=view.columns.classes != other.columns.classes)
     return view
+
+
+def _layout(view: DecodedView) -> object:
+    """What does not change with the number of classes, if they run to the end of their tensor."""
+    columns, places = view.columns, view.table.places
+    first, *_, last = columns.score_columns * 2
+    starts = [(places[one][0].name, places[one][1]) for one in (*columns.box, first)]
+    to_the_end = places[last][1] == places[last][0].width - 1
+    return columns.form, starts, to_the_end or len(columns.classes), len(columns.extras)
 
 
 def batch_departures(

@@ -82,6 +82,11 @@ class AnchorTable:
     def width(self) -> int:
         return sum(part.width for part in self.parts)
 
+    @property
+    def places(self) -> list[tuple[Part, int]]:
+        """Each column's tensor, and its index there."""
+        return [(part, index) for part in self.parts for index in range(part.width)]
+
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         """[images, anchors, columns]"""
         columns = [part.read(tensors[part.name]) for part in self.parts]

@@ -15,7 +15,7 @@ _END = np.iinfo(np.int32).max
 
 def column_nodes(g: Builder, table: AnchorTable, columns: Sequence[int]) -> Value:
     """[images, anchors, columns]. A run that reaches a tensor's end goes to its end at any size."""
-    places = [(part, index) for part in table.parts for index in range(part.width)]
+    places = table.places
     chosen = [places[column] for column in columns]
     parts = dict.fromkeys(part for part, _ in chosen)
     grouped = [place for part in parts for place in chosen if place[0] == part]

@@ -104,9 +104,14 @@ class Tail:
 
 
 class Span:
-    """The tail from the tensors `starts` to `ends`, to be run on made-up values."""
+    """The tail from the tensors `starts` to `ends`, to be run on made-up values.
 
-    def __init__(self, tail: Tail, starts: Sequence[str], ends: Sequence[str]) -> None:
+    With `unclipped`, its fixed bounds do nothing, so that they cannot hide what a value is.
+    """
+
+    def __init__(
+        self, tail: Tail, starts: Sequence[str], ends: Sequence[str], unclipped: bool = False
+    ) -> None:
         self.tail, self.starts, self.ends, self.data = tail, tuple(starts), tuple(ends), tail.data
         inside = ancestors(
             [tail.tensors[name] for name in ends],
@@ -115,6 +120,12 @@ class Span:
         reached = data_tensors(tail.graph.nodes, starts).difference(starts)
         self.nodes = [n for n in tail.nodes if id(n) in inside and made_by([n]) & reached]
         self._computed = made_by(self.nodes).difference(starts)
+        bounded = {
+            node.outputs[0].name: [one.name for one in node.inputs if one.name in tail.data]
+            for node in self.nodes
+            if unclipped and node.op in kinds.BOUNDING - {"Abs"}
+        }
+        self._unclipped = {name: read for name, read in bounded.items() if len(read) == 1}
         self._sessions: dict[tuple[str, ...], Any] = {}
 
     def run(self, wanted: Sequence[str], feeds: Arrays) -> dict[str, np.ndarray]:
@@ -127,7 +138,11 @@ class Span:
 
     def extract(self, wanted: Sequence[str], feeds: Arrays) -> onnx.ModelProto:
         given = {name: one for name, one in feeds.items() if name not in self._computed}
-        return part_of(self.tail.model, wanted, given)
+        part = part_of(self.tail.model, wanted, given)
+        for node in part.graph.node:
+            if read := self._unclipped.get(node.output[0]):
+                node.CopyFrom(onnx.helper.make_node("Identity", read, node.output))
+        return part
 
 
 def count_tail_nodes(model: onnx.ModelProto, left_out: Collection[str] = ()) -> int:

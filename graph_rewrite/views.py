@@ -10,7 +10,7 @@ import numpy as np
 from boxforge.detections import Detections
 from boxforge.graph_rewrite.table import boxes_from
 
-#: "score", "class", "image", CLASS_SCORE, a box value's name, or a column of the table, copied.
+#: "score", "class", "image", "anchor", CLASS_SCORE, a box value, or a column of the table.
 Meaning = str | int
 #: One of a run of columns with the score of every class.
 CLASS_SCORE = "class score"
@@ -49,6 +49,11 @@ class DetectionView:
     @property
     def copied(self) -> list[int]:
         return [meaning for meaning in self.meanings if isinstance(meaning, int)]
+
+    @property
+    def needs_anchors(self) -> bool:
+        """Whether it holds anything that only a detection's row in the table gives."""
+        return bool(self.copied or {"anchor", CLASS_SCORE}.intersection(self.meanings))
 
     def listed(self, outputs: Mapping[str, np.ndarray], image: int) -> Detections:
         """In the model's own order. The copied columns are the extras."""

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from dataclasses import asdict, astuple
 
 import numpy as np
 import pytest
@@ -14,11 +15,34 @@ from boxforge.native import toolchain
 from boxforge.runtime import Model
 from boxforge.verify import verify
 from tests.support.builds import harness
-from tests.support.models import assert_same_detections, batches, case_from, command
+from tests.support.models import assert_same_detections, batches, case_from, command, converted
+from tests.support.mutations import scrambled
 from tests.support.paths import public_data
 from tests.support.runners import emulated_op, run_program
 
 FIBRILS, COCO = "data/fibrils", "data/coco/images/val"
+HEADS = {
+    "models/fastestdet": "fastestdet",
+    "models/nanodet_m_320": "nanodet",
+    "models/yolo_fastest_xl_raw2": "yolo-fastest",
+    "models/yolox_nano": "yolox",
+}
+KEPT_DECODES = [
+    "models/fastestdet",
+    "models/tail_nms_yolov8",
+    "models/ultraface_rfb320",
+    "models/yolov8n_seg_int8",
+    "tails/ssdlite320_c4",
+]
+EVERY_FILE = {
+    *HEADS,
+    *KEPT_DECODES,
+    *(f"models/{name}" for name in ("picodet_xs_320_nms", "yolo26n_int8", "yolov5n_fp16")),
+    *(f"tails/yolo11n_{kind}" for kind in ("raw", "nosimp", "dyn", "nms", "nms_dyn_b1")),
+    *(f"tails/yolo11n-obb_{kind}" for kind in ("raw", "dyn", "nms", "nms_dyn_b2")),
+    *(f"tails/yolo11n-{kind}" for kind in ("pose_raw_nc1", "seg_nms", "seg_raw")),
+    *(f"tails/yolo26n{kind}" for kind in ("_raw", "_e2e", "-obb_raw", "-obb_e2e")),
+}
 
 
 def first_images(relative, count, tmp_path):
@@ -79,19 +103,27 @@ def test_the_plugin_made_from_the_tau_models_node_gives_its_detections(tmp_path)
         assert_same_detections(found, original.run(None, feeds)[0][0])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(f"yolo11n_{kind}" for kind in ("raw", "nosimp", "dyn", "nms", "nms_dyn_b1")),
-        *(f"yolo11n-obb_{kind}" for kind in ("raw", "dyn", "nms", "nms_dyn_b2")),
-    ],
-)
-def test_exporter_tails(name, tmp_path):
-    source = public_data(f"tails/{name}.onnx")
-    boxforge.rewrite(source, tmp_path / "model.onnx")
-    verdict = verify(source, tmp_path / "model.onnx", first_images(COCO, 8, tmp_path))
-    assert verdict.failures == []
-    assert verdict.sides[0].matched > 100
+@pytest.mark.parametrize("name", sorted(EVERY_FILE))
+def test_every_file_verifies_and_its_names_do_not_matter(name, tmp_path):
+    source, head = public_data(f"{name}.onnx"), HEADS.get(name)
+    images = first_images(FIBRILS if "tau" in name else COCO, 2, tmp_path)
+    if "tau" not in name:
+        shutil.copy(public_data(f"{COCO}/000000001000.jpg"), images)
+    plain = boxforge.rewrite(source, tmp_path / "model.onnx", head=head)
+    assert (plain.found.head is None) == (name in KEPT_DECODES)
+    assert verify(source, tmp_path / "model.onnx", images).failures == []
+
+    rules = {} if plain.found.source_nms else asdict(plain.rules)
+    renamed, _ = converted(scrambled(read_model(source)), tmp_path, head=head, **rules)
+    assert renamed.rules == plain.rules
+    assert renamed.found.decoded.columns == plain.found.decoded.columns
+    assert (renamed.found.head is None) == (plain.found.head is None)
+    assert not plain.found.head or same_coding(renamed.found.head.coding, plain.found.head.coding)
+
+
+def same_coding(first, second):
+    pairs = zip(astuple(first), astuple(second), strict=True)
+    return all(a == b if isinstance(a, str) else np.allclose(a, b, 1e-5, 1e-5) for a, b in pairs)
 
 
 @pytest.mark.parametrize("name", ["yolo11n_nms_dyn_b1", "yolo11n-obb_nms_dyn_b2"])

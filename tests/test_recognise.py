@@ -75,7 +75,7 @@ def test_arbitrary_heads_and_rules_are_recovered(kind, seed, scenes):
     found = recognise_and_verify(export.model(), scenes)
     coding, rules = found.head.coding, found.rules
     assert (coding.strides, coding.bins) == (export.strides, export.bins)
-    assert (coding.cell_offset, found.head.class_count) == (export.cell_offset, export.classes)
+    assert (coding.cell_offset, found.class_count) == (export.cell_offset, export.classes)
     assert coding.angle_offset == pytest.approx(
         export.angle_offset * np.pi * export.rotated, abs=1e-5
     )
@@ -171,18 +171,18 @@ def width(boxes):
     return boxes.pick(2, axis=1)
 
 
-EVERY_TAIL = {
+IN_THE_DECODE = {
     "one anchor moved": ("points", one_entry_changed, "at anchor 137"),
     "one anchor masked": ("scores", all_but_one, "at anchor 200"),
     "a clip that never acts": ("boxes", lambda g, x: g.op("Clip", x, -9e3, 9e3), "Clip"),
+    "a clip at the edge": ("boxes", lambda g, x: g.op("Clip", x, 0.0, 100.0), "Clip"),
     "a floor on distances": ("sides", lambda g, x: g.op("Max", x, 1e-3), "Max"),
     "boxes rounded to FP16": ("boxes", lambda g, x: x.cast("f2").cast("f4"), "Cast"),
-    "squared scores": ("scores", lambda g, x: x * x, "sigmoid"),
-    "width and height swapped": ("boxes", lambda g, x: x.pick([0, 1, 3, 2], 1), "box values"),
-    "classes reordered": ("scores", lambda g, x: x.pick([1, 0, 2], 1), "reorders|nearest is class"),
-    "an output clipped": ("output", lambda g, x: g.op("Min", x, 9e3), "Min"),
+    "squared scores": ("scores", lambda g, x: x * x, "a score that is off"),
 }
 AFTER_DECODING = {
+    "an output clipped": ("output", lambda g, x: g.op("Min", x, 9e3), "Min"),
+    "classes reordered": ("scores", lambda g, x: x.pick([1, 0, 2], 1), "nearest is"),
     "a size filter": ("filter", lambda g, b, c, i: width(b) < 9e3, "Less"),
     "a tiny size filter": ("filter", lambda g, b, c, i: width(b) > 1e-6, "Greater"),
     "a class filter": ("filter", lambda g, b, c, i: c.reshape(-1) > 0.5, "known rules"),
@@ -197,25 +197,32 @@ AFTER_DECODING = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "change"),
-    [(kind, change) for kind in KINDS for change in EVERY_TAIL]
-    + [(kind, change) for kind in ("op", "matrix") for change in AFTER_DECODING],
-)
-def test_a_changed_tail_is_refused_with_the_nearest_miss(kind, change):
-    place, edit, reason = (EVERY_TAIL | AFTER_DECODING)[change]
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("change", IN_THE_DECODE)
+def test_a_changed_decode_stays_and_gets_the_nms_op(kind, change, scenes):
+    place, edit, reason = IN_THE_DECODE[change]
+    found = recognise_and_verify(Export(**KINDS[kind], edits={place: edit}).model(), scenes)
+    assert found.head is None
+    assert reason in found.unfused_because
+    assert (found.class_count, found.decoded.columns.rotated) == (3, "rotated" in KINDS[kind])
+
+
+@pytest.mark.parametrize("kind", ["op", "matrix"])
+@pytest.mark.parametrize("change", AFTER_DECODING)
+def test_a_changed_selection_is_refused_with_the_nearest_miss(kind, change):
+    place, edit, reason = AFTER_DECODING[change]
     with pytest.raises(InputError, match=f"cannot convert.*({reason}|known rules)"):
         recognise(Export(**KINDS[kind], edits={place: edit}).model())
 
 
-@pytest.mark.parametrize(
-    "edits",
-    [{"angle": lambda g, x: -x}, {"overlap": lambda g, x: x * 1.01}],
-    ids=["angle flipped after the centre", "overlap off by 1%"],
-)
-def test_a_changed_rotated_tail_is_refused(edits):
-    with pytest.raises(InputError, match="cannot convert"):
-        recognise(Export(**KINDS["matrix"], edits=edits).model())
+def test_an_overlap_that_is_off_by_a_hundredth_is_refused():
+    with pytest.raises(InputError, match="no known rules"):
+        recognise(Export(**KINDS["matrix"], edits={"overlap": lambda g, x: x * 1.01}).model())
+
+
+def test_an_angle_that_is_flipped_after_the_centre_is_not_fused(scenes):
+    model = Export(**KINDS["matrix"], edits={"angle": lambda g, x: -x}).model()
+    assert recognise_and_verify(model, scenes).head is None
 
 
 @pytest.mark.parametrize("label", [0, 1])
@@ -243,12 +250,12 @@ def test_a_low_score_threshold_is_recovered(threshold):
     assert found.rules.score_threshold == threshold
 
 
-def test_an_extra_output_is_not_dropped_silently():
+def test_an_output_without_detections_stays(scenes):
     model = Export().model()
-    tanh = next(node for node in model.graph.node if node.op_type == "Tanh")
-    model.graph.output.add(name=tanh.output[0])
-    with pytest.raises(InputError, match="cannot convert"):
-        recognise(model)
+    name = next(node for node in model.graph.node if node.op_type == "Tanh").output[0]
+    model.graph.output.append(onnx.helper.make_tensor_value_info(name, 1, [1, 12, 16, 20]))
+    found = recognise_and_verify(model, scenes)
+    assert replace_tail(model, found, found.rules).graph.output[-1] == model.graph.output[-1]
 
 
 def test_a_dynamic_batch_stays_dynamic(tmp_path):

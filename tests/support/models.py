@@ -5,10 +5,11 @@ import onnx
 import pytest
 from onnx import helper
 
+import boxforge
 from boxforge.cli.main import main
 from boxforge.detections import Detections
 from boxforge.images import find_images, preprocess
-from boxforge.models import ImageInput, open_session, run_session, with_outputs
+from boxforge.models import ImageInput, open_session, run_session, sample_feeds, with_outputs
 from boxforge.ops.builder import Builder, Value
 from tests.support.cases import Case, assert_same
 from tests.support.runners import run_cpu
@@ -67,6 +68,31 @@ def case_from(rewritten, feeds):
     case = Case(values, [tensors[name] for name in names], fields=fields)
     assert_same(run_cpu(case), case.expected())
     return case, Detections.from_outputs(tensors, 0)
+
+
+def converted(model, folder, **options):
+    """Through the files: the result of `rewrite`, and the converted model, loaded."""
+    onnx.save(model, folder / "original.onnx")
+    result = boxforge.rewrite(folder / "original.onnx", folder / "converted.onnx", **options)
+    return result, boxforge.load(folder / "converted.onnx")
+
+
+def noise_images(model, shape=None, seed=0):
+    """Blocks of colour, in which random detectors find much, and no two scores alike."""
+    image, rng = ImageInput.of(model), np.random.default_rng(seed)
+    batch, channels, height, width = shape = shape or image.shape
+    blocks = rng.random((batch, channels, height // 4, width // 4)).repeat(4, 2).repeat(4, 3)
+    return sample_feeds(model, image, shape) | {image.name: image.tensor(blocks)}
+
+
+def assert_equal_detections(found, expected, least=5):
+    """In the same order, with the same extras."""
+    assert len(found) == len(expected) >= least
+    np.testing.assert_array_equal(found.classes, expected.classes)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-5)
+    np.testing.assert_allclose(found.boxes, expected.boxes, rtol=1e-5, atol=2e-3)
+    if expected.extras is not None:
+        np.testing.assert_allclose(found.extras, expected.extras, rtol=1e-5, atol=1e-4)
 
 
 def assert_same_detections(found, rows):

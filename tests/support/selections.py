@@ -143,3 +143,11 @@ SIDE_INPUTS = {
     paddle: [helper.make_tensor_value_info("scale_factor", onnx.TensorProto.FLOAT, [1, 2])],
     fed_rules: [helper.make_tensor_value_info("config", onnx.TensorProto.FLOAT, [3])],
 }
+
+
+def decoded_only(g, boxes, scores, extras):
+    return {"boxes": boxes, "scores": scores}
+
+
+def corners_only(g, boxes, scores, extras):
+    return {"boxes": corners(g, boxes), "scores": scores}
