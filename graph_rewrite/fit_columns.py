@@ -34,8 +34,8 @@ class ColumnReader:
         cells = np.nan_to_num(probe.flat[level.rows[0]].reshape(height, width, -1))
         self._typical = np.median(cells, axis=(0, 1))
         # Medians overlook a single odd anchor.
-        across = np.median((cells[:, ::-1] - cells)[:, : width // 2], axis=(0, 1))
-        down = np.median((cells[::-1] - cells)[: height // 2], axis=(0, 1))
+        across = np.median(cells[:, width // 2 :] - cells[:, : -(width // 2)], axis=(0, 1))
+        down = np.median(cells[height // 2 :] - cells[: -(height // 2)], axis=(0, 1))
         self._moves = np.maximum(across, down)
         moving = self._moves > max(1e-3 * self._moves.max(), 1e-5)
         #: For each column, the axis along which it grows with the cell, or a dot.
@@ -132,7 +132,7 @@ class ColumnReader:
         return any(node.op in ("Sin", "Cos") for node in self._probe.span.nodes)
 
     def angle_among(self, rest: Sequence[int], columns: Columns) -> int | None:
-        """The one column left beside a centre and a size, or the one whose sine the decode takes."""
+        """The one column left beside a centre and a size, or the one that the decode turns by."""
         if columns.form != forms.CENTRE_FORM or not (len(rest) == 1 or self.turns_boxes):
             return None
         if len(rest) == 1:
@@ -156,7 +156,7 @@ class ColumnReader:
 
     def _are_corners(self, box: Sequence[int]) -> bool:
         """They move together. Two keypoints would also lie together."""
-        together = np.allclose(*self._moves[list(box)].reshape(2, 2), rtol=1e-3)
+        together = np.allclose(*self._moves[list(box)].reshape(2, 2), rtol=0.05)
         return together and self._typical[box[0]] != self._typical[box[2]]
 
     def _shifts_per_width(self, box: Sequence[int]) -> tuple[float, float]:

@@ -82,6 +82,26 @@ def test_objectness_is_told_from_a_second_class(family, classes, tmp_path):
     assert check(detector, detector.model(), tmp_path).found.class_count == classes
 
 
+@pytest.mark.parametrize("family", ["yolov5", "distances", "nanodet"])
+@pytest.mark.parametrize(
+    "to_form",
+    [
+        selections.corners,
+        lambda g, x: selections.corners(g, x).pick([1, 0, 3, 2], axis=2),
+        lambda g, x: g.op("Concat", cut(selections.corners(g, x), 0, 2), cut(x, 2, 4), axis=2),
+    ],
+    ids=["corners", "y first", "top left and size"],
+)
+def test_other_forms_of_a_box_in_an_output_of_its_own(family, to_form, tmp_path):
+    detector = Detector(family)
+    model = detector.model(lambda g, boxes, scores, _: {"s": scores, "b": to_form(g, boxes)})
+    result, loaded = converted(model, tmp_path, **FLAGS)
+    feeds = noise_images(model)
+    found = Detections.from_outputs(loaded.run(feeds), 0)
+    assert_equal_detections(found, expected(detector, detector.model(), feeds))
+    assert result.tail_nodes[1] == 1
+
+
 def test_a_tensorflow_export(tmp_path):
     detector = Detector("yolov4", channels_last=True)
     assert check(detector, detector.model(), tmp_path).found.head.cell_major
