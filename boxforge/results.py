@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from boxforge.calib import PinnedNode
+from boxforge.calib import PinnedNode, uses_fp16
 from boxforge.calib.fp16 import GEOMETRY
 from boxforge.engine import Engine
 from boxforge.graph_rewrite import Prepared, Recognition
@@ -94,7 +94,7 @@ class Rewrite:
         ]
 
     def _precision(self) -> list[str]:
-        if self.precision != "fp16":
+        if self.precision != "fp16" or not uses_fp16(self.model):
             return ["FP32"]
         others = [node for node in self.pinned if node.reason != GEOMETRY]
         pinned = [f"{node.name} stays FP32: {node.reason}" for node in others[:_PINS_SHOWN]]

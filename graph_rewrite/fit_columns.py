@@ -156,7 +156,8 @@ class ColumnReader:
 
     def _are_corners(self, box: Sequence[int]) -> bool:
         """They move together. Two keypoints would also lie together."""
-        together = np.allclose(*self._moves[list(box)].reshape(2, 2), rtol=0.05)
+        first, second = self._moves[list(box)].reshape(2, 2)
+        together = np.allclose(first, second, rtol=0.05)
         return together and self._typical[box[0]] != self._typical[box[2]]
 
     def _shifts_per_width(self, box: Sequence[int]) -> tuple[float, float]:
@@ -167,7 +168,8 @@ class ColumnReader:
 
     def _objectness(self, scores: list[int], columns: Columns) -> int | None:
         """It has a map of its own, or it leads the classes in one map with centres and sizes."""
-        channels, moving = self._responses.channels, self._changes[:, columns.box].any(axis=1)
+        channels = self._responses.channels
+        moving = np.asarray(self._changes[:, columns.box].any(axis=1))
         changes = self._changes & ~moving[:, None]
         if len(scores) < 2:
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -138,5 +139,7 @@ def _run_builder(
         return answer["version"]
     log = done.stdout.strip().splitlines()
     logged = next((line for line in log if line.startswith("[E]")), "".join(log[-1:]))
+    if parsing := re.search(r"While parsing node number \d+ \[(\w+) -> (.*)\]", done.stdout):
+        logged = f"at the {parsing[1]} node that makes {parsing[2]}: {logged}"
     problem = answer.get("error", f"the builder died with status {done.returncode}")
     raise BoxforgeError(f"{problem} {logged[:400]}".strip())
