@@ -12,7 +12,7 @@ import onnx
 
 from boxforge import __version__
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.head_spec import HeadSpec
+from boxforge.graph_rewrite.head_spec import Spec, spec_from_dict
 from boxforge.models import metadata
 from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
@@ -49,7 +49,7 @@ class Record:
     """The user's choices, apart from the op's attributes, so that `verify` can tell a fault."""
 
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    head_spec: HeadSpec | None = None
+    head_spec: Spec | None = None
     preprocessing: Preprocessing | None = None
     dequantised: bool = False
     keep_outputs: bool = False
@@ -80,7 +80,7 @@ class Record:
             spec, preprocessing = record.get("head_spec"), record.get("preprocessing")
             return cls(
                 checked_overrides(record["overrides"]),
-                spec and HeadSpec.from_dict(spec),
+                spec and spec_from_dict(spec),
                 preprocessing and Preprocessing.from_dict(preprocessing),
                 bool(record.get("dequantised")),
                 bool(record.get("keep_outputs")),

@@ -91,11 +91,15 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
     return exposed
 
 
-def open_session(model: onnx.ModelProto, optimise: bool = True) -> onnxruntime.InferenceSession:
+def open_session(
+    model: onnx.ModelProto, optimise: bool = True, fuse_quantisers: bool = True
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Several sessions take turns, and an idle one should not keep a core busy.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not fuse_quantisers:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:

@@ -12,6 +12,7 @@ from boxforge.calib import PinnedNode, uses_fp16
 from boxforge.calib.fp16 import GEOMETRY
 from boxforge.engine import Engine
 from boxforge.graph_rewrite import Prepared, Recognition
+from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.overlaps import OverlapSearch
 from boxforge.rules import NmsRules
 from boxforge.verify import Verdict
@@ -69,8 +70,14 @@ class Rewrite:
                 f"{classes}, {kind} boxes",
                 f"its decode stays, in FP32: {found.unfused_because}",
             ]
-        if described:
+        assumed = list(found.assumptions)
+        if isinstance(described, SpecDecoded):
             head.append(f"from the head spec: {described.spec.describe()}")
+        elif not found.source_nms:
+            head.append(ColumnSpec.of(columns, found.decoded.table.width).describe())
+            assumed += ["to correct that, give --head a file with another `columns` line"] * bool(
+                assumed
+            )
         if found.box_units != (1, 1):
             head.append("the boxes keep the model's own units, which are not pixels")
         if columns.extras:
@@ -87,7 +94,7 @@ class Rewrite:
         replaced = f"{before} nodes with one op" if after == 1 else f"{before} nodes with {after}"
         return [
             ("Head", head),
-            ("Assumed", list(found.assumptions)),
+            ("Assumed", assumed),
             ("Replaced", [replaced, *(f"output {name} stays" for name in found.other_outputs)]),
             ("Rules", [self.rules.describe(), origin, *fed]),
             ("Departures", list(found.departures)),

@@ -15,7 +15,7 @@ from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.graph_rewrite import Interface, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
-from boxforge.graph_rewrite.head_spec import HeadSpec, load_head_spec, load_preprocessing
+from boxforge.graph_rewrite.head_spec import Spec, load_head_spec, load_preprocessing
 from boxforge.graph_rewrite.layers import geometry_tensors
 from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
 from boxforge.graph_rewrite.prepare import AfterPass, find_detector
@@ -31,7 +31,7 @@ PRECISIONS = ("fp32", "fp16")
 class Choices:
     precision: str = "fp32"
     overrides: dict[str, Any] = field(default_factory=dict)
-    head_spec: HeadSpec | None = None
+    head_spec: Spec | None = None
     preprocessing: Preprocessing | None = None
     interface: Interface = field(default_factory=Interface)
     dump: Path | None = None

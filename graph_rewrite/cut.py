@@ -55,7 +55,8 @@ def table_of_outputs(tail: Tail, blank: Arrays) -> tuple[AnchorTable, list[str]]
     # It gives each anchor's best class and its score. The op wants every class's.
     reducing = tail.following(nodes, [n for n in nodes if decides(n) and n.op in kinds.RANKING])
     for node in reducing:
-        if node.op not in _LABELLING:
+        by_objectness = node.op == "Mul" and all(one.name in tail.data for one in node.inputs)
+        if node.op not in _LABELLING and not by_objectness:
             raise UnrecognisedError(f"{describe(node)} works on each anchor's best class")
     names = tail.entering(reducing, outputs)
     ranked = {node.inputs[0].name for node in reducing if node.op in kinds.RANKING}

@@ -87,7 +87,10 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
         surviving = _test(probe, view, recipe, surviving)
 
     proven, fed = surviving[0], rules_fed(marked, surviving[0].rules)
-    rules, departures = proven.rules, list(_departures(proven.quirks, findings))
+    # A cap within the limit on detections is what sets their number, and no fault.
+    is_a_rule = 0 < caps.candidates <= max_det
+    faults = replace(proven.quirks, candidate_cap=0) if is_a_rule else proven.quirks
+    rules, departures = proven.rules, list(_departures(faults, findings))
     if fed:
         proven = _prove_with_other_inputs(probe, view, proven, fed, thresholds)
         rules = proven.rules
@@ -98,7 +101,8 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
             departures.append(f"the export returns any number of detections, we {TOP_K_LIMIT}")
     elif "max_det" in fed:
         departures.append(f"{fed['max_det']} can ask for no more detections than max_det")
-    rules = replace(rules, max_candidates=max(rules.max_candidates, caps.candidates))
+    if is_a_rule or caps.candidates > rules.max_candidates:
+        rules = replace(rules, max_candidates=caps.candidates)
     return SourceNms(rules, proven, view, tuple(departures), max(len(findings.tests), 1), fed)
 
 
@@ -164,7 +168,7 @@ def _hypotheses(base: Hypothesis, maker: SceneMaker, suppresses: bool) -> Iterat
         yield replace(base, rules=replace(base.rules, suppression="none"), quirks=quirks)
         return
     # A shift much smaller than the image would not be a way to keep classes apart.
-    separates = maker.class_count > 1 and abs(suspected.class_offset) > maker.extent / 2
+    separates = maker.class_count > 1 and abs(suspected.class_offset) > maker.extent / 4
     offset = suspected.class_offset if separates else 0.0
     epsilon = suspected.epsilon if suspected.epsilon > _NEGLIGIBLE_EPSILON else 0.0
     measures = dict.fromkeys([("iou", 0.0), ("probiou", epsilon), ("probiou", 0.0)])
@@ -272,12 +276,12 @@ def _departures(quirks: ExportQuirks, findings: Findings) -> Iterator[str]:
     if quirks.candidate_cap:
         yield (
             f"the export silently drops all but its best {quirks.candidate_cap} candidates; "
-            "we apply the cap in the rules, and count any overflow"
+            f"we follow the rules, unless given --max-candidates {quirks.candidate_cap}"
         )
     if quirks.anchor_cap:
         yield (
             f"the export silently drops all but its best {quirks.anchor_cap} anchors; "
-            "we apply the cap in the rules, and count any overflow"
+            "we take as many candidates as the rules say"
         )
     if findings.inclusive:
         yield "the export counts a value that equals its threshold as above it; we do not"

@@ -20,7 +20,14 @@ from boxforge.rules import NmsRules
 def decode_probe(
     tail: Tail, blank: Arrays, table: AnchorTable, maps: Sequence[str] = ()
 ) -> DecodeProbe:
-    return DecodeProbe(Span(tail, maps or tail.last_layers(table.names), table.names), blank, table)
+    """By default from the last layers themselves, or from where their results are dequantised."""
+    maps = maps or _map_choices(tail, blank, table)[-1]
+    return DecodeProbe(Span(tail, maps, table.names), blank, table)
+
+
+def _map_choices(tail: Tail, blank: Arrays, table: AnchorTable) -> list[tuple[str, ...]]:
+    layers = [tail.tensors[name] for name in tail.last_layers(table.names)]
+    return head_map_choices(layers, tail.data, blank)
 
 
 def fused_head(
@@ -34,9 +41,8 @@ def fused_head(
         raise UnrecognisedError("the model is given decoded boxes")
     if view.class_cap:
         raise UnrecognisedError(f"only the best {view.class_cap} of each class enter its NMS")
-    layers = [tail.tensors[name] for name in tail.last_layers(view.table.names)]
     misses = []
-    for maps in head_map_choices(layers, tail.data, blanks[0]):
+    for maps in _map_choices(tail, blanks[0], view.table):
         try:
             head = _proven(decode_probe(tail, blanks[0], view.table, maps), samples, blanks, view)
         except UnrecognisedError as miss:

@@ -80,7 +80,8 @@ def head_map_choices(
         )
 
     every = _AFFINE | _RECTIFYING
-    return list(dict.fromkeys([ends(every), ends(every - {"Mul", "Div"}), ends(())]))
+    choices = [ends(every), ends(every - {"Mul", "Div"}), ends(kinds.QUANTISING)]
+    return [one for index, one in enumerate(choices) if one not in choices[index + 1 :]]
 
 
 def _chain(

@@ -39,7 +39,9 @@ def find_joins(outputs: Mapping[str, np.ndarray]) -> tuple[Join, ...]:
             if len(names) > 1
         ]
         counts = [{outputs[name][0].size // one.columns for name in one.names} for one in joins]
-        if joins and all(one == counts[0] for one in counts) and len(counts[0]) > 1:
+        # Outputs that only share their anchors would pass for levels with that many columns.
+        are_levels = all(max(sizes) > one.columns for sizes, one in zip(counts, joins, strict=True))
+        if joins and are_levels and all(one == counts[0] for one in counts) and len(counts[0]) > 1:
             # YOLOv5 may return its levels' maps beside the table that already joins them.
             return () if any(sum(counts[0]) in one.shape for one in outputs.values()) else (*joins,)
     return ()

@@ -10,7 +10,7 @@ import onnx
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import passes
-from boxforge.graph_rewrite.head_spec import HeadSpec, SpecDecoded, with_decode
+from boxforge.graph_rewrite.head_spec import ColumnSpec, HeadSpec, Spec, SpecDecoded, with_decode
 from boxforge.graph_rewrite.node_kinds import CHOOSING, UnrecognisedError
 from boxforge.graph_rewrite.overlaps import find_overlaps
 from boxforge.graph_rewrite.recognise import Recognition, recognise
@@ -24,29 +24,35 @@ AfterPass = Callable[[str, onnx.ModelProto], None]
 @dataclass(frozen=True)
 class Prepared:
     model: onnx.ModelProto
-    #: The head spec's decode, if there was one.
-    described: SpecDecoded | None
-    dequantised: bool
+    #: The head spec's decode, or its names for the columns.
+    described: SpecDecoded | ColumnSpec | None
+    #: The names of the passes that changed it.
+    passes: tuple[str, ...]
     notes: tuple[str, ...]
+
+    @property
+    def dequantised(self) -> bool:
+        return passes.dequantise.__name__ in self.passes
 
 
 def prepare(
     model: onnx.ModelProto,
-    spec: HeadSpec | None = None,
+    spec: Spec | None = None,
     dequantise: bool = False,
     after_pass: AfterPass | None = None,
 ) -> Prepared:
     if any(node.domain == DOMAIN for node in model.graph.node):
         raise InputError("this model is already converted: give the original")
-    notes, changed, described = list[str](), set(), None
+    notes, changed = list[str](), list[str]()
+    described: SpecDecoded | ColumnSpec | None = spec if isinstance(spec, ColumnSpec) else None
     for step in [passes.widen_fp16, *[passes.dequantise] * dequantise, passes.lower_foreign_nms]:
         result, said = step(model)
         if result is not model:
             model, notes = result, notes + said
-            changed.add(step)
+            changed.append(step.__name__)
             if after_pass:
                 after_pass(step.__name__, model)
-    if spec:
+    if isinstance(spec, HeadSpec):
         open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
         image = ImageInput.of(model)
         feeds = sample_feeds(model, image)
@@ -58,7 +64,7 @@ def prepare(
         model = described.model
         if after_pass:
             after_pass("head_spec", model)
-    return Prepared(model, described, passes.dequantise in changed, tuple(notes))
+    return Prepared(model, described, tuple(changed), tuple(notes))
 
 
 def find_detector(prepared: Prepared) -> tuple[Recognition | None, str | None]:
@@ -78,5 +84,5 @@ def find_detector(prepared: Prepared) -> tuple[Recognition | None, str | None]:
         reason = miss.nearest_miss if isinstance(miss, UnrecognisedError) else str(miss)
         return (
             None,
-            f"its outputs stay, as it is not recognised as a detector: {reason.split('. Give')[0]}",
+            f"its outputs stay, as it is not recognised as a detector: {reason.split('. ')[0]}",
         )

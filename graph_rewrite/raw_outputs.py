@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxforge.graph_rewrite import table as forms
 from boxforge.graph_rewrite.cut import earlier_copy, table_of_outputs
 from boxforge.graph_rewrite.fit_columns import ColumnReader
 from boxforge.graph_rewrite.fusing import decode_probe
-from boxforge.graph_rewrite.head_spec import SpecDecoded, template
+from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded, template
 from boxforge.graph_rewrite.node_kinds import UndecodedError, UnrecognisedError
+from boxforge.graph_rewrite.raw_columns import read_columns
 from boxforge.graph_rewrite.samples import Samples
-from boxforge.graph_rewrite.table import AnchorTable, Columns, DecodedView
-from boxforge.graph_rewrite.tail import Arrays, Tail
+from boxforge.graph_rewrite.table import AnchorTable, Columns, DecodedView, pixels_per_unit
+from boxforge.graph_rewrite.tail import Arrays, Span, Tail
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,32 @@ class Carried:
 
 
 def read_raw_outputs(
-    tail: Tail, samples: Samples, blank: Arrays, described: SpecDecoded | None
+    tail: Tail, samples: Samples, blank: Arrays, described: SpecDecoded | ColumnSpec | None
 ) -> tuple[DecodedView, list[str], list[str]]:
     """The view, the outputs that it leaves out, and what had to be assumed."""
     assumptions: list[str] = []
-    if described:
+    if isinstance(described, SpecDecoded):
         view = _as_described(described, blank)
-        used = view.table.names
+        return view, [name for name in tail.other_outputs if name not in view.table.names], []
+    table, used = table_of_outputs(tail, blank)
+    rows, extent = table.read(blank)[0], max(samples.size(blank))
+    if described:
+        columns = described.applied(table.width)
+        columns = replace(
+            columns, pixels_per_unit=pixels_per_unit(rows[:, columns.box[:4]], extent)
+        )
     else:
-        table, used = table_of_outputs(tail, blank)
-        reader = ColumnReader(decode_probe(tail, blank, table), max(samples.size(blank)))
-        columns, assumptions = reader.read_outputs(table.read(blank)[0])
-        view = DecodedView(table, columns)
+        try:
+            reader = ColumnReader(decode_probe(tail, blank, table), extent)
+            columns, assumptions = read_columns(reader, rows)
+        except UndecodedError:
+            raise
+        except UnrecognisedError as miss:
+            raise UnrecognisedError(miss.nearest_miss + _advice(tail, table)) from None
+    weighs = any(node.op == "Mul" for node in Span(tail, table.names, used).nodes)
+    if weighs and columns.objectness is None:
+        raise UnrecognisedError("it multiplies each anchor's best score by something unknown")
+    view = DecodedView(table, columns)
     return view, [name for name in tail.other_outputs if name not in used], assumptions
 
 
@@ -54,6 +69,12 @@ def carried_extras(
         if None not in found:
             return Carried(earlier, tuple(index or 0 for index in found))
     return Carried(table, extras)
+
+
+def _advice(tail: Tail, table: AnchorTable) -> str:
+    if any(node.op.startswith(("QLinear", "Quantize")) for node in tail.leading_to(table.names)):
+        return ". Its decode is quantised, which ruins scores: quantise only the Conv nodes"
+    return f". To name the {table.width} columns of its outputs, give --head a spec with `columns`"
 
 
 def _as_described(described: SpecDecoded, blank: Arrays) -> DecodedView:

@@ -14,7 +14,7 @@ from boxforge.graph_rewrite import selection
 from boxforge.graph_rewrite.fit_head import Head
 from boxforge.graph_rewrite.fit_nms import SourceNms
 from boxforge.graph_rewrite.fusing import fused_head
-from boxforge.graph_rewrite.head_spec import SpecDecoded
+from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.layers import is_learned
 from boxforge.graph_rewrite.levels import Join, find_joins, joined
 from boxforge.graph_rewrite.node_kinds import UndecodedError, UnrecognisedError
@@ -80,7 +80,9 @@ class Recognition:
         return with_rules(feeds, self.source_nms.fed if self.source_nms else {}, rules)
 
 
-def recognise(model: onnx.ModelProto, described: SpecDecoded | None = None) -> Recognition:
+def recognise(
+    model: onnx.ModelProto, described: SpecDecoded | ColumnSpec | None = None
+) -> Recognition:
     """Raises InputError, naming the nearest miss, unless all that would go is accounted for."""
     open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
     misses: list[InputError] = []
@@ -99,7 +101,9 @@ def recognise(model: onnx.ModelProto, described: SpecDecoded | None = None) -> R
     raise next((miss for miss in misses if isinstance(miss, UnrecognisedError)), misses[0])
 
 
-def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> Recognition:
+def _recognise(
+    tail: Tail, samples: Samples, described: SpecDecoded | ColumnSpec | None
+) -> Recognition:
     feeds = samples.usual()
     layered = any(is_learned(node, tail.data) for node in tail.graph.nodes)
     if not samples.image and (layered or not tail.detections):
@@ -107,9 +111,15 @@ def _recognise(tail: Tail, samples: Samples, described: SpecDecoded | None) -> R
     blank = tail.blank_run(feeds)
     _check_is_a_detector(tail, blank, samples)
     outputs = {name: blank[name] for name in tail.other_outputs if name in tail.data}
-    if not (tail.detections or described) and (joins := find_joins(outputs)):
+    if tail.detections and described:
+        raise InputError("the model has its own NMS: convert it without a head spec")
+    is_spec_decoded = isinstance(described, SpecDecoded)
+    if not (tail.detections or is_spec_decoded) and (joins := find_joins(outputs)):
         whole = replace(samples, model=joined(samples.model, joins))
-        return replace(_recognise(Tail(whole.model, whole.data_inputs), whole, None), joins=joins)
+        found = _recognise(Tail(whole.model, whole.data_inputs), whole, described)
+        if found.joins:
+            raise UnrecognisedError("its outputs can be joined in several ways")
+        return replace(found, joins=joins)
     batch, traced = samples.declared_batch, None
     if tail.detections and not isinstance(batch, int):
         traced = selection.unrolled_batch(tail, blank)

@@ -28,7 +28,7 @@ def column_guesses(
     free = [column for column in range(table.width) if column not in taken]
     if len(free) < 4:
         raise UnrecognisedError("the tensors that it selects from hold no boxes")
-    pixels = extent if np.median(np.abs(table.read(blank)[..., free[:4]])) < 1 else 1
+    pixels = forms.pixels_per_unit(table.read(blank)[..., free[:4]], extent)
     in_order = [
         Columns(form, tuple(free[:4]), (), pixels_per_unit=pixels) for form in forms.UPRIGHT_FORMS
     ]

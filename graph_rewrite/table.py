@@ -35,6 +35,11 @@ def boxes_from(form: Sequence[str], values: np.ndarray) -> np.ndarray:
     return np.concatenate([low, low + values[:, 2:]], axis=1)
 
 
+def pixels_per_unit(box_values: np.ndarray, extent: int) -> int:
+    """Judged by their size, where no decode shows whether boxes are normalised."""
+    return extent if np.median(np.abs(box_values)) < 1 else 1
+
+
 @dataclass(frozen=True)
 class Part:
     """A tensor that holds some of the table's columns."""

@@ -14,12 +14,11 @@ from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import recognise
 from boxforge.models import open_session, run_session
-from boxforge.oracle.nms import candidates, nms
-from boxforge.rules import HeadCoding, NmsRules
+from boxforge.rules import HeadCoding
 from boxforge.subgraphs import prune
 from boxforge.verify import verify
 from tests.support import selections
-from tests.support.families import FUSED, KEPT, Detector, cut
+from tests.support.families import FLAGS, FUSED, KEPT, Detector, check, cut, expected
 from tests.support.models import (
     assert_equal_detections,
     command,
@@ -28,26 +27,6 @@ from tests.support.models import (
     with_edited_tensor,
 )
 from tests.support.mutations import mutated, scrambled
-
-RULES = NmsRules(score_threshold=0.1, iou_threshold=0.5, max_det=40)
-FLAGS = {"score_threshold": 0.1, "iou_threshold": 0.5, "max_det": 40}
-
-
-def expected(detector, model, feeds, image=0):
-    """From the original, run on that image alone."""
-    (name, images), *_ = feeds.items()
-    decoded = detector.decoded(open_session(model).run(None, {name: images[[image]]})[0][0])
-    kept = nms(candidates(decoded, RULES), RULES)
-    return replace(kept, extras=decoded.extras[kept.anchors]) if detector.extras else kept
-
-
-def check(detector, model, folder, **options):
-    result, loaded = converted(model, folder, **FLAGS, **options)
-    feeds = noise_images(model)
-    for outputs in (loaded.run(feeds), run_session(open_session(result.model), feeds)):
-        found = Detections.from_outputs(outputs, 0)
-        assert_equal_detections(found, expected(detector, model, feeds))
-    return result
 
 
 @pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])

@@ -141,16 +141,21 @@ def test_default_rules_of_a_raw_model(author, rotated, measure):
 
 
 def test_quirks_are_recovered_and_named_but_not_inherited(scenes):
-    export = Export(rotated=True, nms="matrix", scale=1 / 400, class_offset=500, top_k=40)
+    export = Export(rotated=True, nms="matrix", scale=1 / 400, class_offset=500, top_k=70)
     model = export.model()
     found = recognise_and_verify(model, scenes)
     quirks = found.source_nms.proven.quirks
     assert quirks.epsilon == pytest.approx(1e-7 * 400**4, rel=1e-4)
-    assert (quirks.class_offset, quirks.candidate_cap) == (pytest.approx(500), 40)
-    for departure, word in zip(found.departures, ["epsilon", "500 px", "best 40"], strict=True):
+    assert (quirks.class_offset, quirks.candidate_cap) == (pytest.approx(500), 70)
+    for departure, word in zip(found.departures, ["epsilon", "500 px", "best 70"], strict=True):
         assert word in departure
     converted = replace_tail(model, found, found.rules)
     assert verify_models(model, found, converted, find_images(scenes)).export_faults > 0
+
+
+def test_a_cap_that_sets_the_number_of_detections_is_a_rule(scenes):
+    found = recognise_and_verify(Export(nms="op", top_k=40, class_offset=0).model(), scenes)
+    assert (found.rules.max_candidates, found.departures) == (40, ())
 
 
 def test_an_odd_stride_is_reproduced_not_corrected(scenes):

@@ -28,6 +28,12 @@ from boxforge.verify.runners import cpu_sides
 from boxforge.verify.tolerance import TOLERANCES
 from boxforge.verify.verdict import Verdict
 
+_PREPARED = {
+    "widen_fp16": ", widened to FP32",
+    "dequantise": ", dequantised",
+    "lower_foreign_nms": ", with our ONNX function for its custom NMS node",
+}
+
 
 def verify(
     original: StrPath,
@@ -62,15 +68,16 @@ def verify_prepared(
 ) -> Verdict:
     record = Record.of(converted)
     if not found:
-        return _verify_tensors(
+        verdict = _verify_tensors(
             prepared.model, converted, images, preprocessing or record.preprocessing
         )
+        return _with_what_both_share(verdict, prepared, found)
     quantised = None
     if prepared.dequantised:
         with contextlib.suppress(InputError):
             as_stored = prepare(stored, record.head_spec)
             quantised = as_stored.model, recognise(as_stored.model, as_stored.described)
-    return verify_models(
+    verdict = verify_models(
         prepared.model,
         found,
         converted,
@@ -80,6 +87,18 @@ def verify_prepared(
         open_engine=open_engine,
         progress=progress,
     )
+    return _with_what_both_share(verdict, prepared, found)
+
+
+def _with_what_both_share(
+    verdict: Verdict, prepared: Prepared, found: Recognition | None
+) -> Verdict:
+    verdict.reference += "".join(_PREPARED[name] for name in prepared.passes)
+    if prepared.described:
+        verdict.reference += ", with the same head spec, which is thus not checked independently"
+    elif found and found.assumptions:
+        verdict.reference += ", with the same assumptions, which are thus not checked independently"
+    return verdict
 
 
 def _verify_tensors(

@@ -34,9 +34,9 @@ class Reference:
         self.description = "the original in onnxruntime"
         if not self._source:
             self.description = "the original's pre-NMS tensors in onnxruntime, and the NumPy oracle"
-        session = open_session(
-            with_outputs(joined(original, found.joins), found.decoded.table.names)
-        )
+        exposed = with_outputs(joined(original, found.joins), found.decoded.table.names)
+        # Integer kernels round in their own way, and onnxruntime would not pick the same for both.
+        session = open_session(exposed, fuse_quantisers=False)
         self.runner = OnnxrtRunner(session, name="original")
 
     def expected(self, tensors: Mapping[str, np.ndarray], image: int) -> Expected:

@@ -99,15 +99,10 @@ class _Run:
         )
         lists_each = not self._kept or self._kept.lists[0].batched
         self.group = 2 if is_dynamic and lists_each else self.feeder.batch
-        description = self._reference.description
-        if record.dequantised:
-            description = description.replace("original", "dequantised original")
-        if record.head_spec:
-            description += ", with the same head spec, which is thus not checked independently"
         self.verdict = Verdict(
             precision="fp16" if uses_fp16(converted) else "fp32",
             rules=self._rules,
-            reference=description,
+            reference=self._reference.description,
             preprocessing=self.feeder.description,
             sides=[SideTotals(side.name) for side in self._sides],
             wrong_attributes=wrong_attributes(op, found, self._rules),

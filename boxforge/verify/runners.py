@@ -65,7 +65,9 @@ def cpu_sides(converted: onnx.ModelProto, exposed: Iterable[str] = ()) -> list[S
     open_session(converted)  # The rounded copy is all FP32, and would hide a clash of types.
     rounded = with_explicit_rounding(converted)
     native = Model(rounded)
-    session = open_session(with_outputs(rounded, [*native.frontier, *exposed]))
+    session = open_session(
+        with_outputs(rounded, [*native.frontier, *exposed]), fuse_quantisers=False
+    )
     return [
         Side.of(OnnxrtRunner(session, name="ONNX function"), converted),
         Side(NativeOpRunner(native, "CPU library"), (*native.input_names, *native.frontier)),

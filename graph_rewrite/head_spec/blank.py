@@ -16,7 +16,7 @@ from boxforge.graph_rewrite.head_spec.evidence import Evidence
 from boxforge.graph_rewrite.head_spec.fit import fit, place_outputs
 from boxforge.graph_rewrite.head_spec.layouts import Layout
 from boxforge.graph_rewrite.head_spec.loading import PRESETS, load_head_spec
-from boxforge.graph_rewrite.head_spec.spec import BLANK, FORMAT
+from boxforge.graph_rewrite.head_spec.spec import BLANK, FORMAT, HeadSpec
 
 _MISSING = (
     "The file does not say how its outputs become boxes: the order of each anchor's values, "
@@ -75,6 +75,7 @@ def _fitting_presets(evidence: Evidence) -> dict[int, list[str]]:
     for name in PRESETS:
         with contextlib.suppress(InputError):
             spec = load_head_spec(name)
+            assert isinstance(spec, HeadSpec)
             fitted = fit(spec, evidence)
             already_squashed(spec, fitted, evidence)
             presets.setdefault(fitted.classes, []).append(name)

@@ -11,7 +11,8 @@ from typing import Any
 
 from boxforge.errors import InputError, first_line
 from boxforge.files import StrPath
-from boxforge.graph_rewrite.head_spec.spec import KEYS, HeadSpec, check_format
+from boxforge.graph_rewrite.head_spec.columns import Spec, spec_from_dict
+from boxforge.graph_rewrite.head_spec.spec import KEYS, check_format
 from boxforge.preprocessing import Preprocessing, check_choice, check_keys, suggestion
 
 if sys.version_info >= (3, 11):
@@ -25,7 +26,7 @@ _PREPROCESSING_KEYS = tuple(Preprocessing().to_dict())
 _LARGEST_FILE = 1 << 20
 
 
-def load_head_spec(name_or_path: StrPath) -> HeadSpec:
+def load_head_spec(name_or_path: StrPath) -> Spec:
     path = _find(name_or_path)
     with _blaming(name_or_path):
         table = _read(path)
@@ -33,7 +34,7 @@ def load_head_spec(name_or_path: StrPath) -> HeadSpec:
             raise InputError(f"{misplaced[0]} belongs under [preprocessing]")
         if set(table) - {"format"} == {"preprocessing"}:
             raise InputError("it describes preprocessing and no head: give it to --preprocess")
-        return HeadSpec.from_dict(table)
+        return spec_from_dict(table)
 
 
 def load_preprocessing(name_or_path: StrPath) -> Preprocessing:
@@ -68,10 +69,10 @@ def _read(path: Path) -> dict[str, Any]:
     """The file's keys, over those of the preset that it names."""
     table = _parse(path)
     check_format(table)
-    check_keys("the file", table, (*KEYS, "preset", *_PREPROCESSING_KEYS))
+    check_keys("the file", table, (*KEYS, "columns", "preset", *_PREPROCESSING_KEYS))
     inner = table.get("preprocessing", {})
     for key in inner if isinstance(inner, dict) else ():
-        if key in (*KEYS, "preset"):
+        if key in (*KEYS, "columns", "preset"):
             raise InputError(f"{key} belongs above the [preprocessing] line")
         if key in table:
             raise InputError(f"{key} is given both at the top and under [preprocessing]")

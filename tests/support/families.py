@@ -1,20 +1,26 @@
 """Small detectors with random weights, one for each family of heads, with its decode."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.detections import Decoded
+from boxforge.detections import Decoded, Detections
+from boxforge.models import open_session, run_session
 from boxforge.ops.builder import Builder, Value
+from boxforge.oracle.nms import candidates, nms
+from boxforge.rules import NmsRules
 from tests.support.exports import SIZE, constants_to_initializers
+from tests.support.models import assert_equal_detections, converted, noise_images
 
 ANCHORED = ("yolov3", "yolov4", "yolov5")
 FUSED = (*ANCHORED, "yolox", "distances", "picodet", "nanodet")
 KEPT = ("ssd", "fastestdet")
 _BINS = 6
+RULES = NmsRules(score_threshold=0.1, iou_threshold=0.5, max_det=40)
+FLAGS = {"score_threshold": 0.1, "iou_threshold": 0.5, "max_det": 40}
 
 
 @dataclass
@@ -30,6 +36,8 @@ class Detector:
     extras: int = 0
     #: Whether each level has an output of its own.
     by_level: bool = False
+    #: Makes the raw outputs, by name, from (builder, table).
+    layout: Callable = lambda g, table: {"output": table}
     opset: int = 17
     #: Changes to the value at a named place, each a function of (builder, value).
     edits: dict[str, Callable] = field(default_factory=dict)
@@ -55,7 +63,7 @@ class Detector:
         outputs = {f"level_{n}": one for n, one in enumerate(levels)}
         if not self.by_level:
             table = self._edit("table", g.op("Concat", *levels, axis=1))
-            outputs = selection(g, *self._parts(table)) if selection else {"output": table}
+            outputs = selection(g, *self._parts(table)) if selection else self.layout(g, table)
         g.nodes += [helper.make_node("Identity", [one.name], [n]) for n, one in outputs.items()]
         batch, *size = ("batch", "height", "width") if self.dynamic else (1, *SIZE)
         shape = [batch, *size, 3] if self.channels_last else [batch, 3, *size]
@@ -189,6 +197,23 @@ class Detector:
         if family == "fastestdet":
             return [g.op("Pow", objectness, 0.6) * g.op("Pow", classes, 0.4)]
         return [objectness, classes] if objectness else [classes]
+
+
+def expected(detector, model, feeds, image=0):
+    """From the original, run on that image alone."""
+    (name, images), *_ = feeds.items()
+    decoded = detector.decoded(open_session(model).run(None, {name: images[[image]]})[0][0])
+    kept = nms(candidates(decoded, RULES), RULES)
+    return replace(kept, extras=decoded.extras[kept.anchors]) if detector.extras else kept
+
+
+def check(detector, model, folder, **options):
+    result, loaded = converted(model, folder, **FLAGS, **options)
+    feeds = noise_images(model)
+    for outputs in (loaded.run(feeds), run_session(open_session(result.model), feeds)):
+        found = Detections.from_outputs(outputs, 0)
+        assert_equal_detections(found, expected(detector, model, feeds))
+    return result
 
 
 def cut(value, start, end, axis=-1):
