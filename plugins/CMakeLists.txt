@@ -19,6 +19,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_library(boxforge_core OBJECT
   core/attributes.cpp core/c_interface.cpp core/nms.cpp core/nms_inputs.cpp core/op.cpp
   core/rotated_iou.cpp core/signature.cpp)
+set_target_properties(boxforge_core PROPERTIES UNITY_BUILD ON)  # Its headers take the time.
 target_include_directories(boxforge_core PUBLIC . include)
 target_compile_options(boxforge_core PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 

@@ -1,5 +1,7 @@
 """The CUDA source under shuffled schedules and sanitizers, and proof that those catch faults."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -69,20 +71,26 @@ def test_sanitizers_find_nothing_in_the_other_ops(runner, pairing):
     assert_same(run_program(case, built(runner)), case.expected())
 
 
+BUSY_RULES = {
+    "greedy": ROTATED,
+    "fast": ROTATED | {"overlap": "probiou", "suppression": "fast"},
+    "capped": UPRIGHT | {"max_det": 20, "max_candidates": 70},
+    "per class": UPRIGHT | {"multi_label": 1, "max_per_class": 150, "max_candidates": 700},
+}
+
+
+@functools.cache
+def solved_busy_case(rules):
+    # ThreadSanitizer takes ten seconds for each image.
+    case = busy_case(BUSY_RULES[rules], batch=2 if rules == "capped" else 1)
+    return case, case.expected()
+
+
 @pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread", "run_case_cpu"])
-@pytest.mark.parametrize(
-    "values",
-    [
-        ROTATED,
-        ROTATED | {"overlap": "probiou", "suppression": "fast"},
-        UPRIGHT | {"max_det": 20, "max_candidates": 70},
-        UPRIGHT | {"multi_label": 1, "max_per_class": 150, "max_candidates": 700},
-    ],
-    ids=["greedy", "fast", "capped", "per class"],
-)
-def test_sanitizers_find_nothing(runner, values):
-    case = busy_case(values)
-    assert_same(run_program(case, built(runner)), case.expected())
+@pytest.mark.parametrize("rules", BUSY_RULES)
+def test_sanitizers_find_nothing(runner, rules):
+    case, expected = solved_busy_case(rules)
+    assert_same(run_program(case, built(runner)), expected)
 
 
 @pytest.mark.parametrize(

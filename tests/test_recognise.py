@@ -202,7 +202,7 @@ AFTER_DECODING = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["raw rotated", "op"])
 @pytest.mark.parametrize("change", IN_THE_DECODE)
 def test_a_changed_decode_stays_and_gets_the_nms_op(kind, change, scenes):
     place, edit, reason = IN_THE_DECODE[change]

@@ -24,6 +24,7 @@ add_library(core_plain STATIC ${core_sources})
 add_library(core_thread ALIAS core_plain)
 add_library(core_address STATIC ${core_sources})
 target_compile_options(core_address PRIVATE ${address_flags})
+set_target_properties(core_plain core_address PROPERTIES UNITY_BUILD ON)
 
 # The executor itself is not instrumented; it only tells the sanitizers what it does.
 foreach(mode plain address thread)
@@ -40,6 +41,8 @@ file(CONFIGURE OUTPUT kernels.cpp
 set(kernels ${CMAKE_BINARY_DIR}/kernels.cpp)
 
 add_library(emulated SHARED ${kernels} ${core_sources})
+set_target_properties(emulated PROPERTIES UNITY_BUILD ON)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(emulated executor_plain)
 add_library(geometry_probe SHARED geometry_probe.cpp)
 
@@ -74,7 +77,8 @@ add_faulty_runner(divergent_barrier plain
 
 # With 16 lanes, so that AVX-512's width is run on any machine.
 add_executable(run_case_cpu run_case.cpp ${plugins}/cpu/nms.cpp ${plugins}/cpu/rotated_iou.cpp)
-target_compile_definitions(run_case_cpu PRIVATE PORTABLE_LANES=16)
+# Forced inlining would make the instrumented code five times slower to compile.
+target_compile_definitions(run_case_cpu PRIVATE PORTABLE_LANES=16 BF_INLINE=inline)
 target_compile_options(run_case_cpu PRIVATE -O0 -Wno-psabi)
 find_package(Threads REQUIRED)
 target_link_libraries(run_case_cpu core_address executor_address Threads::Threads)

@@ -9,7 +9,7 @@
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #define BF_INLINE __host__ __device__ __forceinline__
-#else
+#elif !defined(BF_INLINE)
 #define BF_INLINE inline __attribute__((always_inline))
 #endif
 
