@@ -38,6 +38,7 @@ def inspect(
     except UnrecognisedError as miss:
         return [*sections, ("Refused", miss.nearest_miss.splitlines())]
     sections += [section for section in result.sections() if section[0] != "Precision"]
+    sections.append(("Backbone", list(result.backbone_misses)))
     cut = _cut(result.found) if result.found else []
     return [*sections, ("Cut", cut), ("Would give", _listed(result.model.graph.output))]
 

@@ -38,6 +38,8 @@ class Rewrite:
     tail_nodes: tuple[int, int]
     overlaps: OverlapSearch
     backbone_notes: tuple[str, ...]
+    #: Why a backbone pass changed nothing. Ordinary residual blocks are near misses too.
+    backbone_misses: tuple[str, ...]
     #: Why `found` is None.
     unrecognised_because: str | None = None
 

@@ -83,12 +83,13 @@ def rewrite_model(
     left_out = found.other_outputs if found else ()
     tail_nodes = count_tail_nodes(original, left_out), count_tail_nodes(model, left_out)
 
-    notes: list[str] = []
+    notes, untouched = list[str](), list[str]()
     for step in (fold_branches, cascade_pools):
         cleaned, said = step(model)
         if cleaned is not model:
             save(step.__name__, cleaned)
-        model, notes = cleaned, notes + said
+        (untouched if cleaned is model else notes).extend(said)
+        model = cleaned
     pinned: list[PinnedNode] = []
     if choices.precision == "fp16":
         model, pinned = to_fp16(model, geometry_tensors(model))
@@ -107,7 +108,7 @@ def rewrite_model(
         raise BoxforgeError(f"the rewritten model is not valid ONNX: {first_line(error)}") from None
     return Rewrite(
         source, model, prepared, found, rules, choices.overrides, choices.precision, tuple(pinned),
-        tail_nodes, overlaps, tuple(notes), unrecognised_because,
+        tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because,
     )  # fmt: skip
 
 
