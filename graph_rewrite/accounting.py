@@ -26,6 +26,7 @@ _ELEMENTWISE = kinds.ARITHMETIC | kinds.COMPARING | kinds.BOUNDING | {"And", "Or
 _DECIDING = kinds.COMPARING | kinds.MEASURING | {"ArgMax", "NonMaxSuppression", "NonZero"}
 _REAL_OUTPUTS = {"TopK": slice(1), NMS.name: slice(1, 3)}
 _SMALLEST_MATRIX = 8
+_SCORE_MARGINS = np.array([[-1e-6], [1e-6]])
 
 
 @dataclass
@@ -47,14 +48,15 @@ class Findings:
 class Trace:
     """The constants of the selecting nodes, and the operands of those that branch."""
 
-    def __init__(self, span: Span, feeds: Arrays, scores: np.ndarray) -> None:
-        self.span, self._scores = span, np.unique(scores)
+    def __init__(self, span: Span, feeds: Arrays, scores: np.ndarray | None = None) -> None:
+        """Without the scene's `scores`, it holds only the constants, which is much quicker."""
+        self.span, self._scores = span, np.unique([] if scores is None else scores)
         wanted = [
             tensor.name
             for node in span.nodes
             for tensor in node.inputs
             if tensor.name
-            and (tensor.name not in span.data or node.op in kinds.BRANCHING or kinds.rounds(node))
+            and (tensor.name not in span.data or (scores is not None and _is_watched(node)))
         ]
         self.values = span.run(wanted, feeds)
         #: The tensors that hold scores or geometry, as opposed to masks, counts and indices.
@@ -74,13 +76,21 @@ class Trace:
     def holds_scores(self, name: str) -> bool:
         """Whether all that is positive in it is one of the scene's scores."""
         values = self.values[name]
-        positive = values[values > 1e-6].astype(np.float64)
-        below, above = (np.searchsorted(self._scores, positive + step) for step in (-1e-6, 1e-6))
-        return positive.size > 0 and bool((below < above).all())
+        positive = values[values > 1e-6]
+        # The first few settle it for a matrix of overlaps, which may hold millions.
+        return positive.size > 0 and all(map(self._are_scores, (positive[:1000], positive)))
+
+    def _are_scores(self, values: np.ndarray) -> bool:
+        below, above = (np.searchsorted(self._scores, values + step) for step in _SCORE_MARGINS)
+        return bool((below < above).all())
 
     def is_matrix(self, name: str) -> bool:
         sizes = [size for size in self.values[name].shape if size >= _SMALLEST_MATRIX]
         return len(set(sizes)) < len(sizes)
+
+
+def _is_watched(node: gs.Node) -> bool:
+    return node.op in kinds.BRANCHING or kinds.rounds(node)
 
 
 def check_known(span: Span) -> None:

@@ -79,12 +79,10 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
     surviving = list(_hypotheses(plain, maker, suppresses=bool(findings.tests)))
     if 0 < findings.kept_limit < min(max_det, caps.candidates or maker.anchors):
         surviving = _with_a_limit_for_each_class(probe, view, surviving, findings.kept_limit)
-    for _ in range(3):
-        surviving = _test(probe, view, partial(maker.crowded, _objects(max_det)), surviving)
+    surviving = _test(probe, view, [partial(maker.crowded, _objects(max_det))] * 3, surviving)
     surviving = _tell_apart(probe, view, surviving)
     # Nothing below has had a say in the choice, but for one among hypotheses that all still fit.
-    for recipe in _proof_scenes(probe, surviving[0], thresholds):
-        surviving = _test(probe, view, recipe, surviving)
+    surviving = _test(probe, view, list(_proof_scenes(probe, surviving[0], thresholds)), surviving)
 
     proven, fed = surviving[0], rules_fed(marked, surviving[0].rules)
     # A cap within the limit on detections is what sets their number, and no fault.
@@ -110,7 +108,7 @@ def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
     """The rules must be the same there, although the quirks may scale with the image."""
     rules, known = source.proven.rules, source.proven.quirks
     probe.blank = with_rules(probe.blank, source.fed, rules)
-    here = suspected_quirks(_trace(probe), probe.maker.columns.pixels_per_unit)
+    here = suspected_quirks(Trace(probe.span, probe.blank), probe.maker.columns.pixels_per_unit)
     quirks = replace(
         known,
         epsilon=known.epsilon and here.epsilon,
@@ -118,7 +116,9 @@ def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
     )
     probe.maker.lowest_score, probe.maker.multi_label = rules.score_threshold, rules.multi_label
     recipe = partial(probe.maker.crowded, _objects(rules.max_det))
-    _test(probe, source.view, recipe, [replace(source.proven, quirks=quirks)])
+    _test(
+        probe, source.view, [recipe] * min(probe.batch, 2), [replace(source.proven, quirks=quirks)]
+    )
 
 
 def _prove_with_other_inputs(
@@ -133,8 +133,7 @@ def _prove_with_other_inputs(
     rules = replace(proven.rules, **{name: getattr(NmsRules, name) for name in fed})
     proven, probe.blank = replace(proven, rules=rules), with_rules(probe.blank, fed, rules)
     probe.maker.lowest_score = rules.score_threshold
-    for recipe in _proof_scenes(probe, proven, [rules.score_threshold]):
-        _test(probe, view, recipe, [proven])
+    _test(probe, view, list(_proof_scenes(probe, proven, [rules.score_threshold])), [proven])
     return proven
 
 
@@ -188,7 +187,7 @@ def _with_a_limit_for_each_class(
     probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis], limit: int
 ) -> list[Hypothesis]:
     limited = [replace(one, rules=replace(one.rules, max_per_class=limit)) for one in hypotheses]
-    return _test(probe, view, partial(probe.maker.of_one_class, 2 * limit + 8), limited)
+    return _test(probe, view, [partial(probe.maker.of_one_class, 2 * limit + 8)], limited)
 
 
 def _tell_apart(
@@ -197,7 +196,7 @@ def _tell_apart(
     """Random scenes may fit several sets of rules, so each rival gets a scene made to decide."""
     while rivals := [one for one in hypotheses if _effect(one) != _effect(hypotheses[0])]:
         scene = _deciding_scene(probe.maker, hypotheses, rivals[0])
-        hypotheses = _test(probe, view, partial(scene.take, slice(None)), hypotheses)
+        hypotheses = _test(probe, view, [partial(scene.take, slice(None))], hypotheses)
     return hypotheses
 
 
@@ -227,7 +226,7 @@ def _proof_scenes(
     pairs = max(room // 2, 1)
     for _ in range(min(-(-_PROVEN_PAIRS // pairs), 12)):
         yield partial(maker.near_overlap, pairs, rules.iou_threshold, hypothesis.judge_pairs)
-    yield partial(maker.near_score, thresholds)
+    yield from [partial(maker.near_score, thresholds)] * min(probe.batch, 2)
     for first_class in range(0, maker.class_count, room):
         count = min(room, maker.class_count + 8)
         yield partial(maker.scattered, count, first_class)
@@ -240,10 +239,19 @@ def _proof_scenes(
 
 
 def _test(
-    probe: NmsProbe, view: DetectionView, recipe: SceneRecipe, hypotheses: list[Hypothesis]
+    probe: NmsProbe, view: DetectionView, recipes: list[SceneRecipe], hypotheses: list[Hypothesis]
 ) -> list[Hypothesis]:
-    """The hypotheses that predict the model's detections, with a scene for each image."""
-    trials = [Trial(probe.maker, recipe(), hypotheses) for _ in range(min(probe.batch, 2))]
+    """The hypotheses that predict the model's detections. A batch takes two scenes in turn."""
+    step = min(probe.batch, 2)
+    for first in range(0, len(recipes), step):
+        trials = [Trial(probe.maker, one(), hypotheses) for one in recipes[first : first + step]]
+        hypotheses = _predicting(probe, view, trials, hypotheses)
+    return hypotheses
+
+
+def _predicting(
+    probe: NmsProbe, view: DetectionView, trials: list[Trial], hypotheses: list[Hypothesis]
+) -> list[Hypothesis]:
     outputs = probe.outputs([trial.scene for trial in trials])
     observed = [view.read(outputs, image) for image in range(probe.batch)]
     misses = [

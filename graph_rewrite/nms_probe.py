@@ -68,8 +68,10 @@ class Trial:
             entering = entering[ranks <= hypothesis.class_cap]
         entering = entering[within_caps(found.take(entering), rules, hypothesis.quirks)]
 
+        matrix = self._matrices.get(_measure_of(hypothesis), np.zeros((0, 0)))
+
         def with_later(index: int) -> np.ndarray:
-            return self._matrices[_measure_of(hypothesis)][entering[index], entering[index + 1 :]]
+            return matrix[entering[index], entering[index + 1 :]]
 
         return found.take(entering[suppress(found.classes[entering], with_later, rules)])
 
