@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from boxforge import bundle
-from boxforge.engine import build_engine, engine_runner, plan_engine
 from boxforge.files import StrPath, check_output, staged, write_atomically
 from boxforge.graph_rewrite import Interface
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.models import model_files, read_model
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, rewrite_model
-from boxforge.verify import Progress, images_for, verify_prepared
+
+if TYPE_CHECKING:
+    from boxforge.verify import Progress
 
 _log = logging.getLogger(__name__)
 
@@ -70,6 +70,11 @@ def convert(
     `images` may be None for a model that takes no image. A quantised backbone that TensorRT
     cannot parse is dequantised. A failed check is not an exception: see `passed` and `failures`.
     """
+    # Imported here, so that `rewrite` does not wait for Polygraphy and Jinja.
+    from boxforge import bundle
+    from boxforge.engine import build_engine, engine_runner, plan_engine
+    from boxforge.verify import images_for, verify_prepared
+
     source, folder = Path(model), Path(output)
     interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
     choices = Choices.checked(precision, rules, head, preprocessing, interface, dump)

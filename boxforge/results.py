@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from boxforge.calib import PinnedNode, uses_fp16
 from boxforge.calib.fp16 import GEOMETRY
-from boxforge.engine import Engine
 from boxforge.graph_rewrite import Prepared, Recognition
 from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.overlaps import OverlapSearch
 from boxforge.rules import NmsRules
-from boxforge.verify import Verdict
-from boxforge.verify.verdict import SideTotals
+
+if TYPE_CHECKING:
+    from boxforge.engine import Engine
+    from boxforge.verify.verdict import SideTotals, Verdict
 
 #: A heading and its lines.
 Section = tuple[str, list[str]]
