@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 
 from boxforge import __version__
+from boxforge.converted import Record
 from boxforge.engine import ENGINE_FILES
 from boxforge.models import class_names, declared_shape
 from boxforge.native.plugin import PLUGIN_FILE
@@ -52,6 +53,7 @@ def write(result: Conversion, folder: Path) -> None:
 def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     rewrite, graph = result.rewrite, result.rewrite.model.graph
     names, found = class_names(rewrite.model), rewrite.found
+    spec = Record.of(rewrite.model).preprocessing
     return {
         "format": MANIFEST_FORMAT,
         "boxforge": __version__,
@@ -65,6 +67,7 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         "head": asdict(found.head.coding) if found and found.head else None,
         "overrides": rewrite.overrides,
         **{key: report[key] for key in ("rules", "precision", "preprocessing", "engine", "passed")},
+        "preprocessing_spec": spec.to_dict() if spec else None,
     }
 
 

@@ -13,14 +13,13 @@ import onnx
 from boxforge import __version__
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.head_spec import Spec, spec_from_dict
-from boxforge.models import metadata
+from boxforge.models import RECORD_KEY, metadata
 from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.ops.nodes import read_node
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
 
-RECORD_KEY = "boxforge"
 RECORD_FORMAT = 1
 #: The rules that a user may set.
 OVERRIDABLE = tuple(one.name for one in fields(NmsRules))
@@ -53,6 +52,8 @@ class Record:
     preprocessing: Preprocessing | None = None
     dequantised: bool = False
     keep_outputs: bool = False
+    #: Where each key of `preprocessing` came from.
+    preprocessing_origins: Mapping[str, str] = field(default_factory=dict)
 
     def write(self, model: onnx.ModelProto) -> None:
         record = {
@@ -63,6 +64,7 @@ class Record:
             "preprocessing": self.preprocessing.to_dict() if self.preprocessing else None,
             "dequantised": self.dequantised,
             "keep_outputs": self.keep_outputs,
+            "preprocessing_origins": dict(self.preprocessing_origins),
         }
         onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
 
@@ -84,6 +86,7 @@ class Record:
                 preprocessing and Preprocessing.from_dict(preprocessing),
                 bool(record.get("dequantised")),
                 bool(record.get("keep_outputs")),
+                {key: str(one) for key, one in record.get("preprocessing_origins", {}).items()},
             )
         except InputError:
             raise

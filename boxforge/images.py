@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from boxforge.errors import InputError, first_line
 from boxforge.preprocessing import Placement, Preprocessing
@@ -16,19 +17,22 @@ SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _USUAL = Preprocessing()
 
 
+def files_below(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """In order, without hidden ones."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes
+        and not path.is_dir()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+
+
 def find_images(place: Path) -> list[Path]:
     """The images in and below a folder, or the one image named. Each must open."""
     if not place.exists():
         raise InputError(f"the image folder {place} does not exist")
-    paths = [place]
-    if place.is_dir():
-        paths = sorted(
-            path
-            for path in place.rglob("*")
-            if path.suffix.lower() in SUFFIXES
-            and not path.is_dir()
-            and not any(part.startswith(".") for part in path.relative_to(place).parts)
-        )
+    paths = files_below(place, SUFFIXES) if place.is_dir() else [place]
     if not paths:
         raise InputError(f"{place} holds no images ({', '.join(SUFFIXES)})")
     for path in paths:
@@ -61,6 +65,27 @@ def preprocess_and_place(
     canvas = np.full((height, width, channels), spec.padding, np.uint8)
     canvas[top : top + rows, left : left + columns] = _resized(pixels, rows, columns)
     return spec.normalise(canvas.transpose(2, 0, 1)), placement
+
+
+def displayed_size(path: Path) -> tuple[int, int]:
+    """Width and height once EXIF has turned the image, from its headers."""
+    with _opened(path) as image:
+        # Pillow decodes a whole PNG to see whether any tags follow its pixels.
+        is_bare = image.format == "PNG" and not _has_tags_after_pixels(path)
+        tags, size = Image.Image.getexif(image) if is_bare else image.getexif(), image.size
+        if image.format == "TIFF":  # Some versions of Pillow have already turned its size.
+            size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        return size[::-1] if tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else size
+
+
+def _has_tags_after_pixels(png: Path) -> bool:
+    kinds = []
+    with png.open("rb") as file:
+        file.seek(8)
+        while len(header := file.read(8)) == 8 and header[4:] != b"IEND":
+            kinds.append(header[4:])
+            file.seek(int.from_bytes(header[:4], "big") + 4, os.SEEK_CUR)
+    return kinds[-1:] != [b"IDAT"]
 
 
 def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 
 from boxforge.converted import Record, op_nodes
+from boxforge.feeding import resolve_preprocessing
 from boxforge.files import StrPath
 from boxforge.graph_rewrite import Interface, Recognition
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
@@ -16,7 +17,7 @@ from boxforge.ops import DECODE_NMS, ROTATED_IOU
 from boxforge.ops.head_checks import coding_of
 from boxforge.ops.nms_common import rules_of
 from boxforge.ops.nodes import standard_opset
-from boxforge.results import Section
+from boxforge.results import Section, preprocessing_section
 from boxforge.rewriting import Choices, rewrite_model
 
 
@@ -75,4 +76,8 @@ def _converted(model: onnx.ModelProto) -> list[Section]:
     if record.head_spec:
         chosen.append(f"head spec: {record.head_spec.describe()}")
     chosen += ["dequantised"] * record.dequantised + ["its own outputs"] * record.keep_outputs
-    return [("Converted", lines), ("Chosen", chosen)]
+    return [
+        ("Converted", lines),
+        ("Chosen", chosen),
+        preprocessing_section(resolve_preprocessing(model)),
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,10 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from boxforge.errors import InputError, first_line
+from boxforge.preprocessing import DTYPES, LARGEST_SIDE
 
+#: The metadata entry that says how a model was converted.
+RECORD_KEY = "boxforge"
 _DEFAULT_SIDE = 640
 _LOOKALIKES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint: export it to ONNX first",
@@ -178,32 +182,72 @@ class ImageInput:
         return None
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> ImageInput:
+    def of(
+        cls, model: onnx.ModelProto, size: Sequence[int] | None = None, layout: str | None = None
+    ) -> ImageInput:
+        """`size` and `layout` settle what the file leaves open, and must not contradict it.
+
+        By default they are those that the model has recorded.
+        """
         inputs = fed_inputs(model)
         images = [one for one in inputs if len(declared_shape(one)) == 4] or inputs
         if len(images) != 1:
             names = ", ".join(one.name for one in images)
             raise InputError(f"the model has {len(images)} inputs ({names}), not one image")
-        info, declared = images[0], declared_shape(images[0])
-        channels_last = len(declared) == 4 and declared[1] not in (1, 3) and declared[3] in (1, 3)
+        info, recorded = images[0], _recorded_preprocessing(model)
+        declared = declared_shape(info)
+        channels_last = _is_channels_last(info, layout, recorded.get("layout"))
         if channels_last:
             declared = [declared[axis] for axis in (0, 3, 1, 2)]
-        if len(declared) != 4 or (isinstance(declared[1], int) and declared[1] not in (1, 3)):
-            raise InputError(
-                f"input {info.name} has shape {declared}, not [batch, 1 or 3, height, width]"
-            )
-        if (dtype := element_type(info).name) not in ("float32", "float16", "uint8"):
+        if (dtype := element_type(info).name) not in DTYPES:
             raise InputError(f"input {info.name} is {dtype}, not float32, float16 or uint8")
-        size = metadata_literal(model, "imgsz")
-        is_size = isinstance(size, list) and len(size) == 2
-        if not (is_size and all(isinstance(side, int) and 0 < side <= 8192 for side in size)):
-            size = [_DEFAULT_SIDE, _DEFAULT_SIDE]
+        sizes = size, _as_size(recorded.get("size")), exported_size(model), [_DEFAULT_SIDE] * 2
         batch, channels, height, width = (
             dim if isinstance(dim, int) else usual
-            for dim, usual in zip(declared, [1, 3, *size], strict=True)
+            for dim, usual in zip(declared, [1, 3, *next(filter(None, sizes))], strict=True)
         )
+        if size and tuple(size) != (height, width):
+            raise InputError(
+                f"the size cannot be {size[1]}x{size[0]} (width x height): the file fixes input "
+                f"{info.name} as {declared_shape(info)}. Export the model at that size, or dynamic"
+            )
         shape = batch, channels, height, width
         return cls(info.name, tuple(declared), shape, channels_last, dtype)
+
+
+def exported_size(model: onnx.ModelProto) -> list[int] | None:
+    return _as_size(metadata_literal(model, "imgsz"))
+
+
+def _as_size(size: Any) -> list[int] | None:
+    is_pair = isinstance(size, list) and len(size) == 2
+    fits = is_pair and all(isinstance(side, int) and 0 < side <= LARGEST_SIDE for side in size)
+    return size if fits else None
+
+
+def _recorded_preprocessing(model: onnx.ModelProto) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # `Record.of` names the damage.
+        return dict(json.loads(metadata(model)[RECORD_KEY])["preprocessing"])
+    return {}
+
+
+def _is_channels_last(info: onnx.ValueInfoProto, layout: str | None, recorded: Any) -> bool:
+    shape = declared_shape(info)
+    channels = {"nchw": shape[1], "nhwc": shape[3]} if len(shape) == 4 else {}
+    possible = [key for key, dim in channels.items() if dim in (1, 3) or not isinstance(dim, int)]
+    if layout and channels and layout not in possible:
+        raise InputError(
+            f"the layout cannot be {layout}: input {info.name} has shape {shape}, which would "
+            f"be {channels[layout]} channels"
+        )
+    evident = [key for key in possible if channels[key] in (1, 3)]
+    for one in (layout, recorded, *evident, "nchw"):
+        if one in possible:
+            return one == "nhwc"
+    raise InputError(
+        f"input {info.name} has shape {shape}, not [batch, 1 or 3, height, width]"
+        + ". If its channels come last, give --layout nhwc" * bool(possible)
+    )
 
 
 def sample_feeds(
@@ -220,7 +264,10 @@ def sample_feeds(
             dim if isinstance(dim, int) else 1 if axis else batch
             for axis, dim in enumerate(declared_shape(info))
         ]
-        # Only its name tells Paddle's im_shape from its scale_factor.
-        is_size = dims[-1:] == [2] and any(word in info.name for word in ("shape", "size"))
-        feeds[info.name] = np.full(dims, size if is_size else 1, element_type(info))
+        feeds[info.name] = np.full(dims, size if takes_size(info) else 1, element_type(info))
     return feeds
+
+
+def takes_size(info: onnx.ValueInfoProto) -> bool:
+    """Only its name tells Paddle's im_shape from its scale_factor."""
+    return declared_shape(info)[-1:] == [2] and any(word in info.name for word in ("shape", "size"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,12 @@ import numpy as np
 from boxforge.errors import InputError
 
 RESIZES = ("centred-letterbox", "top-left-letterbox", "stretch")
+LAYOUTS = ("nchw", "nhwc")
+DTYPES = ("float32", "float16", "uint8")
+LARGEST_SIDE = 8192
+#: The keys that decide the pixels' values. The others describe the model's inputs.
+PIXEL_KEYS = ("resize", "padding", "channel_order", "scale", "mean", "std")
+PREPROCESSING_KEYS = (*PIXEL_KEYS, "size", "layout", "dtype", "inputs")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -49,6 +56,15 @@ class Preprocessing:
     scale: float = 255.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    #: Height and width. This, the layout and the type are the model's where they are None.
+    size: tuple[int, int] | None = None
+    layout: str | None = None
+    dtype: str | None = None
+    #: Constants for the model's other inputs, by name.
+    inputs: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict, hash=False)
+
+    # No field: it tells how the spec was written, not what it does.
+    _left_out = frozenset[str]()
 
     def __post_init__(self) -> None:
         check_choice("resize", self.resize, RESIZES)
@@ -61,14 +77,33 @@ class Preprocessing:
             if len(values) not in (1, 3):
                 raise InputError(f"{key} must be one number or three, not {len(values)}")
             object.__setattr__(self, key, values)
+        for key, choices in (("layout", LAYOUTS), ("dtype", DTYPES)):
+            if getattr(self, key) is not None:
+                check_choice(key, getattr(self, key), choices)
+        if self.size is not None:
+            object.__setattr__(self, "size", _checked_size(self.size))
+        object.__setattr__(self, "inputs", _checked_constants(self.inputs))
 
     @classmethod
     def from_dict(cls, table: Any) -> Preprocessing:
-        check_keys("preprocessing", table, [field.name for field in dataclasses.fields(cls)])
-        return cls(**table)
+        check_keys("preprocessing", table, PREPROCESSING_KEYS)
+        spec = cls(**table)
+        object.__setattr__(spec, "_left_out", frozenset(PIXEL_KEYS).difference(table))
+        return spec
 
     def to_dict(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "mean": list(self.mean), "std": list(self.std)}
+        """Without the keys that are left to the model."""
+        table = dataclasses.asdict(self) | {
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "size": self.size and list(self.size),
+            "inputs": {name: list(values) for name, values in self.inputs.items()} or None,
+        }
+        return {key: value for key, value in table.items() if value is not None}
+
+    def stated(self) -> dict[str, Any]:
+        """Also without the defaults for keys that its table left out."""
+        return {key: value for key, value in self.to_dict().items() if key not in self._left_out}
 
     def describe(self, channels: int, height: int, width: int) -> str:
         resize = f"{self.resize.replace('-letterbox', ' letterbox')} to {width}x{height}"
@@ -97,6 +132,23 @@ class Preprocessing:
         ordered = pixels[::-1] if self.channel_order == "bgr" else pixels
         mean, std = (np.array(one, np.float32)[:, None, None] for one in (self.mean, self.std))
         return (np.ascontiguousarray(ordered, np.float32) / np.float32(self.scale) - mean) / std
+
+
+def _checked_size(size: Any) -> tuple[int, int]:
+    sides = size if isinstance(size, (list, tuple)) else [size, size]
+    if isinstance(size, str) and re.fullmatch(r"\d{1,9}([xX]\d{1,9})?", size.strip()):
+        written = size.lower().split("x")
+        sides = [int(written[-1]), int(written[0])]
+    if len(sides) != 2 or any(type(side) is not int for side in sides):
+        raise InputError(f"size must be one number, WIDTHxHEIGHT or [height, width], not {size!r}")
+    height, width = (check_integer("each side of size", one, 1, LARGEST_SIDE) for one in sides)
+    return height, width
+
+
+def _checked_constants(inputs: Any) -> dict[str, tuple[float, ...]]:
+    if not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
+        raise InputError(f"inputs must be a table of names and numbers, not {inputs!r}")
+    return {name: check_numbers(f"input {name}", values) for name, values in inputs.items()}
 
 
 def suggestion(word: Any, known: Collection[str]) -> str:

@@ -10,6 +10,7 @@ import onnx
 
 from boxforge.calib import PinnedNode, uses_fp16
 from boxforge.calib.fp16 import GEOMETRY
+from boxforge.feeding import Resolved
 from boxforge.graph_rewrite import Prepared, Recognition
 from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.overlaps import OverlapSearch
@@ -43,6 +44,7 @@ class Rewrite:
     backbone_misses: tuple[str, ...]
     #: Why `found` is None.
     unrecognised_because: str | None = None
+    preprocessing: Resolved | None = None
 
     @property
     def departures(self) -> tuple[str, ...]:
@@ -53,6 +55,7 @@ class Rewrite:
         left = [*filter(None, [self.unrecognised_because]), *self.overlaps.misses]
         return [
             ("Prepared", list(self.prepared.notes)),
+            preprocessing_section(self.preprocessing),
             *self._detector_sections(),
             ("Overlaps", overlaps),
             ("Left", left),
@@ -135,6 +138,10 @@ class Conversion:
     def sections(self) -> list[Section]:
         engine = [("Engine", list(self.engine.notes))]
         return self.rewrite.sections() + engine + verdict_sections(self.verdict)
+
+
+def preprocessing_section(resolved: Resolved | None) -> Section:
+    return "Preprocess", resolved.lines() if resolved else []
 
 
 def verdict_sections(verdict: Verdict) -> list[Section]:

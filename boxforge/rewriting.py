@@ -12,16 +12,16 @@ import onnx
 from boxforge.calib import PinnedNode, to_fp16
 from boxforge.converted import Record, checked_overrides
 from boxforge.errors import BoxforgeError, InputError, first_line
+from boxforge.feeding import PreprocessingLike, Request, resolve_preprocessing
 from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.graph_rewrite import Interface, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
-from boxforge.graph_rewrite.head_spec import Spec, load_head_spec, load_preprocessing
+from boxforge.graph_rewrite.head_spec import Spec, load_head_spec
 from boxforge.graph_rewrite.layers import geometry_tensors
 from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
 from boxforge.graph_rewrite.prepare import AfterPass, find_detector
 from boxforge.graph_rewrite.tail import count_tail_nodes
 from boxforge.models import copy_of, model_files
-from boxforge.preprocessing import Preprocessing
 from boxforge.results import Rewrite
 
 PRECISIONS = ("fp32", "fp16")
@@ -32,7 +32,7 @@ class Choices:
     precision: str = "fp32"
     overrides: dict[str, Any] = field(default_factory=dict)
     head_spec: Spec | None = None
-    preprocessing: Preprocessing | None = None
+    preprocessing: PreprocessingLike = None
     interface: Interface = field(default_factory=Interface)
     dump: Path | None = None
 
@@ -42,7 +42,7 @@ class Choices:
         precision: str,
         rules: dict[str, Any],
         head: StrPath | None,
-        preprocessing: StrPath | None,
+        preprocessing: PreprocessingLike,
         interface: Interface,
         dump: StrPath | None,
     ) -> Choices:
@@ -56,7 +56,7 @@ class Choices:
             precision,
             overrides,
             spec,
-            load_preprocessing(str(preprocessing)) if preprocessing else usual,
+            Request.of(preprocessing).over(usual, head or ""),
             interface._replace(fixed_rules=tuple(overrides)),
             Path(dump) if dump else None,
         )
@@ -66,7 +66,8 @@ def rewrite_model(
     source: Path, original: onnx.ModelProto, choices: Choices, dequantise: bool = False
 ) -> Rewrite:
     save = _saver(choices.dump, source)
-    prepared = prepare(original, choices.head_spec, dequantise, save)
+    resolved = resolve_preprocessing(original, choices.preprocessing)
+    prepared = prepare(resolved.applied_to(original), choices.head_spec, dequantise, save)
     found, unrecognised_because = find_detector(prepared)
     if found:
         rules = replace(found.rules, **choices.overrides)
@@ -95,20 +96,20 @@ def rewrite_model(
         model, pinned = to_fp16(model, geometry_tensors(model))
         save("to_fp16", model)
 
-    Record(
+    record = Record(
         choices.overrides,
         choices.head_spec,
-        choices.preprocessing,
-        prepared.dequantised,
-        choices.interface.keep_outputs,
-    ).write(model)
+        dequantised=prepared.dequantised,
+        keep_outputs=choices.interface.keep_outputs,
+    )
+    resolved.recorded_in(record).write(model)
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise BoxforgeError(f"the rewritten model is not valid ONNX: {first_line(error)}") from None
     return Rewrite(
         source, model, prepared, found, rules, choices.overrides, choices.precision, tuple(pinned),
-        tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because,
+        tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because, resolved,
     )  # fmt: skip
 
 

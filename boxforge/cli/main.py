@@ -16,6 +16,7 @@ from typer import Argument, Option
 from boxforge import __version__
 from boxforge.cli import options
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
+from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.errors import BoxforgeError, InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -38,6 +39,7 @@ def _common(
 
 
 @app.command()
+@with_preprocessing_flags
 def convert(
     context: typer.Context,
     model: options.Model,
@@ -77,6 +79,7 @@ def convert(
 
 
 @app.command()
+@with_preprocessing_flags
 def rewrite(
     context: typer.Context,
     model: options.Model,
@@ -114,6 +117,7 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
 
 
 @app.command()
+@with_preprocessing_flags
 def verify(
     original: Annotated[Path, Argument(help="The model as it was exported.")],
     converted: Annotated[Path, Argument(help="The ONNX model that boxforge made of it.")],
@@ -123,23 +127,21 @@ def verify(
 ) -> None:
     """Check that a converted model gives the original's detections."""
     from boxforge.bundle import json_bytes
+    from boxforge.feeding import sample_files
     from boxforge.files import check_output, write_atomically
-    from boxforge.images import find_images
     from boxforge.models import model_files
-    from boxforge.results import verdict_sections
-    from boxforge.verify import verify as run_verify
+    from boxforge.results import preprocessing_section, verdict_sections
+    from boxforge.verify import verify_files
 
     if json_file:
-        read = [*map(model_files, (original, converted)), find_images(images) if images else []]
+        read = [*map(model_files, (original, converted)), sample_files(images) if images else []]
         check_output(json_file, chain(*read))
     with progress_bar() as progress:
-        verdict = run_verify(
-            original, converted, images, preprocessing=preprocessing, progress=progress
-        )
+        resolved, verdict = verify_files(original, converted, images, preprocessing, progress)
     if json_file:
         write_atomically(json_file, json_bytes(verdict.to_json()))
     rules = [verdict.rules.describe()] if verdict.rules else []
-    show_sections([("Rules", rules), *verdict_sections(verdict)])
+    show_sections([preprocessing_section(resolved), ("Rules", rules), *verdict_sections(verdict)])
     show_outcome(verdict.failures)
     raise typer.Exit(0 if verdict.passed else 1)
 

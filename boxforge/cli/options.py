@@ -5,18 +5,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+PREPROCESSING = "Preprocessing (default: what the file tells)"
 _RULES = "Rules (default: the model's own)"
 
 Model = Annotated[Path, Argument(help="An ONNX detector.")]
 Images = Annotated[
-    Path | None, Option(help="A folder of images that the model finds objects in, if it takes any.")
+    Path | None,
+    Option(help="Images that the model finds objects in, or ready .npy or .npz tensors."),
 ]
 Head = Annotated[
     str | None, Option(metavar="FILE.toml|PRESET", help="How to decode a head that has no decode.")
 ]
 Preprocessing = Annotated[
     str | None,
-    Option("--preprocess", metavar="FILE.toml|PRESET", help="How an image becomes the input."),
+    Option(
+        "--preprocess",
+        metavar="FILE.toml|PRESET",
+        help="How an image becomes the input.",
+        rich_help_panel=PREPROCESSING,
+    ),
 ]
 KeepOutputs = Annotated[
     bool, Option("--keep-outputs", help="Return what the model's own NMS did, under its names.")

@@ -9,11 +9,13 @@ import numpy as np
 import onnx
 
 from boxforge.errors import InputError
+from boxforge.feeding import ImageFeeder, Sample
 from boxforge.files import StrPath
 from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.scenes import SceneMaker
-from boxforge.images import find_images, preprocess
-from boxforge.models import ImageInput, sample_feeds
+from boxforge.graph_rewrite.tail import Arrays
+from boxforge.images import find_images
+from boxforge.models import ImageInput
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
 
@@ -26,26 +28,11 @@ def images_for(model: onnx.ModelProto, images: StrPath | None) -> list[Path]:
     return find_images(Path(images)) if images is not None and ImageInput.find(model) else []
 
 
-class ImageFeeder:
-    def __init__(
-        self, model: onnx.ModelProto, paths: Sequence[Path], spec: Preprocessing | None
-    ) -> None:
-        self._model, self._paths, self._image = model, paths, ImageInput.of(model)
-        self._spec = spec or Preprocessing(scale=1 if self._image.dtype == "uint8" else 255)
-        self.names, self.batch = [path.name for path in paths], self._image.shape[0]
-        self.description = self._spec.describe(*self._image.shape[1:])
-
-    def item(self, index: int) -> np.ndarray:
-        return preprocess(self._paths[index], *self._image.shape[1:], self._spec)
-
-    def feeds(self, items: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        images = np.stack(items)
-        others = sample_feeds(self._model, self._image, images.shape)
-        return others | {self._image.name: self._image.tensor(images)}
-
-
 class SceneFeeder:
-    def __init__(self, found: Recognition, rules: NmsRules) -> None:
+    def __init__(
+        self, found: Recognition, rules: NmsRules, constants: Arrays | None = None
+    ) -> None:
+        self._feeds = {**found.feeds, **(constants or {})}
         self._found, self._threshold = found, rules.score_threshold
         self.names, self.batch = [f"scene {index}" for index in range(_SCENES)], 1
         self._is_direct = set(found.decoded.table.names) <= set(found.feeds)
@@ -57,7 +44,7 @@ class SceneFeeder:
         return np.array(index)
 
     def feeds(self, items: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        feeds, view = dict(self._found.feeds), self._found.decoded
+        feeds, view = dict(self._feeds), self._found.decoded
         rngs = [np.random.default_rng(int(item)) for item in items]
         if not self._is_direct:  # Few values are high, as with scores.
             tables = {name: one for name, one in feeds.items() if one.ndim > 1 and not one.any()}
@@ -74,3 +61,20 @@ class SceneFeeder:
 
 
 Feeder = ImageFeeder | SceneFeeder
+
+
+def feeder_for(
+    model: onnx.ModelProto,
+    found: Recognition,
+    rules: NmsRules,
+    samples: Sequence[Sample | Path],
+    spec: Preprocessing,
+) -> Feeder:
+    given = ImageFeeder(model, samples, spec)
+    feeder: Feeder = given
+    if not (found.image or samples):
+        feeder = SceneFeeder(found, rules, given.feeds([{}] * given.batch))
+        feeder.description += f"; {given.description}" * bool(given.description)
+    if found.source_nms and (fed := found.source_nms.fed):
+        feeder.description += f"; the rules set {', '.join(map(str, fed.values()))}"
+    return feeder

@@ -12,16 +12,22 @@ import onnx
 from boxforge.calib import uses_fp16
 from boxforge.converted import Record, op_nodes
 from boxforge.errors import InputError
+from boxforge.feeding import (
+    ImageFeeder,
+    PreprocessingLike,
+    Resolved,
+    Sample,
+    find_samples,
+    resolve_preprocessing,
+)
 from boxforge.files import StrPath
 from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
-from boxforge.graph_rewrite.head_spec import load_preprocessing
 from boxforge.graph_rewrite.overlaps import compare_on_random_boxes
 from boxforge.graph_rewrite.prepare import find_detector
 from boxforge.models import open_session, read_model, run_on
 from boxforge.ops import ROTATED_IOU
 from boxforge.preprocessing import Preprocessing
 from boxforge.verify import tensors
-from boxforge.verify.feeding import ImageFeeder, images_for
 from boxforge.verify.interface import check_is_converted
 from boxforge.verify.run import Progress, verify_models
 from boxforge.verify.runners import cpu_sides
@@ -40,19 +46,38 @@ def verify(
     converted: StrPath,
     images: StrPath | None = None,
     *,
-    preprocessing: StrPath | None = None,
+    preprocessing: PreprocessingLike = None,
     progress: Progress | None = None,
 ) -> Verdict:
-    """Compares two model files on the images in a folder, if they take images."""
+    """Compares two model files on the images or tensor files in a folder, if they take any."""
+    return verify_files(original, converted, images, preprocessing, progress)[1]
+
+
+def verify_files(
+    original: StrPath,
+    converted: StrPath,
+    images: StrPath | None,
+    preprocessing: PreprocessingLike,
+    progress: Progress | None,
+) -> tuple[Resolved, Verdict]:
+    """The same, with the preprocessing that was settled on."""
     source, result = read_model(Path(original)), read_model(Path(converted))
     check_is_converted(result)
-    spec = load_preprocessing(str(preprocessing)) if preprocessing else None
-    paths, record = images_for(source, images), Record.of(result)
+    record = Record.of(result)
+    resolved = resolve_preprocessing(source, preprocessing, record)
+    source = resolved.applied_to(source)
+    samples = checked_samples(source, images)
     prepared = prepare(source, record.head_spec, record.dequantised)
     found = find_detector(prepared)[0]
-    return verify_prepared(
-        source, prepared, found, result, paths, preprocessing=spec, progress=progress
+    return resolved, verify_prepared(
+        source, prepared, found, result, samples, preprocessing=resolved.spec, progress=progress
     )
+
+
+def checked_samples(model: onnx.ModelProto, images: StrPath | None) -> list[Sample]:
+    """Refuses at once those that do not suit the preprocessing that `model` has recorded."""
+    samples = find_samples(model, images)
+    return ImageFeeder(model, samples).samples if samples else []
 
 
 def verify_prepared(
@@ -60,22 +85,21 @@ def verify_prepared(
     prepared: Prepared,
     found: Recognition | None,
     converted: onnx.ModelProto,
-    images: Sequence[Path],
+    images: Sequence[Sample | Path],
     *,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: PreprocessingLike = None,
     open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
     record = Record.of(converted)
+    resolved = resolve_preprocessing(prepared.model, preprocessing, record)
     if not found:
-        verdict = _verify_tensors(
-            prepared.model, converted, images, preprocessing or record.preprocessing
-        )
+        verdict = _verify_tensors(prepared.model, converted, images, resolved.spec)
         return _with_what_both_share(verdict, prepared, found)
     quantised = None
     if prepared.dequantised:
         with contextlib.suppress(InputError):
-            as_stored = prepare(stored, record.head_spec)
+            as_stored = prepare(resolved.applied_to(stored), record.head_spec)
             quantised = as_stored.model, recognise(as_stored.model, as_stored.described)
     verdict = verify_models(
         prepared.model,
@@ -104,7 +128,7 @@ def _with_what_both_share(
 def _verify_tensors(
     original: onnx.ModelProto,
     converted: onnx.ModelProto,
-    images: Sequence[Path],
+    images: Sequence[Sample | Path],
     preprocessing: Preprocessing | None,
 ) -> Verdict:
     """For a model that is no detector. Its engine is not run."""
@@ -126,7 +150,7 @@ def _verify_tensors(
             return verdict
         feeder, session = ImageFeeder(original, images, preprocessing), open_session(original)
         share = TOLERANCES[precision].for_outliers().overlap
-        for index in range(len(images)):
+        for index in range(len(feeder.names)):
             feeds = feeder.feeds([feeder.item(index)] * feeder.batch)
             sides = [function.run(feeds), run_native(feeds)]
             compared = [
@@ -135,5 +159,5 @@ def _verify_tensors(
                 for outputs in sides
             ]
             verdict.tensors = tensors.totals(verdict.tensors + compared)
-    verdict.images, verdict.preprocessing = len(images), feeder.description
+    verdict.images, verdict.preprocessing = len(feeder.names), feeder.description
     return verdict

@@ -15,13 +15,13 @@ from boxforge.calib import uses_fp16
 from boxforge.converted import Record, default_thresholds
 from boxforge.detections import Detections
 from boxforge.errors import first_line
+from boxforge.feeding import PreprocessingLike, Sample, resolve_preprocessing
 from boxforge.graph_rewrite import Recognition
 from boxforge.models import ImageInput
-from boxforge.preprocessing import Preprocessing
 from boxforge.verify import tensors
 from boxforge.verify.compare import Comparison, Difference, compare
 from boxforge.verify.drift import Drift
-from boxforge.verify.feeding import Feeder, ImageFeeder, SceneFeeder
+from boxforge.verify.feeding import Feeder, feeder_for
 from boxforge.verify.interface import check_same_input, the_nms_op, wrong_attributes
 from boxforge.verify.invariants import broken_invariant
 from boxforge.verify.reference import Expected, Reference
@@ -38,9 +38,9 @@ def verify_models(
     original: onnx.ModelProto,
     found: Recognition,
     converted: onnx.ModelProto,
-    images: Sequence[Path],
+    images: Sequence[Sample | Path],
     *,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: PreprocessingLike = None,
     quantised: tuple[onnx.ModelProto, Recognition] | None = None,
     open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
@@ -74,8 +74,8 @@ class _Run:
         original: onnx.ModelProto,
         found: Recognition,
         converted: onnx.ModelProto,
-        images: Sequence[Path],
-        preprocessing: Preprocessing | None,
+        images: Sequence[Sample | Path],
+        preprocessing: PreprocessingLike,
     ) -> None:
         record = Record.of(converted)
         op = the_nms_op(converted, found, record.keep_outputs)
@@ -88,9 +88,8 @@ class _Run:
         self._sides = cpu_sides(converted, filter(None, [self._overflow]))
         self._thresholds = default_thresholds(converted)
         self.engine: Side | None = None
-        self.feeder: Feeder = SceneFeeder(found, self._rules)
-        if found.image:
-            self.feeder = ImageFeeder(original, images, preprocessing or record.preprocessing)
+        resolved = resolve_preprocessing(original, preprocessing, record)
+        self.feeder: Feeder = feeder_for(original, found, self._rules, images, resolved.spec)
         # The original and the engine take one batch. A dynamic model must also keep two apart.
         is_dynamic = (
             found.image
@@ -150,7 +149,7 @@ class _Run:
         verdict.reference_detections += sum(len(one.detections) for one in expected)
         verdict.export_faults += sum(one.export_faults for one in expected)
 
-    def _feeds(self, items: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    def _feeds(self, items: Sequence[Any]) -> dict[str, np.ndarray]:
         return self._thresholds | self._found.with_rules(self.feeder.feeds(items), self._rules)
 
     def _judge(

@@ -13,7 +13,14 @@ from boxforge.errors import InputError, first_line
 from boxforge.files import StrPath
 from boxforge.graph_rewrite.head_spec.columns import Spec, spec_from_dict
 from boxforge.graph_rewrite.head_spec.spec import KEYS, check_format
-from boxforge.preprocessing import Preprocessing, check_choice, check_keys, suggestion
+from boxforge.preprocessing import (
+    LAYOUTS,
+    PREPROCESSING_KEYS,
+    Preprocessing,
+    check_choice,
+    check_keys,
+    suggestion,
+)
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -22,7 +29,7 @@ else:
 
 _FOLDER = Path(__file__).with_name("presets")
 PRESETS = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
-_PREPROCESSING_KEYS = tuple(Preprocessing().to_dict())
+_SHARED = {"format", "layout", "preprocessing"}
 _LARGEST_FILE = 1 << 20
 
 
@@ -30,7 +37,7 @@ def load_head_spec(name_or_path: StrPath) -> Spec:
     path = _find(name_or_path)
     with _blaming(name_or_path):
         table = _read(path)
-        if misplaced := [key for key in table if key in _PREPROCESSING_KEYS]:
+        if misplaced := _preprocessing_keys(table):
             raise InputError(f"{misplaced[0]} belongs under [preprocessing]")
         if set(table) - {"format"} == {"preprocessing"}:
             raise InputError("it describes preprocessing and no head: give it to --preprocess")
@@ -41,10 +48,17 @@ def load_preprocessing(name_or_path: StrPath) -> Preprocessing:
     path = _find(name_or_path)
     with _blaming(name_or_path):
         table = _read(path)
-        top = {key: table[key] for key in _PREPROCESSING_KEYS if key in table}
+        top = {key: table[key] for key in _preprocessing_keys(table)}
         if not top and "preprocessing" not in table:
             raise InputError("it says nothing about preprocessing")
         return Preprocessing.from_dict(table.get("preprocessing", {}) | top)
+
+
+def _preprocessing_keys(table: dict[str, Any]) -> list[str]:
+    """Those at the top. `layout` is also a head's key, whose values list axes with commas."""
+    layout = table.get("layout")
+    is_ours = layout in LAYOUTS or ("," not in str(layout) and set(table) & set(KEYS) <= _SHARED)
+    return [key for key in table if key in PREPROCESSING_KEYS and (key != "layout" or is_ours)]
 
 
 def _find(name_or_path: StrPath) -> Path:
@@ -69,14 +83,16 @@ def _read(path: Path) -> dict[str, Any]:
     """The file's keys, over those of the preset that it names."""
     table = _parse(path)
     check_format(table)
-    check_keys("the file", table, (*KEYS, "columns", "preset", *_PREPROCESSING_KEYS))
+    check_keys("the file", table, (*KEYS, "columns", "preset", *PREPROCESSING_KEYS))
     inner = table.get("preprocessing", {})
     for key in inner if isinstance(inner, dict) else ():
-        if key in (*KEYS, "columns", "preset"):
+        if key in (*KEYS, "columns", "preset") and key not in PREPROCESSING_KEYS:
             raise InputError(f"{key} belongs above the [preprocessing] line")
-        if key in table:
+        if key in _preprocessing_keys(table):
             raise InputError(f"{key} is given both at the top and under [preprocessing]")
-    check_keys("preprocessing", inner, _PREPROCESSING_KEYS)
+    check_keys("preprocessing", inner, PREPROCESSING_KEYS)
+    if "inputs" in table:
+        table["preprocessing"] = inner = inner | {"inputs": table.pop("inputs")}
     if "preset" not in table:
         return table
     base = _read(_FOLDER / f"{check_choice('preset', table.pop('preset'), PRESETS)}.toml")

@@ -1,0 +1,186 @@
+"""Settles every key of the preprocessing for one model, and remembers where each came from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx
+
+from boxforge.converted import Record
+from boxforge.errors import InputError
+from boxforge.feeding.inference import DECLARED, RAW_PIXELS, declared_keys, inferred
+from boxforge.feeding.request import PreprocessingLike, Request, Source
+from boxforge.feeding.slots import Slots
+from boxforge.models import ImageInput, copy_of, fed_inputs, takes_size
+from boxforge.preprocessing import PIXEL_KEYS, Preprocessing, suggestion
+
+ASSUMED = "only assumed: the file does not say"
+_SHAPE_KEYS = ("size", "layout", "dtype")
+_INPUT = "inputs."
+
+
+@dataclass(frozen=True)
+class Resolved:
+    spec: Preprocessing
+    #: None for a model that takes no image. Only the spec's `inputs` count then.
+    image: ImageInput | None
+    #: By key, and by "inputs.NAME" for each constant.
+    origins: Mapping[str, str]
+    #: The values for the inputs beside the image.
+    other_inputs: Mapping[str, Sequence[float]]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.image or self.spec.inputs)
+
+    def recorded_in(self, record: Record) -> Record:
+        spec = None if self.is_empty else self.spec
+        return replace(record, preprocessing=spec, preprocessing_origins=self.origins)
+
+    def applied_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """A copy that records the spec, so that every later stage sees its size and layout."""
+        copy = copy_of(model)
+        self.recorded_in(Record()).write(copy)
+        return copy
+
+    def describe_input(self, name: str) -> str:
+        return f"{name} = {','.join(f'{value:g}' for value in self.other_inputs[name])}"
+
+    def lines(self) -> list[str]:
+        """The spec's parts, grouped by where they came from."""
+        groups: dict[str, list[str]] = {}
+        for key, part in self._parts():
+            groups.setdefault(self.origins.get(key, ASSUMED), []).append(part)
+        listed = [f"{', '.join(parts)} ({origin})" for origin, parts in groups.items()]
+        return [*listed, *self.warnings]
+
+    def _parts(self) -> Iterator[tuple[str, str]]:
+        if image := self.image:
+            spec, (_, channels, height, width) = self.spec, image.shape
+            yield "size", f"{width}x{height}"
+            yield "layout", str(spec.layout).upper()
+            yield "dtype", image.dtype
+            yield "resize", spec.resize.replace("-letterbox", " letterbox")
+            if spec.resize != "stretch":
+                yield "padding", f"padded with {spec.padding}"
+            if channels == 3:
+                yield "channel_order", spec.channel_order.upper()
+            yield "scale", f"divided by {spec.scale:g}" if spec.scale != 1 else "0 to 255"
+            for key in ("mean", "std"):
+                yield key, f"{key} {'/'.join(f'{value:g}' for value in getattr(spec, key))}"
+        yield from ((_INPUT + name, self.describe_input(name)) for name in self.other_inputs)
+
+
+def resolve_preprocessing(
+    model: onnx.ModelProto, given: PreprocessingLike = None, record: Record | None = None
+) -> Resolved:
+    """Takes each key from `given`, else the record, else the file, else the default.
+
+    `record` is that of a model converted from this one. By default it is the model's own.
+    """
+    asked = Request.of(given).sources
+    chosen = [*asked, *_recorded(record or Record.of(model))]
+    image = _image_input(model, _merged(asked)[0], _merged(chosen)[0])
+    if image and image.dtype == "uint8":
+        chosen = [_without(one, RAW_PIXELS) if one.is_inherited else one for one in chosen]
+    whole = next((index for index, one in enumerate(chosen) if one.is_whole), len(chosen))
+    chosen[whole + 1 :] = [_without(one, PIXEL_KEYS) for one in chosen[whole + 1 :]]
+    evidence = inferred(model, image) if image else []
+    presets = [one for one in chosen[whole : whole + 1] if one.is_preset]
+    defaults = [Source(one.origin, Preprocessing().to_dict()) for one in presets]
+    table, origins = _merged([*chosen, *evidence, *defaults])
+
+    constants = {key.removeprefix(_INPUT): table[key] for key in table if key.startswith(_INPUT)}
+    spec = Preprocessing(
+        **{key: table[key] for key in PIXEL_KEYS if key in table}, inputs=constants
+    )
+    _check_constants(model, image, spec)
+    if not image:
+        origins = {key: origin for key, origin in origins.items() if key.startswith(_INPUT)}
+        return Resolved(spec, None, origins, spec.inputs)
+    layout = "nhwc" if image.channels_last else "nchw"
+    spec = replace(spec, size=image.shape[2:], layout=layout, dtype=image.dtype)
+    origins = dict.fromkeys((*PIXEL_KEYS, *_SHAPE_KEYS), ASSUMED) | origins
+    origins |= dict.fromkeys(declared_keys(image), DECLARED)
+    others = {
+        one.name: spec.inputs.get(one.name) or (image.shape[2:] if takes_size(one) else (1,))
+        for one in fed_inputs(model)
+        if one.name != image.name
+    }
+    return Resolved(spec, image, origins, others, _pixel_warnings(spec, image, evidence))
+
+
+def _recorded(record: Record) -> list[Source]:
+    """What was only assumed at conversion is still called so."""
+    table = _flat(record.preprocessing.to_dict()) if record.preprocessing else {}
+    origins = record.preprocessing_origins
+    return [
+        Source(origins.get(key, "from the converted model"), {key: value}, is_inherited=True)
+        for key, value in table.items()
+    ]
+
+
+def _flat(table: Mapping[str, Any]) -> dict[str, Any]:
+    constants = {_INPUT + name: values for name, values in table.get("inputs", {}).items()}
+    return {key: value for key, value in table.items() if key != "inputs"} | constants
+
+
+def _merged(sources: Sequence[Source]) -> tuple[dict[str, Any], dict[str, str]]:
+    table, origins = dict[str, Any](), dict[str, str]()
+    for source in sources:
+        for key, value in _flat(source.table).items():
+            table.setdefault(key, value)
+            origins.setdefault(key, source.origin)
+    return table, origins
+
+
+def _without(source: Source, keys: Collection[str]) -> Source:
+    return replace(source, table={k: one for k, one in source.table.items() if k not in keys})
+
+
+def _image_input(
+    model: onnx.ModelProto, asked: Mapping[str, Any], chosen: Mapping[str, Any]
+) -> ImageInput | None:
+    # A record that does not fit is another model's, which `verify` says in its own words.
+    try:
+        image = ImageInput.of(model, chosen.get("size"), chosen.get("layout"))
+    except InputError:
+        if not any(key in asked for key in _SHAPE_KEYS):
+            return ImageInput.find(model)
+        image = ImageInput.of(model, asked.get("size"), asked.get("layout"))
+    if asked.get("dtype", image.dtype) != image.dtype:
+        raise InputError(
+            f"the dtype cannot be {asked['dtype']}: input {image.name} is {image.dtype}"
+        )
+    return image
+
+
+def _check_constants(model: onnx.ModelProto, image: ImageInput | None, spec: Preprocessing) -> None:
+    slots = Slots.of(model).by_name if spec.inputs else {}
+    others = [name for name in slots if not image or name != image.name]
+    for name, values in spec.inputs.items():
+        if name not in others:
+            advice = suggestion(name, others) if others else "it takes only the image"
+            raise InputError(f"the model has no input {name!r} for a constant: {advice}")
+        slots[name].constant(values)
+
+
+def _pixel_warnings(
+    spec: Preprocessing, image: ImageInput, evidence: Sequence[Source]
+) -> tuple[str, ...]:
+    """Raises for a spec that the input cannot take at all."""
+    if image.shape[1] == 1 and max(len(spec.mean), len(spec.std)) > 1:
+        raise InputError("the model takes grey images, so mean and std must be single numbers")
+    if (spec.scale, set(spec.mean), set(spec.std)) == (1, {0}, {1}):
+        return ()
+    advice = "--scale 1 --mean 0 --std 1"
+    if image.dtype == "uint8":
+        raise InputError(f"input {image.name} is uint8, so it takes the pixels unscaled: {advice}")
+    return tuple(
+        f"warning: the pixels may be normalised twice, {one.origin}. To avoid it, give {advice}"
+        for one in evidence
+        if one.table == RAW_PIXELS
+    )
