@@ -86,7 +86,8 @@ class ImageFeeder:
                 ImageInput.of(self._model)  # Its refusal says why the model takes no image.
             return
         missing = [name for name in self._slots.by_name if name not in {*columns, *self._constants}]
-        if missing and not (image and list(columns) == [image.name]):
+        # Beside other arrays, a missing one is more likely misspelt than left to its default.
+        if missing and not (image and image.name in columns and columns[image.name].is_alone):
             raise InputError(f"{sample.path} has no array for input {', '.join(missing)}")
         if image:
             due = [image.shape[axis] for axis in ((2, 3, 1) if image.channels_last else (1, 2, 3))]

@@ -27,6 +27,8 @@ class Column:
     array: StoredArray
     count: int
     entry: tuple[int, ...]
+    #: Whether its file holds nothing else.
+    is_alone: bool
 
 
 @dataclass(frozen=True)
@@ -119,4 +121,7 @@ def _columns(path: Path, slots: Slots) -> dict[str, Column]:
         raise InputError(
             f"{path} holds {held}, but the model needs a .npz with {', '.join(slots.by_name)}"
         )
-    return {name: Column(one, *slots.by_name[name].entries_in(one)) for name, one in named.items()}
+    return {
+        name: Column(one, *slots.by_name[name].entries_in(one), len(arrays) == 1)
+        for name, one in named.items()
+    }
