@@ -1,0 +1,147 @@
+"""What a data.yaml or a class list says of a data set."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from boxforge.errors import InputError, first_line
+from boxforge.evaluation.pairing import absolute
+from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_lines, read_text
+
+_LARGEST_FILE = 4 * MEBIBYTE
+_MOST_ALIASES = 16
+_SPLITS = ("train", "val", "valid", "test")
+_YAML_FILES = ("data.yaml", "data.yml", "dataset.yaml")
+_LIST_FILES = ("classes.txt", "classes.names", "obj.names")
+_YAML_KEY = re.compile(r"^\s*[\"']?(names?|nc|path|train|val|test)[\"']?\s*:", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    file: Path | None = None
+    names: dict[int, str] = field(default_factory=dict)
+    label_folders: tuple[Path, ...] = ()
+    keypoint_values: int = 0
+
+
+def looks_like_yaml(start: str) -> bool:
+    return bool(_YAML_KEY.search(start))
+
+
+def find_dataset(folder: Path) -> Dataset:
+    """From a file in a folder of labels, or in one above it, as far as the data set's root."""
+    folders = [absolute(folder), *absolute(folder).parents][:3]
+    kinds = [one.name.lower().startswith(("label", "annotations")) for one in folders[:2]]
+    for one in folders[: kinds.index(True) + 2 if any(kinds) else 1]:
+        try:
+            present = {path.name.lower(): path for path in one.iterdir()}
+        except OSError:
+            continue
+        for name in (*_YAML_FILES, *_LIST_FILES):
+            if name in present:
+                return (read_yaml if name in _YAML_FILES else _read_list)(present[name])
+    return Dataset()
+
+
+def read_yaml(path: Path) -> Dataset:
+    text = read_text(path, _LARGEST_FILE)
+    with faults_in(path):
+        content = _parsed(text)
+        folders = tuple(dict.fromkeys(_label_folders(content, absolute(path).parent)))
+        return Dataset(path, _names(content), folders, _keypoint_values(content))
+
+
+def labels_beside(images: Path) -> Path:
+    """YOLO's layout: the last `images` in a folder's path becomes `labels`."""
+    for folder in (images, *images.parents):
+        if folder.name.lower() == "images":
+            name = "labels" if folder.name.islower() else "Labels"
+            return folder.parent / name / images.relative_to(folder)
+    return images
+
+
+def _read_list(path: Path) -> Dataset:
+    return Dataset(path, dict(enumerate(line for _, line in read_lines(path, _LARGEST_FILE))))
+
+
+def _parsed(text: str) -> dict[Any, Any]:
+    text = text.expandtabs(4)  # YAML forbids the tabs that editors indent with.
+    try:
+        # Aliases that merge one another make a few lines take any amount of memory.
+        aliases = sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
+        content = yaml.safe_load(text) if aliases <= _MOST_ALIASES else None
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
+        raise InputError(f"{line} is not plain YAML: {error.problem}") from None
+    # PyYAML lets the errors of int() and its like through.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        raise InputError(f"it is not plain YAML: {first_line(error)}") from None
+    if aliases > _MOST_ALIASES:
+        raise InputError(f"it has more than {_MOST_ALIASES} aliases")
+    if not isinstance(content, dict):
+        raise InputError("it must have keys, such as names and val")
+    return content
+
+
+def _names(content: dict[Any, Any]) -> dict[int, str]:
+    if "names" not in content:
+        if close := difflib.get_close_matches("names", map(str, content), n=1):
+            raise InputError(f"it has {close[0]!r}: did you mean 'names'?")
+        return {}
+    listed = content["names"]
+    if not isinstance(listed, list | dict):
+        raise InputError("names must be a list, or class numbers with their names")
+    names = {}
+    for key, name in listed.items() if isinstance(listed, dict) else enumerate(listed):
+        if not re.fullmatch(r"[0-9]{1,9}", str(key)) or isinstance(name, list | dict):
+            raise InputError(f"names has {quoted(key)}, which is no class number with one name")
+        names[int(key)] = str(name)
+    count = content.get("nc")
+    if isinstance(count, int) and count != len(names):
+        raise InputError(f"nc is {count}, but there are {len(names)} names")
+    return names
+
+
+def _keypoint_values(content: dict[Any, Any]) -> int:
+    match content.get("kpt_shape"):
+        case None:
+            return 0
+        case [int(points), int(values)] if points > 0 and values in (2, 3):
+            return points * values
+    raise InputError("kpt_shape must be a count of keypoints, and 2 or 3")
+
+
+def _label_folders(content: dict[Any, Any], home: Path) -> Iterator[Path]:
+    """Paths often date from another machine, so each is also tried from the file's own folder."""
+    roots = [home / one for one in _paths(content, "path")] + [home]
+    for entry in (entry for split in _SPLITS for entry in _paths(content, split)):
+        # Roboflow writes ../valid/images for a folder that lies beside the file.
+        places = [root / entry for root in roots] + [home / entry.removeprefix("../")]
+        for place in map(absolute, places):
+            is_list = place.suffix.lower() == ".txt"
+            folder = place.parent / "labels" if is_list else labels_beside(place)
+            if _is_folder(folder):
+                yield folder
+                break
+
+
+def _paths(content: dict[Any, Any], key: str) -> list[str]:
+    value = content.get(key)
+    entries = value if isinstance(value, list) else [] if value is None else [value]
+    if any(isinstance(entry, list | dict) for entry in entries):
+        raise InputError(f"{key} must be a path, or a list of paths")
+    return [str(entry).replace("\\", "/") for entry in entries]
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:
+        return False

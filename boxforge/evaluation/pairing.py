@@ -1,0 +1,121 @@
+"""Which label file, or entry of a COCO file, belongs to which image."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+from boxforge.errors import InputError
+
+Folders = tuple[str, ...]
+Item = TypeVar("Item")
+
+#: Folders that say what kind of file they hold, and so differ between an image and its labels.
+_KIND = re.compile(r"(jpeg)?images?|imgs?|labels?|labeltxt.*|annotations?|annfiles|\.\.")
+_SPLIT = re.compile(r"(train|val|test)(ing|id|idation|-dev)?[-_]?[0-9]*")
+
+
+@dataclass(frozen=True)
+class Entry:
+    #: From the place that was given. These folders must be the image's too.
+    relative: PurePath
+    #: As much of the path as is known. It settles a doubt, and is shown in messages.
+    whole: PurePath
+
+
+def absolute(path: Path) -> Path:
+    """Links are not followed, since an image's name and folder are what find its labels."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def stem(path: PurePath) -> str:
+    # macOS stores accents as characters of their own.
+    return unicodedata.normalize("NFC", path.stem)
+
+
+def pair(images: Sequence[Path], entries: Iterable[Entry]) -> dict[Path, Entry]:
+    """By stem and folder. If no folders agree, as when images were copied out, by stem alone."""
+    stems = {stem(image) for image in images}
+    by_stem: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if stem(entry.relative) in stems:
+            by_stem[stem(entry.relative)].append(entry)
+    known = {_folders(entry.relative) for group in by_stem.values() for entry in group}
+
+    def in_the_same_folder(image: Path) -> list[Entry]:
+        folders = _folders(image)
+        endings = (folders[start:] for start in range(len(folders) + 1))
+        longest = next((ending for ending in endings if ending in known), None)
+        return [one for one in by_stem[stem(image)] if _folders(one.relative) == longest]
+
+    def in_any_folder(image: Path) -> list[Entry]:
+        return [one for one in by_stem[stem(image)] if not _is_of_another(one, image)]
+
+    return _settled(images, in_the_same_folder) or _settled(images, in_any_folder)
+
+
+def _is_of_another(entry: Entry, image: Path) -> bool:
+    """Whether it lies in another split, or its folder has an image of this name of its own."""
+    folders = _folders(entry.relative)
+    if len({_split(folders), _split(_folders(image)[-2:])} - {None}) > 1:
+        return True
+    near = image.parents[: len(folders) + 1]
+    others = (parent.joinpath(*folders, image.name) for parent in near)
+    return any(os.path.isfile(other) for other in others if other != image)  # noqa: PTH113
+
+
+def _settled(
+    images: Sequence[Path], candidates: Callable[[Path], list[Entry]]
+) -> dict[Path, Entry]:
+    claims: dict[Entry, list[Path]] = defaultdict(list)
+    for image in images:
+        if entries := candidates(image):
+            first, *others = _best(entries, [_likeness(image, one) for one in entries])
+            if others:
+                raise InputError(
+                    f"both {first.whole} and {others[0].whole} could be the labels of {image}: "
+                    "give only the labels of these images"
+                )
+            claims[first].append(image)
+    return {image: entry for entry, group in claims.items() for image in _owners(entry, group)}
+
+
+def _owners(entry: Entry, images: list[Path]) -> list[Path]:
+    """One folder's x.jpg and x.png share x.txt, and an x.jpg in a folder below has no claim."""
+    images = _best(images, [_likeness(image, entry) for image in images])
+    top = min(images, key=lambda image: len(image.parts))
+    for image in images:
+        if top.parent not in image.parents:
+            raise InputError(
+                f"{entry.whole} could be the labels of both {top} and {image}: "
+                "put the labels in folders named like those of the images"
+            )
+    return [image for image in images if image.parent == top.parent]
+
+
+def _best(items: list[Item], merits: list[tuple[int, bool]]) -> list[Item]:
+    most = max(merits)
+    return [item for item, merit in zip(items, merits, strict=True) if merit == most]
+
+
+def _likeness(image: Path, entry: Entry) -> tuple[int, bool]:
+    """How many folders the two paths end in together, and whether their extensions agree."""
+    ends = zip(reversed(_folders(image)), reversed(_folders(entry.whole)), strict=False)
+    same = [one == other for one, other in ends]
+    return [*same, False].index(False), image.suffix.lower() == entry.whole.suffix.lower()
+
+
+def _folders(path: PurePath) -> Folders:
+    parts = (unicodedata.normalize("NFC", part) for part in path.parts[bool(path.anchor) : -1])
+    return tuple(part for part in parts if not _KIND.fullmatch(part.lower()))
+
+
+def _split(folders: Folders) -> str | None:
+    found = (_SPLIT.fullmatch(folder.lower()) for folder in reversed(folders))
+    return next((one[1] for one in found if one), None)

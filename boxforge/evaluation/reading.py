@@ -1,0 +1,107 @@
+"""Finds the labels of some images, and tells their format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from boxforge.errors import InputError
+from boxforge.evaluation.coco_labels import read_coco_labels
+from boxforge.evaluation.dataset import (
+    Dataset,
+    find_dataset,
+    labels_beside,
+    looks_like_yaml,
+    read_yaml,
+)
+from boxforge.evaluation.pairing import Entry, absolute, pair
+from boxforge.evaluation.source import Labels, no_match
+from boxforge.evaluation.text_files import read_start
+from boxforge.evaluation.text_labels import read_text_labels
+
+
+def read_labels(
+    place: Path, images: Sequence[Path], class_names: Mapping[int, str], class_count: int
+) -> Labels:
+    """Reads and checks the labels in a folder, a COCO file, a data.yaml or one text file.
+
+    `class_names` are the model's, and may be empty. No image is opened.
+    """
+    if not place.exists():
+        raise InputError(f"the labels {place} do not exist")
+    if not images:
+        raise InputError(f"there are no images to read the labels in {place} for")
+    images = list(dict.fromkeys(map(absolute, images)))
+    if place.is_dir():
+        dataset = find_dataset(place)
+        files = _text_files(images, [place], place)
+        if not files and dataset.file and dataset.file.parent == absolute(place):
+            files = _text_files(images, dataset.label_folders, place)
+        if not files:
+            return read_coco_labels(_coco_file(place, images), images, class_names, class_count)
+    elif (start := read_start(place)).startswith(("{", "[")):
+        return read_coco_labels(place, images, class_names, class_count)
+    elif looks_like_yaml(start):
+        dataset = read_yaml(place)
+        files = _files_of_dataset(place, dataset, images)
+    else:
+        dataset = find_dataset(place.parent)
+        files = dict.fromkeys(pair(images, [Entry(Path(place.name), absolute(place))]), place)
+        if not files:
+            raise InputError(f"{place} is no COCO file, data.yaml or text file of these images")
+    return read_text_labels(place, images, files, dataset, class_names, class_count)
+
+
+def _files_of_dataset(place: Path, dataset: Dataset, images: Sequence[Path]) -> dict[Path, Path]:
+    """From the folders that the file lists, or else from where YOLO's layout puts them."""
+    beside = sorted({labels_beside(image.parent) for image in images})
+    for folders in (dataset.label_folders, [one for one in beside if one.is_dir()]):
+        if files := _text_files(images, folders, place.parent):
+            return files
+    folders = [*dataset.label_folders, beside[0]]
+    raise no_match(place, images, f"no file of theirs in {', '.join(map(str, folders))}")
+
+
+def _text_files(images: Sequence[Path], folders: Sequence[Path], home: Path) -> dict[Path, Path]:
+    folders = [absolute(folder) for folder in folders]
+    root = Path(os.path.commonpath([absolute(home), *folders]))
+    entries = (Entry(file.relative_to(root), file) for file in _files_in(folders, ".txt"))
+    return {image: Path(entry.whole) for image, entry in pair(images, entries).items()}
+
+
+def _coco_file(folder: Path, images: Sequence[Path]) -> Path:
+    files = sorted(_files_in([folder], ".json"))
+    if len(files) > 1:
+        names = ", ".join(str(file.relative_to(folder)) for file in files[:4])
+        raise InputError(
+            f"no text file in {folder} matches an image, and it has {len(files)} JSON files, "
+            f"such as {names}: give the one with COCO's labels"
+        )
+    if not files:
+        raise no_match(folder, images, next(_files_in([folder], ".txt"), None))
+    return files[0]
+
+
+def _files_in(folders: Sequence[Path], suffix: str) -> Iterator[Path]:
+    """In and below the folders, through links, each once and without what is hidden."""
+    visited: set[Path] = set()
+    for top in folders:
+        for parent, children, names in os.walk(top, onerror=_refuse, followlinks=True):
+            folder = Path(parent)
+            if folder in visited or _is_a_loop(folder):
+                children.clear()
+                continue
+            visited.add(folder)
+            children[:] = sorted(name for name in children if not name.startswith("."))
+            for name in sorted(names):
+                if name.lower().endswith(suffix) and not name.startswith("."):
+                    yield folder / name
+
+
+def _is_a_loop(folder: Path) -> bool:
+    return folder.is_symlink() and any(folder.samefile(one) for one in absolute(folder).parents)
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"cannot read {error.filename}: {error.strerror}")
