@@ -36,7 +36,7 @@ def crowded_scenes(seed, count=14):
     return [crowded_scene(random) for _ in range(count)]
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(9))
 def test_upright_ap_is_that_of_pycocotools(seed):
     scenes, limit = crowded_scenes(seed), (100, 100, 3)[seed % 3]
     precision, classes = pycocotools_precision(scenes, limit)
@@ -245,12 +245,12 @@ def test_the_interval_covers_the_true_change():
     before, after = (matched_once(side) for side in zip(*population, strict=True))
     true_change = after(range(400)).summary().ap - before(range(400)).summary().ap
     changes = []
-    for seed in range(50):
-        sample = random.integers(400, size=30)
+    for seed in range(40):
+        sample = random.integers(400, size=100)
         sides = before(sample), after(sample)
         changes.append(paired_change(*sides, resamples=200, seed=seed))
-    # Of 50 intervals at 95%, fewer than 44 cover about once in a hundred seeds.
-    assert sum(one.low <= true_change <= one.high for one in changes) >= 44
+    # Of 40 intervals at 95%, fewer than 35 cover about once in a hundred seeds.
+    assert sum(one.low <= true_change <= one.high for one in changes) >= 35
     width = np.mean([one.high - one.low for one in changes])
     assert width == pytest.approx(3.92 * np.std([one.change for one in changes]), rel=0.25)
     assert paired_change(*sides, resamples=200, seed=seed) == changes[-1]

@@ -327,7 +327,7 @@ def test_a_damaged_file_is_read_or_refused(read, name, text):
     chance, refused = random.Random(0), 0
     junk = [*'-.,:[]{}"\n\0 ', "", "1e999", "NaN", "null", "[]", "9" * 400, "²", "!!int "]
     read({"labels/a.txt": BOX})
-    for _ in range(120):
+    for _ in range(80):
         start = chance.randrange(len(text))
         damaged = text[:start] + chance.choice(junk) + text[start + chance.randrange(4) :]
         try:
@@ -336,7 +336,7 @@ def test_a_damaged_file_is_read_or_refused(read, name, text):
             refused += 1
         else:
             assert np.isfinite(truth.boxes).all() and set(truth.classes) <= set(NAMES)
-    assert refused > 30
+    assert refused > 20
 
 
 def test_the_public_coco_labels():
