@@ -2,6 +2,7 @@
 // It is linked with the executor or with the real CUDA runtime.
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
 #include <memory>
 
 #include "case.hpp"
@@ -13,12 +14,21 @@ using DeviceMemory = std::unique_ptr<void, cudaError_t (*)(void*)>;
 void check(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
 void check_op(int status) { require(status == 0, bf_last_error()); }
 
-DeviceMemory upload(const Bytes& bytes) {
+DeviceMemory allocate(size_t size) {
   void* pointer = nullptr;
-  check(cudaMalloc(&pointer, bytes.size()));
-  DeviceMemory memory(pointer, cudaFree);
-  check(cudaMemcpy(pointer, bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
+  check(cudaMalloc(&pointer, size));
+  return {pointer, cudaFree};
+}
+
+DeviceMemory upload(const Bytes& bytes) {
+  DeviceMemory memory = allocate(bytes.size());
+  check(cudaMemcpy(memory.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
   return memory;
+}
+
+// To compute-sanitizer's initcheck, poisoned memory would count as written.
+DeviceMemory blank(const Bytes& poison) {
+  return std::getenv("RUN_CASE_UNPOISONED") ? allocate(poison.size()) : upload(poison);
 }
 
 void run() {
@@ -28,7 +38,7 @@ void run() {
     test.inputs[index].data = owned.emplace_back(upload(test.input_bytes[index])).get();
   }
   for (size_t index = 0; index < test.outputs.size(); ++index) {
-    test.outputs[index].data = owned.emplace_back(upload(test.output_bytes[index])).get();
+    test.outputs[index].data = owned.emplace_back(blank(test.output_bytes[index])).get();
   }
 
   bf_op* created = nullptr;
@@ -36,7 +46,7 @@ void run() {
   const std::unique_ptr<bf_op, void (*)(bf_op*)> op(created, bf_op_destroy);
   size_t size = 0;
   check_op(bf_op_workspace_size(op.get(), test.inputs.data(), test.inputs.size(), &size));
-  const DeviceMemory workspace = upload(Bytes(size, 0x5a));
+  const DeviceMemory workspace = blank(Bytes(size, 0x5a));
   check_op(bf_op_run(op.get(), test.inputs.data(), test.inputs.size(), test.outputs.data(),
                      test.outputs.size(), workspace.get(), nullptr));
 
