@@ -6,17 +6,27 @@ PEERS := .venv-bench
 SAMPLE := examples/sample/shapes_obb.onnx
 NATIVE_SOURCES := $(shell find plugins -type f)
 NATIVE_CODE = $(shell find plugins tests/native -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu*' \))
+# Steps that leave each other's files alone run side by side. If one fails, make does.
+TOGETHER := --no-print-directory --jobs 3
+# Most modules are never imported. Python compiles the others on first use, and keeps them.
+PIP_INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-all lint format generate bench bench-gpu clean
+.PHONY: setup setup-tests native-tests demo test test-all pytest lint format generate bench bench-gpu clean
 
 setup: $(INSTALLED)
 
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/cmake: | $(BIN)/python
+	$(BIN)/python $(PIP_INSTALL) cmake
+
 # The CPU library is compiled at install, so a change under plugins/ installs again.
-$(INSTALLED): pyproject.toml $(NATIVE_SOURCES)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev,rtx]"
+$(INSTALLED): pyproject.toml $(NATIVE_SOURCES) | $(BIN)/cmake
+	$(BIN)/python $(PIP_INSTALL) --editable ".[dev,rtx]"
 	$(BIN)/python -c "from boxforge.native.toolchain import find_nvcc; find_nvcc()" 2>/dev/null \
-		|| $(BIN)/python -m pip install --quiet --editable ".[nvcc]"
+		|| $(BIN)/python $(PIP_INSTALL) --editable ".[nvcc]"
 	touch $@
 
 demo: $(INSTALLED)
@@ -24,18 +34,32 @@ demo: $(INSTALLED)
 	$(BIN)/boxforge convert $(SAMPLE) --images out/scenes/images -o out/demo
 
 # The harness needs a runtime of the headers' major version, and pip can hold only one in a folder.
-$(VENV)/lean10: | $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+$(VENV)/lean10: | $(BIN)/cmake
+	$(BIN)/python $(PIP_INSTALL) --no-deps --target $@ \
 		"tensorrt-lean-cu13-libs==10.16.*; platform_machine == 'x86_64'"
 
-test: lint $(VENV)/lean10
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests would build these themselves. Here they use the core that pip leaves idle.
+native-tests: | $(BIN)/cmake
+	MAKEFLAGS= $(BIN)/cmake -S tests/native -B build/tests >/dev/null
+	MAKEFLAGS= $(BIN)/cmake --build build/tests --parallel 2 >/dev/null
+
+setup-tests:
+	$(MAKE) $(TOGETHER) $(INSTALLED) native-tests $(VENV)/lean10
+
+test: setup-tests
+	$(MAKE) $(TOGETHER) lint pytest
+
+# The workers fill the cores, so threads of BLAS or OpenMP would only spin.
+pytest: $(INSTALLED)
+	MAKEFLAGS= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+		$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # With the optional group, the tests of boxforge.torch.
-test-all: $(VENV)/.torch test
+test-all: $(VENV)/.torch
+	$(MAKE) --no-print-directory test
 
-$(VENV)/.torch: | $(INSTALLED)
-	$(BIN)/python -m pip install --quiet "torch==2.13.0" onnxscript
+$(VENV)/.torch: | $(BIN)/cmake
+	$(BIN)/python $(PIP_INSTALL) "torch==2.13.0" onnxscript
 	touch $@
 
 lint: $(INSTALLED)

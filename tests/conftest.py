@@ -5,6 +5,19 @@ import boxforge
 from examples.sample.scenes import make_scene
 from tests.support.paths import SAMPLE
 
+#: The slowest first, so that no worker ends the run alone with a long file.
+SLOW_FILES = ["executor", "nvcc", "decode_nms", "nms", "verify", "recognise"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # Or xdist starts with the files that have most tests.
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        ranks = {f"test_{name}": rank for rank, name in enumerate(SLOW_FILES)}
+        items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
 
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):

@@ -80,6 +80,8 @@ def test_thresholds_as_inputs(run, score, overlap):
 def crowd(suppression, max_candidates, tied):
     rules = {"suppression": suppression, "max_candidates": max_candidates, "max_det": 3000}
     size = {"grids": [(60, 64), (30, 32)], "batch": 1, "dtype": np.float16, "passing": 1}
+    # The oracle takes seconds for each of the earlier attempts, and finds none of them decisive.
+    size["first_attempt"] = 2 if suppression == "greedy" else 1
     case = random_case(3, UPRIGHT | rules | {"iou_threshold": 0.21}, **size)
     for scores in case.inputs[2:] if tied else []:
         scores[:] = 1

@@ -59,7 +59,7 @@ def test_a_crowd_costs_barriers_by_the_chunk_and_not_by_the_candidate():
 
 @pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
 @pytest.mark.parametrize("pairing", ["pairwise", "aligned"])
-def test_sanitizers_find_nothing_in_the_other_ops(runner, pairing):
+def test_sanitizers_find_nothing_in_iou_and_its_gradient(runner, pairing):
     a, b = (clustered_boxes(np.random.default_rng(seed), (2, 131), side=30) for seed in (0, 1))
     case = iou_case(a[:, :19] if pairing == "pairwise" else a, b, pairing)
     (overlaps,) = run_program(case, built(runner))
@@ -67,6 +67,10 @@ def test_sanitizers_find_nothing_in_the_other_ops(runner, pairing):
     case = Case({"pairing": pairing}, [*case.inputs, overlaps], ROTATED_IOU_GRADIENT)
     for got, want in zip(run_program(case, built(runner)), run_cpu(case), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
+def test_sanitizers_find_nothing_in_the_nms_op(runner):
     case = nms_case(0, ROTATED_BOXES | {"box_sharing": "per_class"}, classes=8, dtype=np.float16)
     assert_same(run_program(case, built(runner)), case.expected())
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from boxforge.detections import Decoded, Detections
 from boxforge.oracle.boxes import as_rotated
-from boxforge.oracle.overlap import polygon_iou, prob_iou
+from boxforge.oracle.overlap import polygon_iou, prob_iou, within_reach
 from boxforge.rules import ExportQuirks, NmsRules
 
 NO_QUIRKS = ExportQuirks()
+#: NumPy takes as long to start a call as to measure thousands of pairs, so rows come in blocks.
+_PAIRS_IN_A_BLOCK = 65_536
 
 
 def candidates(decoded: Decoded, rules: NmsRules, logits: np.ndarray | None = None) -> Detections:
@@ -58,6 +60,8 @@ def overlaps(
     measure = (
         partial(prob_iou, epsilon=quirks.epsilon) if rules.overlap == "probiou" else polygon_iou
     )
+    if measure is polygon_iou:
+        compared &= within_reach(a[:, None], b[None])
     if compared.all():
         return measure(a[:, None], b[None])
     rows, columns = np.nonzero(compared)
@@ -91,9 +95,15 @@ def nms(ordered: Detections, rules: NmsRules, quirks: ExportQuirks = NO_QUIRKS) 
     """The detections among `ordered`, the result of `candidates`."""
     capped = ordered.take(within_caps(ordered, rules, quirks))
     usable = capped.take(np.isfinite(capped.boxes).all(axis=1))
+    height = min(1 + _PAIRS_IN_A_BLOCK // max(len(usable), 1), 32)
+
+    @lru_cache(maxsize=1)
+    def block(top: int) -> np.ndarray:
+        rows, later = usable.take(slice(top, top + height)), usable.take(slice(top + 1, None))
+        return overlaps(rows, later, rules, quirks)
 
     def overlaps_with_later(index: int) -> np.ndarray:
-        one, later = usable.take(slice(index, index + 1)), usable.take(slice(index + 1, None))
-        return overlaps(one, later, rules, quirks)[0]
+        row = index % height
+        return block(index - row)[row, row:]
 
     return usable.take(suppress(usable.classes, overlaps_with_later, rules))

@@ -9,16 +9,21 @@ from boxforge.oracle.boxes import as_rotated, corners, rotation
 
 
 @np.errstate(invalid="ignore")
+def within_reach(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Whether the circles around rotated boxes meet."""
+    distance = np.hypot(a[..., 0] - b[..., 0], a[..., 1] - b[..., 1])
+    return 2 * distance < np.hypot(a[..., 2], a[..., 3]) + np.hypot(b[..., 2], b[..., 3])
+
+
+@np.errstate(invalid="ignore")
 def polygon_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     """Exact IoU, by Sutherland-Hodgman clipping and the shoelace formula."""
-    a, b = np.broadcast_arrays(as_rotated(first), as_rotated(second))
-    distance = np.hypot(a[..., 0] - b[..., 0], a[..., 1] - b[..., 1])
-    diagonals = np.hypot(a[..., 2], a[..., 3]) + np.hypot(b[..., 2], b[..., 3])
-    may_touch = _has_area(a) & _has_area(b) & (2 * distance < diagonals)
+    a, b = as_rotated(first), as_rotated(second)
+    may_touch = _has_area(a) & _has_area(b) & within_reach(a, b)
     result = np.zeros(may_touch.shape)
     if not may_touch.any():
         return result
-    a, b = a[may_touch], b[may_touch]
+    a, b = (one[may_touch] for one in np.broadcast_arrays(a, b))
     # Work around the origin, so that small boxes far from it keep their digits.
     b[:, :2] -= a[:, :2]
     a[:, :2] = 0

@@ -29,11 +29,16 @@ def run(*command):
 
 
 @functools.cache
+def _configure(folder, *options):
+    run(toolchain.find_cmake(), "-S", ROOT / "tests/native", "-B", folder, *options)
+
+
+@functools.cache
 def _build(target, flavour, *options):
     folder, cmake = ROOT / "build" / flavour, toolchain.find_cmake()
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
-        run(cmake, "-S", ROOT / "tests/native", "-B", folder, *options)
+        _configure(folder, *options)
         run(cmake, "--build", folder, "--target", target, "--parallel", 2)
     return next(path for path in (folder / target, folder / f"lib{target}.so") if path.exists())
 

@@ -1,6 +1,7 @@
 """Calls of the ops, with the oracle's answer."""
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from boxforge.oracle.decode import Logits
 
 ROTATED = {"box_kind": "rotated", "angle_scale": np.pi, "angle_offset": -np.pi / 4}
 UPRIGHT, ROTATED_BOXES = {"box_kind": "upright"}, {"box_kind": "rotated"}
+
+_answers = {}
 
 
 @dataclass
@@ -25,7 +28,13 @@ class Case:
         self.values = self.op.check_attributes(self.values)
 
     def expected(self, **changes):
-        return self.op.reference(self.values | changes, self.inputs)
+        """The oracle is asked once for all runners. Tests edit cases, so the key is the content."""
+        values = self.values | changes
+        arrays = [(one.dtype, one.shape, sha256(one.tobytes()).digest()) for one in self.inputs]
+        key = self.op.name, repr(values), *arrays
+        if key not in _answers:
+            _answers[key] = self.op.reference(values, self.inputs)
+        return [one.copy() for one in _answers[key]]
 
     def with_threshold_inputs(self, score, overlap):
         thresholds = [np.array([one], np.float32) for one in (score, overlap)]
@@ -34,18 +43,27 @@ class Case:
     def is_decisive(self):
         """Whether no overlap is so near the threshold that float32 could go either way."""
         threshold = self.values["iou_threshold"]
+        if threshold in (0, 1):
+            return True
         lower, upper = (self.expected(iou_threshold=threshold + step) for step in (-5e-5, 5e-5))
-        return threshold in (0, 1) or np.array_equal(lower[4], upper[4])
+        return np.array_equal(lower[4], upper[4])
 
 
 def random_case(
-    seed, values, grids=((9, 11), (5, 6)), classes=3, batch=2, dtype=np.float32, passing=0.5
+    seed,
+    values,
+    grids=((9, 11), (5, 6)),
+    classes=3,
+    batch=2,
+    dtype=np.float32,
+    passing=0.5,
+    first_attempt=0,
 ):
     """Boxes a few cells wide, so that neighbours overlap; about `passing` of the anchors pass."""
     values = {"strides": [8.0 * 2**level for level in range(len(grids))], "bins": 8} | values
     values.setdefault("iou_threshold", 0.45)
     bins, rotated = values["bins"], values["box_kind"] == "rotated"
-    for attempt in range(50):
+    for attempt in range(first_attempt, 50):
         rng = np.random.default_rng([seed, attempt])
         slope = np.tile(np.arange(bins), 4)[:, None, None] * 0.5
         sides = [rng.normal(0, 1.2, (batch, 4 * bins, *grid)) - slope for grid in grids]
