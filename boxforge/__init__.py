@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from boxforge.arrays import nms, rotated_iou
     from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
     from boxforge.native.cpu import set_num_threads
-    from boxforge.pipeline import convert, rewrite
+    from boxforge.pipeline import calibrate, convert, rewrite
     from boxforge.runtime import load
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "BoxforgeError",
     "InputError",
     "MissingCapabilityError",
+    "calibrate",
     "convert",
     "load",
     "nms",
@@ -30,6 +31,7 @@ _HOMES = {
     "BoxforgeError": "errors",
     "InputError": "errors",
     "MissingCapabilityError": "errors",
+    "calibrate": "pipeline",
     "convert": "pipeline",
     "rewrite": "pipeline",
     "load": "runtime",

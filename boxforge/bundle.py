@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from typing import Any
 import jinja2
 
 from boxforge import __version__
+from boxforge.calib.cache import CALIBRATION_FILE
 from boxforge.converted import Record
 from boxforge.engine import ENGINE_FILES
 from boxforge.models import class_names, declared_shape
 from boxforge.native.plugin import PLUGIN_FILE
-from boxforge.results import Conversion
+from boxforge.results import Conversion, Rewrite
 
 MANIFEST_FORMAT = 1
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
@@ -30,11 +31,22 @@ FILES = (
 )
 
 
+def files_of(result: Rewrite, folder: Path, read: Path | None) -> tuple[str, ...]:
+    """With the calibration, unless that was `read` from its place there.
+
+    Unlike the other files, one that an earlier run left is never removed: it took long to make.
+    """
+    calibration, path = result.plan.calibration, folder / CALIBRATION_FILE
+    if not (calibration and calibration.model) or (read and path.exists() and path.samefile(read)):
+        return FILES
+    return (CALIBRATION_FILE, *FILES)
+
+
 def json_bytes(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def write(result: Conversion, folder: Path) -> None:
+def write(result: Conversion, folder: Path, names: Sequence[str] = FILES) -> None:
     """Adds the model, the reports and the manifest to a folder that may hold the engine."""
     report = result.verdict.to_json() | {
         "passed": result.passed,
@@ -42,8 +54,11 @@ def write(result: Conversion, folder: Path) -> None:
         "departures": result.rewrite.departures,
         "assumptions": result.rewrite.found.assumptions if result.rewrite.found else [],
         "pinned_nodes": [asdict(node) for node in result.rewrite.pinned],
+        "precision_plan": result.rewrite.plan.to_json(),
         "engine": asdict(result.engine) | {"ran": result.engine_ran},
     }
+    if CALIBRATION_FILE in names and (calibration := result.rewrite.plan.calibration):
+        (folder / CALIBRATION_FILE).write_bytes(calibration.to_bytes())
     (folder / "model.onnx").write_bytes(result.rewrite.model.SerializeToString())
     (folder / "report.json").write_bytes(json_bytes(report))
     (folder / "report.html").write_text(_page(result, report), encoding="utf-8", errors="replace")
@@ -54,11 +69,12 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
     rewrite, graph = result.rewrite, result.rewrite.model.graph
     names, found = class_names(rewrite.model), rewrite.found
     spec = Record.of(rewrite.model).preprocessing
+    written = CALIBRATION_FILE, *FILES
     return {
         "format": MANIFEST_FORMAT,
         "boxforge": __version__,
         "source": {"file": rewrite.source.name, "sha256": _sha256(rewrite.source)},
-        "files": {name: _sha256(folder / name) for name in FILES if (folder / name).exists()},
+        "files": {name: _sha256(folder / name) for name in written if (folder / name).exists()},
         "inputs": {one.name: declared_shape(one) for one in graph.input},
         "outputs": {one.name: declared_shape(one) for one in graph.output},
         "classes": [

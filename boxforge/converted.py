@@ -54,6 +54,8 @@ class Record:
     keep_outputs: bool = False
     #: Where each key of `preprocessing` came from.
     preprocessing_origins: Mapping[str, str] = field(default_factory=dict)
+    #: The AP that INT8 was allowed to cost.
+    max_drop: float | None = None
 
     def write(self, model: onnx.ModelProto) -> None:
         record = {
@@ -65,6 +67,7 @@ class Record:
             "dequantised": self.dequantised,
             "keep_outputs": self.keep_outputs,
             "preprocessing_origins": dict(self.preprocessing_origins),
+            "max_drop": self.max_drop,
         }
         onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
 
@@ -87,6 +90,7 @@ class Record:
                 bool(record.get("dequantised")),
                 bool(record.get("keep_outputs")),
                 {key: str(one) for key, one in record.get("preprocessing_origins", {}).items()},
+                None if record.get("max_drop") is None else float(record["max_drop"]),
             )
         except InputError:
             raise

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from boxforge.calib import PinnedNode, uses_fp16
-from boxforge.calib.fp16 import GEOMETRY
+from boxforge.calib.plan import Plan
 from boxforge.feeding import Resolved
 from boxforge.graph_rewrite import Prepared, Recognition
 from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 #: A heading and its lines.
 Section = tuple[str, list[str]]
-_PINS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class Rewrite:
     #: Why `found` is None.
     unrecognised_because: str | None = None
     preprocessing: Resolved | None = None
+    plan: Plan = field(default_factory=Plan)
 
     @property
     def departures(self) -> tuple[str, ...]:
@@ -60,7 +60,7 @@ class Rewrite:
             ("Overlaps", overlaps),
             ("Left", left),
             ("Backbone", list(self.backbone_notes)),
-            ("Precision", self._precision()),
+            *self.precision_sections(),
         ]
 
     def _detector_sections(self) -> list[Section]:
@@ -106,14 +106,10 @@ class Rewrite:
             ("Departures", list(found.departures)),
         ]
 
-    def _precision(self) -> list[str]:
-        if self.precision != "fp16" or not uses_fp16(self.model):
-            return ["FP32"]
-        others = [node for node in self.pinned if node.reason != GEOMETRY]
-        pinned = [f"{node.name} stays FP32: {node.reason}" for node in others[:_PINS_SHOWN]]
-        if len(others) > _PINS_SHOWN:
-            pinned.append(f"so do {len(others) - _PINS_SHOWN} more")
-        return ["FP16, with decode and NMS in FP32", *pinned]
+    def precision_sections(self) -> list[Section]:
+        is_lowered = self.precision != "fp32" and uses_fp16(self.model)
+        lines = self.plan.lines() if is_lowered else ["FP32", *self.plan.notes]
+        return [("Precision", lines), ("Warning", list(self.plan.warnings))]
 
 
 @dataclass(frozen=True)
@@ -125,7 +121,11 @@ class Conversion:
 
     @property
     def failures(self) -> list[str]:
-        return [*filter(None, [self.engine.error]), *self.verdict.failures]
+        return [
+            *filter(None, [self.engine.error]),
+            *self.rewrite.plan.failures,
+            *self.verdict.failures,
+        ]
 
     @property
     def passed(self) -> bool:
@@ -155,8 +155,9 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
         f"output {one.name}: {one.compared} values, within {one.largest_difference:.2g}"
         for one in verdict.tensors
     ]
-    if verdict.precision == "fp16":
-        compared.append("on the CPU, FP16 is simulated by rounding after every node")
+    if verdict.precision != "fp32":
+        simulated = "FP16 is" if verdict.precision == "fp16" else "FP16 and INT8 are"
+        compared.append(f"on the CPU, {simulated} simulated by rounding after every node")
     return [
         (
             "Images",
@@ -169,6 +170,7 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
         ("Reference", reference),
         ("Compared", compared),
         ("Drift", [verdict.drift.describe()] if verdict.drift else []),
+        ("Accuracy", verdict.accuracy.lines() if verdict.accuracy else []),
     ]
 
 
@@ -178,5 +180,7 @@ def _totals(side: SideTotals) -> str:
         return f"{side.name}: did not run"
     if side.overflowed_images:
         counts.append(f"over its cap on candidates in {side.overflowed_images} images")
+    if side.recall:
+        counts.insert(0, f"finds {side.recall.describe()}")
     drift = f"{side.largest_box_drift:.2g} px and {side.largest_score_drift:.2g} in score"
     return f"{side.name}: {', '.join(counts)}" + (f"; matches within {drift}" * bool(side.matched))

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from boxforge.calib import PinnedNode, to_fp16
-from boxforge.converted import Record, checked_overrides
+from boxforge.calib.batches import Batches, Feeds
+from boxforge.calib.int8 import INT8_OPSET
+from boxforge.calib.options import PRECISIONS, Data, Options
+from boxforge.calib.precision import set_precision
+from boxforge.converted import Record, checked_overrides, default_thresholds
 from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.feeding import PreprocessingLike, Request, resolve_preprocessing
 from boxforge.files import StrPath, check_output, write_atomically
-from boxforge.graph_rewrite import Interface, prepare, replace_tail
+from boxforge.graph_rewrite import Interface, Recognition, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
 from boxforge.graph_rewrite.head_spec import Spec, load_head_spec
-from boxforge.graph_rewrite.layers import geometry_tensors
 from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
 from boxforge.graph_rewrite.prepare import AfterPass, find_detector
 from boxforge.graph_rewrite.tail import count_tail_nodes
 from boxforge.models import copy_of, model_files
+from boxforge.ops.nodes import with_min_opset
 from boxforge.results import Rewrite
 
-PRECISIONS = ("fp32", "fp16")
+__all__ = ["PRECISIONS", "Choices", "rewrite_model"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Choices:
     preprocessing: PreprocessingLike = None
     interface: Interface = field(default_factory=Interface)
     dump: Path | None = None
+    lowering: Options = field(default_factory=Options)
 
     @classmethod
     def checked(
@@ -45,9 +50,10 @@ class Choices:
         preprocessing: PreprocessingLike,
         interface: Interface,
         dump: StrPath | None,
+        **lowering: Any,
     ) -> Choices:
-        if precision not in PRECISIONS:
-            raise InputError(f"the precision must be {' or '.join(PRECISIONS)}, not {precision!r}")
+        """`lowering` is for `Options.checked`."""
+        options = Options.checked(precision, **lowering)
         overrides, spec = checked_overrides(rules), load_head_spec(str(head)) if head else None
         usual = spec.preprocessing if spec else None
         if dump:
@@ -59,23 +65,37 @@ class Choices:
             Request.of(preprocessing).over(usual, head or ""),
             interface._replace(fixed_rules=tuple(overrides)),
             Path(dump) if dump else None,
+            options,
         )
 
 
 def rewrite_model(
-    source: Path, original: onnx.ModelProto, choices: Choices, dequantise: bool = False
+    source: Path,
+    original: onnx.ModelProto,
+    choices: Choices,
+    dequantise: bool = False,
+    data: Data | None = None,
+    after_recognition: Callable[[Recognition | None], object] | None = None,
 ) -> Rewrite:
+    """`after_recognition` can refuse bad input ahead of a long calibration."""
+    data, dequantise = data or Data(), dequantise or choices.precision == "int8"
     save = _saver(choices.dump, source)
     resolved = resolve_preprocessing(original, choices.preprocessing)
-    prepared = prepare(resolved.applied_to(original), choices.head_spec, dequantise, save)
+    original = resolved.applied_to(original)
+    prepared = prepare(original, choices.head_spec, dequantise, save)
     found, unrecognised_because = find_detector(prepared)
+    if after_recognition:
+        after_recognition(found)
+    source_model = prepared.model
+    if choices.precision == "int8":
+        source_model = with_min_opset(source_model, INT8_OPSET)
     if found:
         rules = replace(found.rules, **choices.overrides)
-        model = replace_tail(prepared.model, found, rules, choices.interface)
+        model = replace_tail(source_model, found, rules, choices.interface)
         save("replace_tail", model)
     else:
         _check_needs_no_detector(choices, unrecognised_because)
-        rules, model = None, copy_of(prepared.model)
+        rules, model = None, copy_of(source_model)
 
     overlaps = find_overlaps(model)
     if overlaps.found:
@@ -91,16 +111,22 @@ def rewrite_model(
             save(step.__name__, cleaned)
         (untouched if cleaned is model else notes).extend(said)
         model = cleaned
-    pinned: list[PinnedNode] = []
-    if choices.precision == "fp16":
-        model, pinned = to_fp16(model, geometry_tensors(model))
-        save("to_fp16", model)
+    thresholds = default_thresholds(model)
+
+    def completed(feeds: Feeds) -> Feeds:
+        return thresholds | (found.with_rules(feeds, rules) if found and rules else feeds)
+
+    batches = Batches(original, resolved.spec, completed, data.progress)
+    model, plan = set_precision(model, choices.precision, choices.lowering, batches, data)
+    if choices.precision != "fp32":
+        save(f"to_{choices.precision}", model)
 
     record = Record(
         choices.overrides,
         choices.head_spec,
         dequantised=prepared.dequantised,
         keep_outputs=choices.interface.keep_outputs,
+        max_drop=plan.max_drop,
     )
     resolved.recorded_in(record).write(model)
     try:
@@ -108,8 +134,8 @@ def rewrite_model(
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise BoxforgeError(f"the rewritten model is not valid ONNX: {first_line(error)}") from None
     return Rewrite(
-        source, model, prepared, found, rules, choices.overrides, choices.precision, tuple(pinned),
-        tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because, resolved,
+        source, model, prepared, found, rules, choices.overrides, choices.precision, plan.pinned,
+        tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because, resolved, plan,
     )  # fmt: skip
 
 

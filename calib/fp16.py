@@ -6,23 +6,36 @@ on shapes and constants, such as Resize's scales, never sees FP16.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, tensor_types
-from boxforge.models import copy_of, fed_inputs
+from boxforge.calib.typed_graph import (
+    FLOAT,
+    HALF,
+    MEASURING,
+    NodeList,
+    constant_tensors,
+    from_inputs,
+    label_of,
+    op_types,
+    tensor_types,
+)
+from boxforge.models import copy_of
 from boxforge.ops import DECODE_NMS, DOMAIN
 from boxforge.ops.nodes import standard_opset
 from boxforge.subgraphs import names_read
 
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+LARGEST_HALF = float(np.finfo(np.float16).max)
 GEOMETRY = "it works on boxes or scores"
-#: Their result's type is given by an attribute or is FP32 by convention.
-_FIXED_TYPE = {"Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
+_QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
+_COPYING = op_types(
+    "Cast Concat Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split "
+    "Squeeze Tile Transpose Unsqueeze"
+)
 
 
 @dataclass(frozen=True)
@@ -31,109 +44,158 @@ class PinnedNode:
 
     name: str
     reason: str
+    #: Its first output, which unlike its name is unique.
+    output: str = ""
 
 
 def to_fp16(
-    model: onnx.ModelProto, geometry: Collection[str] = ()
+    model: onnx.ModelProto,
+    geometry: Collection[str] = (),
+    pins: Mapping[str, str] | None = None,
+    lower_quantisers: bool = False,
 ) -> tuple[onnx.ModelProto, list[PinnedNode]]:
-    """The nodes that make the tensors in `geometry` stay in FP32."""
-    result = copy_of(model)
-    lowering = _Lowering(result, geometry)
+    """The nodes that make the tensors in `geometry` or `pins` stay in FP32. `pins` says why."""
+    reasons = {**(pins or {}), **dict.fromkeys(geometry, GEOMETRY)}
+    choice, result = _Choice(model, reasons, lower_quantisers), copy_of(model)
+    lowering = _Lowering(result, choice)
     for node in model.graph.node:
         lowering.add(node)
     lowering.finish()
-    return result, lowering.pinned
+    pinned = [
+        PinnedNode(label_of(node), choice.pinned[node.output[0]], node.output[0])
+        for node in model.graph.node
+        if node.output[0] in choice.pinned
+    ]
+    return result, pinned
 
 
-class _Lowering:
-    def __init__(self, model: onnx.ModelProto, geometry: Collection[str]) -> None:
-        self.pinned: list[PinnedNode] = []
-        self._geometry = geometry
-        self._graph, self._opset = model.graph, standard_opset(model)
-        self._types = tensor_types(model)
-        self._written = NodeList(model.graph)
-        self._from_pixels = {one.name for one in fed_inputs(model)}
-        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        # Each tensor keeps its name in FP32. Its FP16 twin is listed here, and whichever of the
-        # two is a cast of the other is dropped at the end if nothing reads it.
-        self._halves: dict[str, str] = {}
+class _Choice:
+    """By each node's first output: the inputs and outputs that are FP16, or why none is."""
 
-    def add(self, original: onnx.NodeProto) -> None:
-        node = onnx.NodeProto()
-        node.CopyFrom(original)
-        self._note_constant(node)
-        reads_pixels = bool(self._from_pixels.intersection(names_read(node)))
-        measures = node.op_type in ("Shape", "Size")
-        if reads_pixels and not measures:
-            self._from_pixels.update(filter(None, node.output))
-        if node.op_type == "Cast" and self._widens(node):
-            self._halves[node.output[0]] = node.input[0]
-        elif node.domain == DOMAIN or measures:
-            if measures or (node.op_type == DECODE_NMS.name and self._has_half_maps(node)):
-                node.input[:] = [self._halves.get(name, name) for name in node.input]
-        elif reads_pixels and any(self._types.get(name) == FLOAT for name in node.input):
-            try:
-                inputs, outputs = self._lowerable_slots(node)
-            except _MustStay as reason:
-                self.pinned.append(PinnedNode(node.name or node.output[0], str(reason)))
-            else:
-                self._add_lowered(node, inputs, outputs)
-                return
-        self._written.nodes.append(node)
+    def __init__(
+        self, model: onnx.ModelProto, reasons: Mapping[str, str], lower_quantisers: bool
+    ) -> None:
+        self.types, self.constants = tensor_types(model), constant_tensors(model)
+        self.pinned: dict[str, str] = {}
+        self.slots: dict[str, tuple[list[int], list[int]]] = {}
+        self._reasons, self._opset, self._data = reasons, standard_opset(model), from_inputs(model)
+        for node in model.graph.node:
+            if lower_quantisers and node.op_type in _QUANTISERS:
+                self.slots[node.output[0]] = (
+                    self._float_slots(node.input),
+                    self._float_slots(node.output),
+                )
+            elif self._is_on_the_path(node):
+                try:
+                    self.slots[node.output[0]] = self._lowerable_slots(node)
+                except _MustStay as reason:
+                    self.pinned[node.output[0]] = str(reason)
+        self._pin_needless_copies(model.graph)
 
-    def finish(self) -> None:
-        for info in list(self._graph.value_info):
-            if info.name in self._halves:
-                twin = self._graph.value_info.add(name=self._halves[info.name], type=info.type)
-                twin.type.tensor_type.elem_type = HALF
-        self._written.commit()
+    def _is_on_the_path(self, node: onnx.NodeProto) -> bool:
+        if node.domain == DOMAIN or node.op_type in MEASURING:
+            return False
+        return node.output[0] in self._data and bool(self._float_slots(node.input))
 
-    def _widens(self, cast: onnx.NodeProto) -> bool:
-        return (self._types.get(cast.input[0]), self._types.get(cast.output[0])) == (HALF, FLOAT)
-
-    def _has_half_maps(self, node: onnx.NodeProto) -> bool:
-        """The op takes its maps in one type."""
-        fed = any(one.name == "thresholds" and one.s == b"inputs" for one in node.attribute)
-        return all(name in self._halves for name in node.input[: -2 if fed else None])
-
-    def _note_constant(self, node: onnx.NodeProto) -> None:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            self._constants[node.output[0]] = node.attribute[0].t
-        elif node.op_type == "Identity" and node.input[0] in self._constants:
-            self._constants[node.output[0]] = self._constants[node.input[0]]
+    def _float_slots(self, names: Sequence[str]) -> list[int]:
+        return [index for index, name in enumerate(names) if self.types.get(name) == FLOAT]
 
     def _lowerable_slots(self, node: onnx.NodeProto) -> tuple[list[int], list[int]]:
         """The positions of the inputs and outputs that would be FP16."""
-        if any(name in self._geometry for name in node.output):
-            raise _MustStay(GEOMETRY)
+        if reason := next(filter(None, map(self._reasons.get, node.output)), None):
+            raise _MustStay(reason)
+        if node.op_type == "Cast":
+            return [0], self._float_slots(node.output)
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
-        if node.domain not in ("", "ai.onnx") or has_subgraph or node.op_type in _FIXED_TYPE:
+        is_fixed = node.op_type in ("CastLike", *_QUANTISERS)
+        if node.domain not in ("", "ai.onnx") or has_subgraph or is_fixed:
             raise _MustStay(f"{node.op_type} fixes its own types")
         schema = onnx.defs.get_schema(node.op_type, self._opset)
         allowed = {one.type_param_str: one.allowed_type_strs for one in schema.type_constraints}
 
-        def float_slots(
-            names: list[str], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
+        def kinds(
+            names: Sequence[str], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
         ) -> dict[int, str]:
-            floats = (index for index, name in enumerate(names) if self._types.get(name) == FLOAT)
-            return {index: formals[min(index, len(formals) - 1)].type_str for index in floats}
+            last = len(formals) - 1
+            return {index: formals[min(index, last)].type_str for index in self._float_slots(names)}
 
-        inputs = float_slots(list(node.input), schema.inputs)
-        outputs = float_slots(list(node.output), schema.outputs)
-        variables = {
-            kind for index, kind in inputs.items() if node.input[index] in self._from_pixels
-        }
-        if node.op_type == "BatchNormalization":
-            variables = set(inputs.values())  # TensorRT wants its statistics in the data's type.
-        if not variables or any("tensor(float16)" not in allowed.get(one, ()) for one in variables):
+        inputs, outputs = kinds(node.input, schema.inputs), kinds(node.output, schema.outputs)
+        variables = {kind for index, kind in inputs.items() if node.input[index] in self._data}
+        if node.op_type == "BatchNormalization" or not variables:
+            variables = set(inputs.values())  # TensorRT wants statistics in the data's type.
+        if any("tensor(float16)" not in allowed.get(one, ()) for one in variables):
             raise _MustStay(f"{node.op_type} has no FP16 form")
-        if any(name and not self._types.get(name) for name in (*node.input, *node.output)):
+        if any(name and not self.types.get(name) for name in (*node.input, *node.output)):
             raise _MustStay("the type of one of its tensors is not known")
         lowered = [index for index, kind in inputs.items() if kind in variables]
         for name in (node.input[index] for index in lowered):
-            if name in self._constants and not _fits_half(self._constants[name]):
+            if name in self.constants and not _fits_half(self.constants[name]):
                 raise _MustStay(f"its constant {name} does not fit FP16")
         return lowered, [index for index, kind in outputs.items() if kind in variables]
+
+    def _pin_needless_copies(self, graph: onnx.GraphProto) -> None:
+        """Copies from FP32 to FP32 would gain two casts and lose bits."""
+        halves, candidates = set[str](), []
+        for node in graph.node:
+            if node.output[0] in self.slots or node.op_type == "Cast":
+                reads_half = any(n in halves or self.types.get(n) == HALF for n in node.input)
+                if node.op_type not in _COPYING or reads_half:
+                    halves.update(node.output)
+                elif node.output[0] in self.slots:
+                    candidates.append(node)
+        readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in graph.node:
+            for name in names_read(node):
+                readers.setdefault(name, []).append(node)
+        for node in reversed(candidates):
+            served = [one for name in node.output for one in readers.get(name, ())]
+            if not any(one.output[0] in self.slots for one in served):
+                del self.slots[node.output[0]]
+                self.pinned[node.output[0]] = "it only copies values between FP32 nodes"
+
+
+class _Lowering:
+    def __init__(self, model: onnx.ModelProto, choice: _Choice) -> None:
+        self._graph, self._choice, self._written = model.graph, choice, NodeList(model.graph)
+        # Each tensor keeps its name in FP32. If it is computed in FP16, its twin is listed here,
+        # and the cast back is dropped at the end if nothing reads it.
+        self._halves: dict[str, str] = {}
+        #: FP16 copies of the tensors that are not computed in FP16.
+        self._lowered_copies: dict[str, str] = {}
+        #: What a Cast made each FP32 tensor from. Its twin is cast from there, in one step.
+        self._cast_from: dict[str, str] = {}
+
+    def add(self, original: onnx.NodeProto) -> None:
+        node, types = onnx.NodeProto(), self._choice.types
+        node.CopyFrom(original)
+        slots = self._choice.slots.get(node.output[0])
+        if node.op_type == "Cast":
+            source, result = node.input[0], node.output[0]
+            node.input[0] = self._halves.get(source, source)  # The same values, with no detour.
+            if types.get(result) == FLOAT:
+                self._cast_from[result] = self._cast_from.get(source, source)
+                if source in self._halves or types.get(source) == HALF:
+                    self._halves[result] = node.input[0]
+        elif slots:
+            return self._add_lowered(node, *slots)
+        elif node.op_type in MEASURING or self._takes_half_maps(node):
+            node.input[:] = [self._halves.get(name, name) for name in node.input]
+        self._written.nodes.append(node)
+
+    def finish(self) -> None:
+        described = {info.name for info in (*self._graph.value_info, *self._graph.input)}
+        for info in list(self._graph.value_info):
+            if self._halves.get(info.name, info.name) not in described:
+                twin = self._graph.value_info.add(name=self._halves[info.name], type=info.type)
+                twin.type.tensor_type.elem_type = HALF
+                described.add(twin.name)
+        self._written.commit()
+
+    def _takes_half_maps(self, node: onnx.NodeProto) -> bool:
+        """The op takes its maps in one type."""
+        fed = any(one.name == "thresholds" and one.s == b"inputs" for one in node.attribute)
+        maps = node.input[: -2 if fed else None]
+        return node.op_type == DECODE_NMS.name and all(name in self._halves for name in maps)
 
     def _add_lowered(self, node: onnx.NodeProto, inputs: list[int], outputs: list[int]) -> None:
         for index in inputs:
@@ -145,14 +207,17 @@ class _Lowering:
             self._written.cast(node.output[index], name, FLOAT)
 
     def _half_of(self, name: str) -> str:
-        if name not in self._halves:
-            twin = self._halves[name] = self._written.fresh_name(f"{name}_fp16")
-            if name in self._constants:
-                values = numpy_helper.to_array(self._constants[name]).astype(np.float16)
+        if name in self._halves:
+            return self._halves[name]
+        source = self._cast_from.get(name, name)
+        if source not in self._lowered_copies:
+            twin = self._lowered_copies[source] = self._written.fresh_name(f"{name}_fp16")
+            if source in self._choice.constants:
+                values = numpy_helper.to_array(self._choice.constants[source]).astype(np.float16)
                 self._graph.initializer.append(numpy_helper.from_array(values, twin))
             else:
-                self._written.cast(name, twin, HALF)
-        return self._halves[name]
+                self._written.cast(source, twin, HALF)
+        return self._lowered_copies[source]
 
 
 class _MustStay(Exception):
@@ -163,4 +228,4 @@ def _fits_half(tensor: onnx.TensorProto) -> bool:
     """Whether it neither overflows nor, like an epsilon, vanishes altogether."""
     values = np.abs(numpy_helper.to_array(tensor))
     peak = float(values[np.isfinite(values)].max(initial=0))
-    return peak == 0 or (peak <= _LARGEST_HALF and bool(np.float16(peak) > 0))
+    return peak == 0 or (peak <= LARGEST_HALF and bool(np.float16(peak) > 0))

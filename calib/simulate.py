@@ -11,13 +11,28 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, tensor_types
+from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, from_inputs, tensor_types
 from boxforge.models import copy_of
 
 
 def uses_fp16(model: onnx.ModelProto) -> bool:
     """Beyond taking an input in that type."""
     return bool(_half_tensors(model).difference(one.name for one in model.graph.input))
+
+
+def precision_of(converted: onnx.ModelProto, original: onnx.ModelProto) -> str:
+    """The precision whose errors part the two.
+
+    FP16 tips a quantiser's input into the next step, so among quantisers it errs as INT8 does.
+    """
+    if _quantises(converted) and (uses_fp16(converted) or not _quantises(original)):
+        return "int8"
+    return "fp16" if uses_fp16(converted) else "fp32"
+
+
+def _quantises(model: onnx.ModelProto) -> bool:
+    data, quantisers = from_inputs(model), ("QuantizeLinear", "DynamicQuantizeLinear")
+    return any(one.op_type in quantisers and one.input[0] in data for one in model.graph.node)
 
 
 def _half_tensors(model: onnx.ModelProto) -> set[str]:

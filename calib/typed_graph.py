@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx
 from onnx import TensorProto, helper
 
-from boxforge.subgraphs import prune
+from boxforge.models import fed_inputs
+from boxforge.subgraphs import names_read, prune
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+MEASURING = ("Shape", "Size")
 
 
 def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
@@ -17,15 +21,43 @@ def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
     return types | {tensor.name: tensor.data_type for tensor in graph.initializer}
 
 
+def op_types(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return node.name or node.output[0]
+
+
+def from_inputs(model: onnx.ModelProto, sources: Iterable[str] | None = None) -> dict[str, None]:
+    """In order, the tensors that depend on the values of `sources`, by default of the inputs."""
+    data = dict.fromkeys((one.name for one in fed_inputs(model)) if sources is None else sources)
+    for node in model.graph.node:
+        if node.op_type not in MEASURING and any(name in data for name in names_read(node)):
+            data.update(dict.fromkeys(filter(None, node.output)))
+    return data
+
+
+def constant_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+    return constants
+
+
 class NodeList:
     """The nodes of a graph that is being written anew."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self._graph = graph
-        self._taken = {
-            name for node in graph.node for name in (node.name, *node.input, *node.output)
-        }
+        self._taken = {tensor.name for tensor in graph.initializer}
+        self._taken.update(
+            n for one in graph.node for n in (one.name, *names_read(one), *one.output)
+        )
 
     def fresh_name(self, stem: str) -> str:
         name = stem

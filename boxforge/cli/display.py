@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -33,14 +36,28 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
     from rich.progress import Progress
 
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    task = bar.add_task("Images")
+    task, last_line = bar.add_task(""), time.monotonic()
+
+    def stop() -> None:
+        if bar.live.is_started:
+            bar.stop()
 
     def advance(done: int, total: int) -> None:
-        bar.start()
-        bar.update(task, completed=done, total=total)
+        """One bar for each stage. A log gets a line now and then."""
+        nonlocal last_line
+        if done == total:
+            stop()
+            last_line = time.monotonic()
+        elif not bar.disable:
+            if not bar.live.is_started:
+                bar.reset(task)
+                bar.start()
+            bar.update(task, completed=done, total=total, description=f"{done} of {total}")
+        elif time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            say(f"  {done} of {total}", sys.stderr)
+            last_line = time.monotonic()
 
     try:
         yield advance
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        stop()

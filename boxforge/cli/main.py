@@ -1,6 +1,6 @@
 """The commands. Each imports the library when it runs, so that --help is quick.
 
-The parameters of `convert` and `rewrite` are those of the functions in pipeline.py, by name.
+The parameters of `convert`, `rewrite` and `calibrate` are those of pipeline.py, by name.
 """
 
 import logging
@@ -67,6 +67,13 @@ def convert(
     max_candidates: options.MaxCandidates = None,
     class_agnostic: options.ClassAgnostic = None,
     multi_label: options.MultiLabel = None,
+    keep_fp32: options.KeepFp32 = None,
+    calibration: options.Calibration = None,
+    calib_images: options.CalibImages = None,
+    method: options.Method = None,
+    percentile: options.Percentile = None,
+    max_drop: options.MaxDrop = None,
+    labels: options.Labels = None,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
     from boxforge import pipeline
@@ -100,12 +107,47 @@ def rewrite(
     max_candidates: options.MaxCandidates = None,
     class_agnostic: options.ClassAgnostic = None,
     multi_label: options.MultiLabel = None,
+    keep_fp32: options.KeepFp32 = None,
+    calibration: options.Calibration = None,
+    calib_images: options.CalibImages = None,
+    method: options.Method = None,
+    percentile: options.Percentile = None,
 ) -> None:
     """Replace a model's decode and NMS with one op."""
     from boxforge import pipeline
 
-    result = pipeline.rewrite(**context.params)
+    with progress_bar() as progress:
+        result = pipeline.rewrite(**context.params, progress=progress)
     show_sections([*result.sections(), ("Wrote", [str(output)])])
+
+
+@app.command()
+@with_preprocessing_flags
+def calibrate(
+    context: typer.Context,
+    model: options.Model,
+    images: Annotated[Path, Option(help="Images like those in use, or .npy or .npz tensors.")],
+    output: Annotated[Path, Option("--output", "-o", help="The cache to write.")],
+    head: options.Head = None,
+    preprocessing: options.Preprocessing = None,
+    keep_fp32: options.KeepFp32 = None,
+    method: options.Method = None,
+    percentile: options.Percentile = None,
+    max_drop: options.MaxDrop = None,
+    val_images: Annotated[
+        Path | None, Option(help="Images to judge the budget on. Default: half of --images.")
+    ] = None,
+) -> None:
+    """Make a calibration cache, for `convert --calibration` on any machine."""
+    from boxforge import pipeline
+    from boxforge.results import preprocessing_section
+
+    with progress_bar() as progress:
+        result = pipeline.calibrate(**context.params, progress=progress)
+    failures = result.plan.failures
+    sections = [preprocessing_section(result.preprocessing), *result.precision_sections()]
+    show_sections([*sections, ("Wrote", [str(output)]), ("FAIL", failures)])
+    raise typer.Exit(1 if failures else 0)
 
 
 @app.command()
@@ -124,6 +166,7 @@ def verify(
     images: options.Images = None,
     preprocessing: options.Preprocessing = None,
     json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
+    labels: options.Labels = None,
 ) -> None:
     """Check that a converted model gives the original's detections."""
     from boxforge.bundle import json_bytes
@@ -135,9 +178,11 @@ def verify(
 
     if json_file:
         read = [*map(model_files, (original, converted)), sample_files(images) if images else []]
-        check_output(json_file, chain(*read))
+        check_output(json_file, chain(*read, filter(None, [labels])))
     with progress_bar() as progress:
-        resolved, verdict = verify_files(original, converted, images, preprocessing, progress)
+        resolved, verdict = verify_files(
+            original, converted, images, preprocessing, progress, labels
+        )
     if json_file:
         write_atomically(json_file, json_bytes(verdict.to_json()))
     rules = [verdict.rules.describe()] if verdict.rules else []

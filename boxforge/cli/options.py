@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 PREPROCESSING = "Preprocessing (default: what the file tells)"
+_PRECISION = "Precision"
 _RULES = "Rules (default: the model's own)"
 
 Model = Annotated[Path, Argument(help="An ONNX detector.")]
@@ -29,7 +30,46 @@ KeepOutputs = Annotated[
     bool, Option("--keep-outputs", help="Return what the model's own NMS did, under its names.")
 ]
 Dump = Annotated[Path | None, Option(help="A folder for the graph after each pass.")]
-Precision = Annotated[str, Option(metavar="fp32|fp16", help="Decode and NMS are always FP32.")]
+Labels = Annotated[
+    Path | None, Option(help="COCO JSON, YOLO or DOTA labels of the images, to report AP.")
+]
+Precision = Annotated[
+    str,
+    Option(metavar="fp32|fp16|int8", help="Geometry is always FP32.", rich_help_panel=_PRECISION),
+]
+KeepFp32 = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="Keep nodes in FP32, by name, output, op type or glob; repeatable.",
+        rich_help_panel=_PRECISION,
+    ),
+]
+Calibration = Annotated[
+    Path | None,
+    Option(help="A cache from `calibrate`, or TensorRT's own.", rich_help_panel=_PRECISION),
+]
+CalibImages = Annotated[
+    Path | None, Option(help="Images or tensors to calibrate on.", rich_help_panel=_PRECISION)
+]
+Method = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="INT8 ranges by minmax, percentile, entropy or mse. Default: auto, the best of them.",
+        rich_help_panel=_PRECISION,
+    ),
+]
+Percentile = Annotated[
+    float | None, Option(help="For that method. Default: 99.99.", rich_help_panel=_PRECISION)
+]
+MaxDrop = Annotated[
+    float | None,
+    Option(
+        help="The AP that INT8 may cost, such as 0.01. The worst layers return to FP16.",
+        rich_help_panel=_PRECISION,
+    ),
+]
 ExtraOutputs = Annotated[
     bool, Option("--extra-outputs", help="Also return det_indices and num_overflow.")
 ]

@@ -11,9 +11,10 @@ import onnx
 from boxforge.errors import InputError
 from boxforge.feeding.request import PreprocessingLike
 from boxforge.feeding.resolving import resolve_preprocessing
-from boxforge.feeding.samples import Sample, entries, is_tensor_file
+from boxforge.feeding.samples import Sample, entries, find_samples, is_tensor_file
 from boxforge.feeding.slots import Slots
 from boxforge.feeding.tensor_files import TensorReader
+from boxforge.files import StrPath
 from boxforge.images import displayed_size, preprocess
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.preprocessing import Placement
@@ -110,3 +111,9 @@ class ImageFeeder:
             if not (self.samples and all(name in one.columns for one in self.samples))
         ]
         return "; ".join(parts)
+
+
+def checked_samples(model: onnx.ModelProto, images: StrPath | None) -> list[Sample]:
+    """Refuses at once those that do not suit the preprocessing that `model` has recorded."""
+    samples = find_samples(model, images)
+    return ImageFeeder(model, samples).samples if samples else []

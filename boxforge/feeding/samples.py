@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -44,8 +45,12 @@ class Sample:
 
     def digest(self) -> str:
         """The SHA-256 of its content, whatever its name and folder."""
+        return self.tensor_digest or self._file_digest
+
+    @functools.cached_property
+    def _file_digest(self) -> str:
         try:
-            return self.tensor_digest or hashlib.sha256(self.path.read_bytes()).hexdigest()
+            return hashlib.sha256(self.path.read_bytes()).hexdigest()
         except OSError as error:
             raise InputError(f"cannot read the image {self.path}: {error.strerror}") from None
 

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, inliner, version_converter
 
 from boxforge.errors import InputError, first_line
-from boxforge.models import copy_of
+from boxforge.models import copy_of, declared_shape
 from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.schema import DOMAIN, Op, Shape, Values
@@ -110,20 +110,39 @@ def standard_opset(model: onnx.ModelProto) -> int:
     return max(versions)
 
 
-def with_min_opset(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that can take a Builder's nodes and our functions."""
+def with_min_opset(model: onnx.ModelProto, least: int = MIN_OPSET) -> onnx.ModelProto:
+    """A copy that can take a Builder's nodes and our functions, at opset `least` or later."""
     opset, result = standard_opset(model), copy_of(model)
     result.ir_version = max(model.ir_version, MIN_IR_VERSION)
-    if opset >= MIN_OPSET:
+    if opset >= least:
         return result
     try:
+        result = without_functions(result)
         if result.functions:  # The converter would drop them.
             result = inliner.inline_local_functions(result)
-        result = version_converter.convert_version(result, MIN_OPSET)
+        result = version_converter.convert_version(result, least)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise InputError(
-            f"cannot raise the model from opset {opset} to {MIN_OPSET}: {first_line(error)}"
+            f"cannot raise the model from opset {opset} to {least}: {first_line(error)}"
         ) from None
+    _install_functions_anew(result, model)
+    needed = helper.find_min_ir_version_for([helper.make_opsetid("", least)])
+    result.ir_version = max(result.ir_version, needed)
     del result.metadata_props[:]
     result.metadata_props.extend(model.metadata_props)
     return result
+
+
+def _install_functions_anew(raised: onnx.ModelProto, earlier: onnx.ModelProto) -> None:
+    """The converter cannot raise a function: it loses the references to attributes."""
+    if not (ours := [node for node in raised.graph.node if node.domain == DOMAIN]):
+        return
+    graph = onnx.shape_inference.infer_shapes(earlier).graph
+    infos = (*graph.input, *graph.value_info, *graph.output)
+    known = {one.name: declared_shape(one) for one in infos}
+    known.update((one.name, list(one.dims)) for one in graph.initializer)
+    for node in ours:
+        op = OPS[node.op_type]
+        slots = zip(node.input, op.input_slots(read_node(op, node)), strict=True)
+        node.ClearField("overload")
+        install_function(raised, node, [known.get(n) or [None] * len(s.dims) for n, s in slots])

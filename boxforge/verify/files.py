@@ -9,15 +9,16 @@ from typing import Any
 
 import onnx
 
-from boxforge.calib import uses_fp16
+from boxforge.calib import precision_of
 from boxforge.converted import Record, op_nodes
 from boxforge.errors import InputError
+from boxforge.evaluation import Labels
 from boxforge.feeding import (
     ImageFeeder,
     PreprocessingLike,
     Resolved,
     Sample,
-    find_samples,
+    checked_samples,
     resolve_preprocessing,
 )
 from boxforge.files import StrPath
@@ -28,6 +29,7 @@ from boxforge.models import open_session, read_model, run_on
 from boxforge.ops import ROTATED_IOU
 from boxforge.preprocessing import Preprocessing
 from boxforge.verify import tensors
+from boxforge.verify.accuracy import labels_for
 from boxforge.verify.interface import check_is_converted
 from boxforge.verify.run import Progress, verify_models
 from boxforge.verify.runners import cpu_sides
@@ -48,9 +50,10 @@ def verify(
     *,
     preprocessing: PreprocessingLike = None,
     progress: Progress | None = None,
+    labels: StrPath | None = None,
 ) -> Verdict:
     """Compares two model files on the images or tensor files in a folder, if they take any."""
-    return verify_files(original, converted, images, preprocessing, progress)[1]
+    return verify_files(original, converted, images, preprocessing, progress, labels)[1]
 
 
 def verify_files(
@@ -59,6 +62,7 @@ def verify_files(
     images: StrPath | None,
     preprocessing: PreprocessingLike,
     progress: Progress | None,
+    labels: StrPath | None = None,
 ) -> tuple[Resolved, Verdict]:
     """The same, with the preprocessing that was settled on."""
     source, result = read_model(Path(original)), read_model(Path(converted))
@@ -70,14 +74,9 @@ def verify_files(
     prepared = prepare(source, record.head_spec, record.dequantised)
     found = find_detector(prepared)[0]
     return resolved, verify_prepared(
-        source, prepared, found, result, samples, preprocessing=resolved.spec, progress=progress
-    )
-
-
-def checked_samples(model: onnx.ModelProto, images: StrPath | None) -> list[Sample]:
-    """Refuses at once those that do not suit the preprocessing that `model` has recorded."""
-    samples = find_samples(model, images)
-    return ImageFeeder(model, samples).samples if samples else []
+        source, prepared, found, result, samples, preprocessing=resolved.spec, progress=progress,
+        labels=None if labels is None else labels_for(labels, source, found, samples),
+    )  # fmt: skip
 
 
 def verify_prepared(
@@ -90,6 +89,7 @@ def verify_prepared(
     preprocessing: PreprocessingLike = None,
     open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
+    labels: Labels | None = None,
 ) -> Verdict:
     record = Record.of(converted)
     resolved = resolve_preprocessing(prepared.model, preprocessing, record)
@@ -110,6 +110,7 @@ def verify_prepared(
         quantised=quantised,
         open_engine=open_engine,
         progress=progress,
+        labels=labels,
     )
     return _with_what_both_share(verdict, prepared, found)
 
@@ -132,7 +133,7 @@ def _verify_tensors(
     preprocessing: Preprocessing | None,
 ) -> Verdict:
     """For a model that is no detector. Its engine is not run."""
-    precision = "fp16" if uses_fp16(converted) else "fp32"
+    precision = precision_of(converted, original)
     verdict = Verdict(precision, None, "the original in onnxruntime", "generated boxes", [], [])
     function, native = cpu_sides(converted)
 

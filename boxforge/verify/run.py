@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from boxforge.calib import uses_fp16
+from boxforge.calib import precision_of
+from boxforge.calib.recall import Recall
 from boxforge.converted import Record, default_thresholds
 from boxforge.detections import Detections
 from boxforge.errors import first_line
-from boxforge.feeding import PreprocessingLike, Sample, resolve_preprocessing
+from boxforge.evaluation import Labels
+from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample, resolve_preprocessing
 from boxforge.graph_rewrite import Recognition
 from boxforge.models import ImageInput
 from boxforge.verify import tensors
+from boxforge.verify.accuracy import Accuracy
 from boxforge.verify.compare import Comparison, Difference, compare
 from boxforge.verify.drift import Drift
 from boxforge.verify.feeding import Feeder, feeder_for
@@ -44,6 +47,7 @@ def verify_models(
     quantised: tuple[onnx.ModelProto, Recognition] | None = None,
     open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
+    labels: Labels | None = None,
 ) -> Verdict:
     """`open_engine` gives a Polygraphy runner. If that fails, the other sides are still judged.
 
@@ -51,6 +55,7 @@ def verify_models(
     """
     check_same_input(found.image, converted)
     run = _Run(original, found, converted, images, preprocessing)
+    run.verdict.accuracy = Accuracy(labels, found) if labels else None
     with contextlib.ExitStack() as active:
         if quantised:
             run.measure_drift_from(*quantised)
@@ -99,12 +104,13 @@ class _Run:
         lists_each = not self._kept or self._kept.lists[0].batched
         self.group = 2 if is_dynamic and lists_each else self.feeder.batch
         self.verdict = Verdict(
-            precision="fp16" if uses_fp16(converted) else "fp32",
+            precision=precision_of(converted, original),
             rules=self._rules,
             reference=self._reference.description,
             preprocessing=self.feeder.description,
             sides=[SideTotals(side.name) for side in self._sides],
             wrong_attributes=wrong_attributes(op, found, self._rules),
+            max_drop=record.max_drop,
         )
 
     def measure_drift_from(self, model: onnx.ModelProto, found: Recognition) -> None:
@@ -122,20 +128,21 @@ class _Run:
         originals = list(map(self._original.run, parts))
         places = [divmod(image, batch) for image in range(len(indices))]
         expected = [self._reference.expected(originals[part], image) for part, image in places]
-        names = [self.feeder.names[index] for index in indices]
+        for index, due in zip(indices, expected, strict=True):
+            self._score(None, due.detections, index)
 
         given = self._feeds(items)
         for side, totals in zip(self._sides, verdict.sides, strict=False):
             outputs = side.run(given)
-            for image, name in enumerate(names):
-                self._judge(outputs, image, name, expected[image], totals)
+            for image, index in enumerate(indices):
+                self._judge(outputs, image, index, expected[image], totals)
             given = outputs | given
         self._compare_other_outputs(originals, given)
         if self.engine and not verdict.sides[-1].error:
             with recorded_in(verdict.sides[-1]):
                 results = list(map(self.engine.run, parts))
-                for (part, image), name, due in zip(places, names, expected, strict=True):
-                    self._judge(results[part], image, name, due, verdict.sides[-1])
+                for (part, image), index, due in zip(places, indices, expected, strict=True):
+                    self._judge(results[part], image, index, due, verdict.sides[-1])
                 for one, result in zip(originals, results, strict=True):
                     self._compare_other_outputs([one], result)
         if self._quantised and verdict.drift:
@@ -153,7 +160,7 @@ class _Run:
         return self._thresholds | self._found.with_rules(self.feeder.feeds(items), self._rules)
 
     def _judge(
-        self, outputs: Arrays, image: int, name: str, expected: Expected, totals: SideTotals
+        self, outputs: Arrays, image: int, index: int, expected: Expected, totals: SideTotals
     ) -> None:
         tolerance, decoded, broken = TOLERANCES[self.verdict.precision], expected.decoded, None
         if self._kept:
@@ -166,10 +173,21 @@ class _Run:
             comparison = Comparison([], [Difference("invalid", broken)])
         else:
             comparison = compare(expected.detections, found, decoded, self._rules, tolerance)
-        totals.add(name, len(found), comparison, tolerance)
+            self._score(totals.name, found, index)
+        totals.add(self.feeder.names[index], len(found), comparison, tolerance)
+        if tolerance.least_recall and not broken:
+            totals.recall = totals.recall or Recall(self._rules.score_threshold)
+            totals.reverse_recall = totals.reverse_recall or Recall(self._rules.score_threshold)
+            totals.recall.add(expected.detections, found)
+            totals.reverse_recall.add(found, expected.detections)
         # Without suppression, the cap loses nothing that would have been kept.
         if self._overflow in outputs and self._rules.suppression != "none":
             totals.overflowed_images += bool(outputs[self._overflow][image, 0])
+
+    def _score(self, side: str | None, found: Detections, index: int) -> None:
+        accuracy, feeder = self.verdict.accuracy, self.feeder
+        if accuracy and isinstance(feeder, ImageFeeder) and (placement := feeder.placement(index)):
+            accuracy.add(side, found, feeder.samples[index].path, placement)
 
     def _compare_other_outputs(self, originals: Sequence[Arrays], outputs: Arrays) -> None:
         share = TOLERANCES[self.verdict.precision].for_outliers().score

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from boxforge.calib.recall import LEAST_RECALL
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -21,6 +23,9 @@ class Tolerance:
     #: The share that may need `outlier_factor` times the tolerance. Where it is not 0, one may.
     outlier_share: float = 0
     outlier_factor: float = 1
+    #: Where this is not 0, single differences are only counted. Each side must instead find this
+    #: share of the other's confident detections.
+    least_recall: float = 0
 
     def for_outliers(self) -> Tolerance:
         names = ("box_pixels", "box_share", "score", "overlap")
@@ -47,5 +52,15 @@ TOLERANCES = {
         borderline_share=0.1,
         outlier_share=0.01,
         outlier_factor=5,
+    ),
+    "int8": Tolerance(
+        box_pixels=2,
+        box_share=0.1,
+        score=0.25,
+        overlap=0.1,
+        median_box_pixels=4,
+        median_score=0.05,
+        borderline_share=1,
+        least_recall=LEAST_RECALL,
     ),
 }

@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from boxforge import __version__
+from boxforge.calib.recall import Recall
 from boxforge.graph_rewrite.overlaps import OutputComparison
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import NmsRules
+from boxforge.verify.accuracy import Accuracy
 from boxforge.verify.compare import BORDERLINE, BOUNDED, OUTLIER, Comparison
 from boxforge.verify.drift import Drift
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
@@ -37,6 +39,9 @@ class SideTotals:
     error: str | None = None
     causes: Counter[str] = field(default_factory=Counter)
     examples: list[dict[str, str]] = field(default_factory=list)
+    #: In INT8: the reference's confident detections that it finds, and its own that the other does.
+    recall: Recall | None = None
+    reverse_recall: Recall | None = None
 
     def add(self, image: str, detections: int, comparison: Comparison, limit: Tolerance) -> None:
         self.detections += detections
@@ -54,8 +59,9 @@ class SideTotals:
     def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
         if self.error:
             yield f"it did not run: {self.error}"
-        if faults := [f"{n} {cause}" for cause, n in self.causes.items() if cause not in BOUNDED]:
-            first = next(one for one in self.examples if one["cause"] not in BOUNDED)
+        judged = [cause for cause in self.causes if self._is_a_fault(cause, limit)]
+        if faults := [f"{self.causes[cause]} {cause}" for cause in judged]:
+            first = next(one for one in self.examples if one["cause"] in judged)
             yield f"{', '.join(faults)}. In {first['image']}, {first['detail']}"
             if self.overflowed_images:
                 yield (
@@ -68,12 +74,30 @@ class SideTotals:
             (OUTLIER, limit.outlier_share, 1),
         ]:
             allowed = max(int(share * reference_detections), least)
-            if self.causes[cause] > allowed:
+            if self.causes[cause] > allowed and not limit.least_recall:
                 yield f"{self.causes[cause]} {cause} differences, over the {allowed} allowed"
+        if self.recall and not self.recall.holds(limit.least_recall):
+            yield (
+                f"it finds only {self.recall.describe()}, under {limit.least_recall:.0%}. "
+                "--max-drop returns the layers that cause this to FP16"
+            )
+        elif self.reverse_recall and not self.reverse_recall.holds(limit.least_recall):
+            yield f"the original finds only {self.reverse_recall.describe()} of this side's"
         if self.shifted_boxes > max(self.matched / 2, 2):
             yield f"most boxes moved, by over {limit.median_box_pixels:g} px"
         if self.shifted_scores > max(self.matched / 2, 2):
             yield f"most scores changed, by over {limit.median_score:g}"
+
+    def _is_a_fault(self, cause: str, limit: Tolerance) -> bool:
+        if not limit.least_recall or cause == "invalid":
+            return cause not in BOUNDED
+        allowed = max((1 - limit.least_recall) * self.matched, 1)
+        return cause == "extras changed" and self.causes[cause] > allowed
+
+    def to_json(self) -> dict[str, Any]:
+        recalls = {"recall": self.recall, "reverse_recall": self.reverse_recall}
+        stored = {name: one and one.to_json() for name, one in recalls.items()}
+        return vars(self) | stored | {"causes": dict(self.causes)}
 
 
 @dataclass
@@ -93,6 +117,9 @@ class Verdict:
     tensors: list[OutputComparison] = field(default_factory=list)
     #: How far a dequantised model is from its quantised original.
     drift: Drift | None = None
+    accuracy: Accuracy | None = None
+    #: The budget that the model was made under.
+    max_drop: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -110,6 +137,7 @@ class Verdict:
             for one in self.tensors
             if not one.passed
         ]
+        failures += self._over_budget()
         if not failures and not self.rules and not any(one.compared for one in self.tensors):
             failures.append("no values to compare, so nothing was checked")
         if not failures and self.rules and not all(side.matched for side in self.sides):
@@ -118,6 +146,17 @@ class Verdict:
                 "give images that the model finds objects in"
             )
         return failures
+
+    def _over_budget(self) -> list[str]:
+        """Labelled AP is noisy, so only a drop that is beyond doubt fails."""
+        if not self.accuracy or self.max_drop is None:
+            return []
+        return [
+            f"{side.name}: AP drops by {-change.change:.4f}, and by at least {-change.high:.4f}, "
+            f"against a budget of {self.max_drop:g}"
+            for side in self.accuracy.sides
+            if (change := side.changes.get("ap")) and -change.high > self.max_drop
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -133,10 +172,11 @@ class Verdict:
             "images": self.images,
             "reference_detections": self.reference_detections,
             "export_faults": self.export_faults,
-            "sides": [vars(side) | {"causes": dict(side.causes)} for side in self.sides],
+            "sides": [side.to_json() for side in self.sides],
             "tensors": [
                 asdict(one) | {"largest_difference": min(one.largest_difference, _LARGEST_JSON)}
                 for one in self.tensors
             ],
             "drift": self.drift.to_json() if self.drift else None,
+            "accuracy": self.accuracy.to_json() if self.accuracy else None,
         }

@@ -1,0 +1,61 @@
+"""Samples as a model's feeds, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from boxforge.feeding import ImageFeeder, Sample
+from boxforge.preprocessing import Preprocessing
+
+Feeds = dict[str, np.ndarray]
+#: Called with the number of steps done, and their total.
+Progress = Callable[[int, int], None]
+
+
+class Batch(NamedTuple):
+    feeds: Feeds
+    #: The rest of a fixed batch repeats the last of these.
+    samples: int
+
+
+@dataclass(frozen=True)
+class Batches:
+    #: The original, whose inputs the samples are for.
+    model: onnx.ModelProto
+    spec: Preprocessing
+    #: Adds the inputs that are no part of a sample, such as thresholds.
+    completed: Callable[[Feeds], Feeds]
+    progress: Progress | None = None
+
+    def of(self, samples: Sequence[Sample]) -> Iterator[Batch]:
+        feeder = ImageFeeder(self.model, samples, self.spec)
+        for first in range(0, len(samples), feeder.batch):
+            last = min(first + feeder.batch, len(samples))
+            items = [feeder.item(index) for index in range(first, last)]
+            feeds = feeder.feeds(items + items[-1:] * (feeder.batch - len(items)))
+            yield Batch(self.completed(feeds), len(items))
+            self.report(last, len(samples))
+
+    def generated(self) -> Iterator[Batch]:
+        """White, and noise that is fine and coarse: enough to show a gross overflow."""
+        feeder, rng = ImageFeeder(self.model, [], self.spec), np.random.default_rng(0)
+        if not (image := feeder.resolved.image):
+            return
+        _, channels, height, width = image.shape
+        noise = rng.integers(0, 256, (channels, height, width), np.uint8)
+        coarse = noise[:, np.arange(height) // 16][:, :, np.arange(width) // 16]
+        for pixels in (np.full_like(noise, 255), noise, coarse):
+            feeds = feeder.feeds([feeder.spec.normalise(pixels)] * feeder.batch)
+            yield Batch(self.completed(feeds), 1)
+
+    def quietly(self) -> Batches:
+        return replace(self, progress=None)
+
+    def report(self, done: int, total: int) -> None:
+        if self.progress:
+            self.progress(done, total)

@@ -1,0 +1,78 @@
+"""What the user asks of the precision, checked before any work is done."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+
+from boxforge.calib.batches import Progress
+from boxforge.calib.cache import Calibration, read_calibration
+from boxforge.calib.histogram import METHODS
+from boxforge.errors import InputError
+from boxforge.feeding import Sample
+from boxforge.files import StrPath
+from boxforge.preprocessing import check_choice
+
+PRECISIONS = ("fp32", "fp16", "int8")
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Options:
+    keep_fp32: tuple[str, ...] = ()
+    #: Each of these three is the cache's, or the default, where it is None.
+    method: str | None = None
+    percentile: float | None = None
+    max_drop: float | None = None
+    cache_file: Path | None = None
+    cache: Calibration | None = None
+
+    @classmethod
+    def checked(
+        cls,
+        precision: str,
+        keep_fp32: str | Sequence[str] | None = None,
+        method: str | None = None,
+        percentile: float | None = None,
+        max_drop: float | None = None,
+        calibration: StrPath | None = None,
+        calib_images: StrPath | None = None,
+    ) -> Options:
+        if precision not in PRECISIONS:
+            raise InputError(f"the precision must be fp32, fp16 or int8, not {precision!r}")
+        needs: dict[str, object]
+        needs = {"--method": method, "--percentile": percentile, "--max-drop": max_drop}
+        if precision == "fp32":
+            needs |= {"--calibration": calibration, "--calib-images": calib_images}
+        for flag, value in needs.items():
+            if value is not None and precision != "int8":
+                raise InputError(f"{flag} has no use in {precision.upper()}: add --precision int8")
+        if method is not None:
+            check_choice("--method", method, (AUTO, *METHODS))
+        if percentile is not None:
+            if not (isinstance(percentile, Real) and 50 <= percentile <= 100):
+                raise InputError(f"--percentile must be from 50 to 100, not {percentile!r}")
+            if method not in (None, AUTO, "percentile"):
+                raise InputError(f"--percentile has no use with --method {method}")
+            method, percentile = method or "percentile", float(percentile)
+        if max_drop is not None:
+            if not (isinstance(max_drop, Real) and 0 <= max_drop < 1):
+                raise InputError(f"--max-drop is AP from 0 to 1, such as 0.01, not {max_drop!r}")
+            max_drop = float(max_drop)
+        patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32 or ())
+        file = None if calibration is None else Path(calibration)
+        cache = read_calibration(file) if file else None
+        return cls(patterns, method, percentile, max_drop, file, cache)
+
+
+@dataclass(frozen=True)
+class Data:
+    """The samples that the precision may be set from."""
+
+    #: Those that will judge the result.
+    images: Sequence[Sample] = ()
+    #: None where the user gave none.
+    calibration: Sequence[Sample] | None = None
+    progress: Progress | None = None

@@ -1,0 +1,213 @@
+"""Takes a rewritten FP32 model to the precision that was asked for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from boxforge.calib import calibrating
+from boxforge.calib.batches import Batches
+from boxforge.calib.budget import Search, agreement_on, search
+from boxforge.calib.cache import CLASSIC, Calibration
+from boxforge.calib.detecting import nms_op_of
+from boxforge.calib.fp16 import PinnedNode, to_fp16
+from boxforge.calib.int8 import to_int8
+from boxforge.calib.options import AUTO, Data, Options
+from boxforge.calib.placement import Layer, find_layers, multiply_adds, quantised_inputs
+from boxforge.calib.plan import RETURNED, Budget, Plan, PlannedLayer
+from boxforge.calib.ranges import pins_asked_for, pins_for_range
+from boxforge.calib.simulate import with_explicit_rounding
+from boxforge.errors import InputError
+from boxforge.feeding import Sample
+from boxforge.graph_rewrite.structure import Structure, structure_of
+
+_NO_RANGE = "the calibration has no range for its input"
+
+_log = logging.getLogger(__name__)
+
+
+def set_precision(
+    model: onnx.ModelProto, precision: str, options: Options, batches: Batches, data: Data
+) -> tuple[onnx.ModelProto, Plan]:
+    """For INT8, the model's opset must be at least INT8_OPSET."""
+    if precision == "fp32":
+        pins_asked_for(batches.model, model, options.keep_fp32)
+        return model, Plan()
+    calibrating.check_is_fresh(options, batches, data)
+    job = _Job.of(model, options, batches, data)
+    if precision == "fp16":
+        return job.in_fp16()
+    if not job.structure.has_quantisers:
+        return job.in_int8()
+    if options.max_drop is not None or options.method:
+        flag = "--method" if options.max_drop is None else "--max-drop"
+        raise InputError(f"{flag} cannot be applied: the model has its own Q/DQ, which stays")
+    lowered, plan = job.in_fp16()
+    return lowered, replace(plan, precision="int8")
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: onnx.ModelProto
+    options: Options
+    batches: Batches
+    data: Data
+    structure: Structure
+    #: The pins that no image is needed for.
+    pins: dict[str, str]
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto, options: Options, batches: Batches, data: Data) -> _Job:
+        asked, notes = pins_asked_for(batches.model, model, options.keep_fp32)
+        structure = structure_of(model)
+        notes += ["the model's own Q/DQ stays as it is"] * structure.has_quantisers
+        return cls(model, options, batches, data, structure, structure.fp32 | asked, tuple(notes))
+
+    def in_fp16(self) -> tuple[onnx.ModelProto, Plan]:
+        peaks, source, warnings = self._peaks()
+        lowered, pinned = self._lowered(self.model, peaks)
+        return lowered, Plan("fp16", pinned, source, notes=self.notes, warnings=tuple(warnings))
+
+    def in_int8(self) -> tuple[onnx.ModelProto, Plan]:
+        options, model = self.options, self.model
+        if options.max_drop is not None and not nms_op_of(model):
+            raise InputError("--max-drop cannot be applied: the model gives no detections")
+        possible = [one for one in find_layers(model, self.structure.heads) if not one.obstacle]
+        if not possible:
+            raise InputError("the model has no Conv, Gemm or MatMul layer that could be INT8")
+        calibration, samples, unseen, source = self._calibration(possible)
+        warnings = calibrating.warnings_about(calibration)
+        peaks = calibration.peaks or self._peaks()[0]
+        pinned = {node.output: node.reason for node in self._lowered(model, peaks)[1]}
+        layers = self._layers(calibration, pinned)
+        usable = [one for one in layers if not one.obstacle]
+
+        chosen = self._search(calibration, usable, samples)
+        kept = [one for one in usable if one.output not in chosen.returned]
+        quantised = to_int8(model, kept, calibration.ranges[chosen.method])
+        lowered, pinned_nodes = self._lowered(quantised, peaks, lower_quantisers=True)
+        notes = list(self.notes)
+        if self.data.images and not unseen:
+            notes.append("the calibration saw all of the images, so the check flatters it")
+        return lowered, Plan(
+            "int8", pinned_nodes, source, self._planned(layers, chosen, pinned), chosen.method,
+            replace(calibration, search=chosen), chosen.max_drop,
+            self._judged(lowered, chosen.max_drop if kept else None, unseen),
+            tuple(notes), tuple(warnings), tuple(unseen) or None,
+        )  # fmt: skip
+
+    def _lowered(
+        self, model: onnx.ModelProto, peaks: Mapping[str, float], lower_quantisers: bool = False
+    ) -> tuple[onnx.ModelProto, tuple[PinnedNode, ...]]:
+        pins = pins_for_range(self.model, peaks) | self.pins
+        lowered, pinned = to_fp16(model, self.structure.geometry, pins, lower_quantisers)
+        return lowered, tuple(pinned)
+
+    def _peaks(self) -> tuple[Mapping[str, float], str | None, list[str]]:
+        """With what they were observed on, and any warnings about that."""
+        if (cache := self.options.cache) and cache.peaks:
+            return cache.peaks, self._cache_described(cache), calibrating.warnings_about(cache)
+        if samples := self.data.calibration or self.data.images:
+            _log.info("Observing the ranges on %d images", len(samples))
+            seen = calibrating.observed(self.model, self.batches.of(samples))
+            return seen.peaks, f"{len(samples)} images", calibrating.warnings_about(seen)
+        if not (generated := list(self.batches.generated())):
+            return {}, None, []
+        source = f"{len(generated)} generated images: give real ones with --calib-images"
+        return calibrating.observed(self.model, generated).peaks, source, []
+
+    def _cache_described(self, cache: Calibration) -> str:
+        name = self.options.cache_file.name if self.options.cache_file else ""
+        if CLASSIC in cache.ranges:
+            return f"{name}, TensorRT's cache, which does not say what it was made for"
+        return f"{len(cache.images)} images, in {name}"
+
+    def _calibration(
+        self, layers: Sequence[Layer]
+    ) -> tuple[Calibration, list[Sample], list[Sample], str]:
+        """With the samples that a search may use, those that may judge, and its origin in words."""
+        data, cache = self.data, self.options.cache
+        if cache and cache.model:
+            at_hand = calibrating.distinct([*(data.calibration or ()), *data.images])
+            seen = [one for one in at_hand if one.digest() in cache.images]
+            unseen = calibrating.not_among(data.images, set(cache.images))
+            return cache, seen, unseen, self._cache_described(cache)
+        if cache and self.options.max_drop is None:
+            return cache, [], list(data.images), self._cache_described(cache)
+        if not (data.images or data.calibration):
+            raise InputError("INT8 needs a calibration: give --calib-images or --calibration")
+        own, unseen = calibrating.divided(data)
+        if cache:
+            return cache, own, unseen, self._cache_described(cache)
+        profiled = set(quantised_inputs(self.model, layers).values())
+        given = data.calibration or data.images
+        made = calibrating.calibrated(
+            self.model, profiled, self.batches, own, self.options.percentile, given
+        )
+        return made, own, unseen, f"{len(own)} images"
+
+    def _layers(self, calibration: Calibration, pinned: Mapping[str, str]) -> list[Layer]:
+        known = set.intersection(*map(set, calibration.ranges.values()))
+        layers = find_layers(self.model, {**self.structure.heads, **pinned})
+        wanted = [one for one in layers if not one.obstacle]
+        missing = [one for one in wanted if one.input not in known]
+        if 2 * len(missing) > len(wanted):
+            raise InputError(
+                f"the calibration {self.options.cache_file} is for another model: it has no range "
+                f"for the inputs of {len(missing)} of {len(wanted)} layers, such as "
+                f"{missing[0].input!r}"
+            )
+        if not wanted:
+            raise InputError(f"no layer can be INT8: {layers[0].name}, since {layers[0].obstacle}")
+        return [replace(one, obstacle=_NO_RANGE) if one in missing else one for one in layers]
+
+    def _search(
+        self, calibration: Calibration, layers: Sequence[Layer], samples: Sequence[Sample]
+    ) -> Search:
+        method, max_drop, ranges = self.options.method, self.options.max_drop, calibration.ranges
+        if method not in (None, AUTO, *ranges):
+            raise InputError(f"the calibration {self.options.cache_file} has no ranges by {method}")
+        if earlier := calibration.search:
+            if method in (None, AUTO, earlier.method) and max_drop in (None, earlier.max_drop):
+                return earlier
+            max_drop = earlier.max_drop if max_drop is None else max_drop
+        if method and method in ranges:
+            ranges = {method: ranges[method]}
+        elif not nms_op_of(self.model) or (calibration.detections == 0 and max_drop is None):
+            ranges = dict(list(ranges.items())[:1])
+        if not samples and (max_drop is not None or len(ranges) > 1):
+            raise InputError(
+                f"the calibration {self.options.cache_file} was made with another --method or "
+                "--max-drop: give its images with --calib-images, to search again"
+            )
+        return search(self.model, layers, ranges, max_drop, self.batches, samples)
+
+    def _judged(
+        self, lowered: onnx.ModelProto, max_drop: float | None, unseen: Sequence[Sample]
+    ) -> Budget | None:
+        if max_drop is None or not self.data.images:
+            return None
+        if not unseen:
+            raise InputError("the budget cannot be judged: the calibration saw all of the images")
+        _log.info("Judging the budget on %d unseen images", len(unseen))
+        found = agreement_on(self.model, with_explicit_rounding(lowered), self.batches.of(unseen))
+        return Budget(max_drop, len(unseen), found.drop, found.drop_error, found.recall)
+
+    def _planned(
+        self, layers: Sequence[Layer], chosen: Search, pinned: Mapping[str, str]
+    ) -> tuple[PlannedLayer, ...]:
+        samples = self.data.calibration or self.data.images
+        batches = self.batches.quietly().of(samples[:1]) if samples else self.batches.generated()
+        batch = next(batches, None)
+        costs = multiply_adds(self.model, layers, batch.feeds) if batch else {}
+        planned = []
+        for one in layers:
+            reason = one.obstacle or (RETURNED if one.output in chosen.returned else None)
+            precision = "fp32" if one.output in pinned else "fp16" if reason else "int8"
+            cost, effect = costs.get(one.output, 1), chosen.effects.get(one.output)
+            planned.append(PlannedLayer(one.name, one.op_type, precision, cost, reason, effect))
+        return tuple(planned)

@@ -1,0 +1,59 @@
+"""How many of one model's confident detections another finds again."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from boxforge.arrays import rotated_iou
+from boxforge.detections import Detections
+from boxforge.oracle.boxes import as_rotated
+
+SAME_OBJECT = 0.7
+#: The share that INT8 must keep.
+LEAST_RECALL = 0.95
+_CONFIDENT, _STEPS = 0.5, 100
+#: A detection this near the score threshold can fall below it and be no worse for that.
+_MARGIN = 0.2
+_ENOUGH = 20
+
+
+class Recall:
+    """Found again means in the same class, at an IoU of 0.7."""
+
+    def __init__(self, score_threshold: float = 0) -> None:
+        self._lowest = min(score_threshold + _MARGIN, (1 + score_threshold) / 2)
+        self._seen, self._lost = np.zeros((2, _STEPS), int)
+
+    def add(self, reference: Detections, found: Detections) -> None:
+        overlaps = rotated_iou(as_rotated(reference.boxes), as_rotated(found.boxes))
+        alike = (overlaps >= SAME_OBJECT) & (reference.classes[:, None] == found.classes)
+        steps = (np.ceil(reference.scores * _STEPS) - 1).clip(0, _STEPS - 1).astype(int)
+        np.add.at(self._seen, steps, 1)
+        np.add.at(self._lost, steps, ~alike.any(axis=1))
+
+    @property
+    def score(self) -> float:
+        """Confident is over this. It is lower for a model that seldom scores so high."""
+        lowest = min(max(round(self._lowest * _STEPS), 0), _STEPS - 1)
+        step = max(round(_CONFIDENT * _STEPS), lowest)
+        while step > lowest and self._seen[step:].sum() < _ENOUGH:
+            step -= 1
+        return step / _STEPS
+
+    @property
+    def confident(self) -> int:
+        return int(self._seen[round(self.score * _STEPS) :].sum())
+
+    @property
+    def lost(self) -> int:
+        return int(self._lost[round(self.score * _STEPS) :].sum())
+
+    def holds(self, share: float = LEAST_RECALL) -> bool:
+        """One may always be lost: in a small set, a single tie is over 5%."""
+        return self.lost <= max((1 - share) * self.confident + 1e-9, min(1, self.confident - 1))
+
+    def to_json(self) -> dict[str, float]:
+        return {"score": self.score, "detections": self.confident, "lost": self.lost}
+
+    def describe(self) -> str:
+        return f"{self.confident - self.lost} of {self.confident} detections over {self.score:g}"
