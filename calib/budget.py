@@ -14,7 +14,7 @@ import onnx
 
 from boxforge.calib.agreement import Agreement
 from boxforge.calib.batches import Batch, Batches
-from boxforge.calib.detecting import Detector, Findings
+from boxforge.calib.detecting import USUAL_THRESHOLD, Detector, Findings
 from boxforge.calib.int8 import to_int8
 from boxforge.calib.placement import Layer
 from boxforge.feeding import Sample
@@ -153,7 +153,7 @@ class _Trials:
 
 
 def _has_objects(findings: Sequence[Findings]) -> bool:
-    return any((one.detections.scores > 0.25).any() for one in findings)
+    return any((one.detections.scores > USUAL_THRESHOLD).any() for one in findings)
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:

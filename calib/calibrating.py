@@ -10,7 +10,7 @@ import onnx
 
 from boxforge.calib.batches import Batch, Batches
 from boxforge.calib.cache import Calibration, model_key
-from boxforge.calib.detecting import Tail, nms_op_of
+from boxforge.calib.detecting import USUAL_THRESHOLD, Tail, nms_op_of
 from boxforge.calib.fp16 import LARGEST_HALF
 from boxforge.calib.histogram import METHODS, USUAL_PERCENTILE
 from boxforge.calib.observe import Observer
@@ -61,7 +61,9 @@ def observed(
 ) -> Calibration:
     """Every tensor's peak, and INT8 ranges for those in `profiled`."""
     found = nms_op_of(model)
-    tail = Tail(found) if found else None
+    tail = None
+    if found:  # Under a low threshold, even noise gives detections.
+        tail = Tail(found, score_threshold=max(found.values["score_threshold"], USUAL_THRESHOLD))
     observer, detections = Observer(model, profiled, tail.inputs if tail else ()), 0
     for batch in batches:
         tensors = observer.add(*batch)

@@ -19,7 +19,7 @@ from boxforge.subgraphs import part_of
 #: The reference lists more, so that a candidate which has risen is still found in it.
 CANDIDATES, _REFERENCE_CANDIDATES = 1000, 3000
 _LOWEST_CANDIDATE = 0.02
-_USUAL_THRESHOLD = 0.25
+USUAL_THRESHOLD = 0.25
 
 
 class Findings(NamedTuple):
@@ -53,7 +53,7 @@ class Detector:
         found = nms_op_of(model)
         assert found, "only a detector has detections"
         count = _REFERENCE_CANDIDATES if is_reference else CANDIDATES
-        threshold = min(found.values["score_threshold"], _USUAL_THRESHOLD)
+        threshold = min(found.values["score_threshold"], USUAL_THRESHOLD)
         self._detections = Tail(found, score_threshold=threshold)
         self._candidates = Tail(
             found, score_threshold=_LOWEST_CANDIDATE, multi_label=1, suppression="none",

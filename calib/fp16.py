@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from boxforge.calib.casts import drop_needless_casts
 from boxforge.calib.typed_graph import (
     FLOAT,
     HALF,
@@ -61,10 +62,11 @@ def to_fp16(
     for node in model.graph.node:
         lowering.add(node)
     lowering.finish()
+    drop_needless_casts(result)
     pinned = [
         PinnedNode(label_of(node), choice.pinned[node.output[0]], node.output[0])
         for node in model.graph.node
-        if node.output[0] in choice.pinned
+        if node.output[0] in choice.pinned and node.op_type != "Cast"
     ]
     return result, pinned
 
@@ -105,7 +107,9 @@ class _Choice:
         if reason := next(filter(None, map(self._reasons.get, node.output)), None):
             raise _MustStay(reason)
         if node.op_type == "Cast":
-            return [0], self._float_slots(node.output)
+            if not self._float_slots(node.output):
+                raise _MustStay("Cast fixes its own types")
+            return [0], [0]
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         is_fixed = node.op_type in ("CastLike", *_QUANTISERS)
         if node.domain not in ("", "ai.onnx") or has_subgraph or is_fixed:
@@ -162,22 +166,15 @@ class _Lowering:
         self._halves: dict[str, str] = {}
         #: FP16 copies of the tensors that are not computed in FP16.
         self._lowered_copies: dict[str, str] = {}
-        #: What a Cast made each FP32 tensor from. Its twin is cast from there, in one step.
-        self._cast_from: dict[str, str] = {}
 
     def add(self, original: onnx.NodeProto) -> None:
         node, types = onnx.NodeProto(), self._choice.types
         node.CopyFrom(original)
-        slots = self._choice.slots.get(node.output[0])
-        if node.op_type == "Cast":
-            source, result = node.input[0], node.output[0]
-            node.input[0] = self._halves.get(source, source)  # The same values, with no detour.
-            if types.get(result) == FLOAT:
-                self._cast_from[result] = self._cast_from.get(source, source)
-                if source in self._halves or types.get(source) == HALF:
-                    self._halves[result] = node.input[0]
-        elif slots:
+        if slots := self._choice.slots.get(node.output[0]):
             return self._add_lowered(node, *slots)
+        if node.op_type == "Cast" and types.get(node.output[0]) == FLOAT:
+            if types.get(node.input[0]) == HALF:
+                self._halves[node.output[0]] = node.input[0]
         elif node.op_type in MEASURING or self._takes_half_maps(node):
             node.input[:] = [self._halves.get(name, name) for name in node.input]
         self._written.nodes.append(node)
@@ -198,6 +195,8 @@ class _Lowering:
         return node.op_type == DECODE_NMS.name and all(name in self._halves for name in maps)
 
     def _add_lowered(self, node: onnx.NodeProto, inputs: list[int], outputs: list[int]) -> None:
+        if node.op_type == "Cast":
+            next(one for one in node.attribute if one.name == "to").i = HALF
         for index in inputs:
             node.input[index] = self._half_of(node.input[index])
         self._written.nodes.append(node)
@@ -209,15 +208,14 @@ class _Lowering:
     def _half_of(self, name: str) -> str:
         if name in self._halves:
             return self._halves[name]
-        source = self._cast_from.get(name, name)
-        if source not in self._lowered_copies:
-            twin = self._lowered_copies[source] = self._written.fresh_name(f"{name}_fp16")
-            if source in self._choice.constants:
-                values = numpy_helper.to_array(self._choice.constants[source]).astype(np.float16)
+        if name not in self._lowered_copies:
+            twin = self._lowered_copies[name] = self._written.fresh_name(f"{name}_fp16")
+            if name in self._choice.constants:
+                values = numpy_helper.to_array(self._choice.constants[name]).astype(np.float16)
                 self._graph.initializer.append(numpy_helper.from_array(values, twin))
             else:
-                self._written.cast(source, twin, HALF)
-        return self._lowered_copies[source]
+                self._written.cast(name, twin, HALF)
+        return self._lowered_copies[name]
 
 
 class _MustStay(Exception):

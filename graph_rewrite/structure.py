@@ -91,7 +91,7 @@ class _Wiring:
 
 def _exact_parts(wiring: _Wiring) -> Iterator[tuple[list[gs.Node], str]]:
     for node in wiring.graph.nodes:
-        if node.op in _SAMPLERS:
+        if node.op in _SAMPLERS or (node.op == "Resize" and wiring.coordinates_of(node)):
             yield [node], f"{node.op} takes its data in the type of its coordinates"
         if coordinates := wiring.coordinates_of(node):
             feeding = wiring.since_the_layers(coordinates)

@@ -1,21 +1,29 @@
+import json
+
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
+import boxforge
 from boxforge.calib import to_fp16, uses_fp16, with_explicit_rounding
 from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
+from boxforge.graph_rewrite.structure import structure_of
 from boxforge.models import open_session
-from boxforge.ops.builder import Builder, Value
-
-
-def model_of(function):
-    g = Builder(17, "t")
-    output = function(g, Value(g, "x"))
-    info = helper.make_tensor_value_info
-    inputs, outputs = [info("x", FLOAT, [1, 1, 2, 2])], [info(output.name, FLOAT, [None] * 4)]
-    graph = helper.make_graph(g.nodes, "g", inputs, outputs)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+from boxforge.ops.builder import Value
+from tests.support import exports
+from tests.support.models import command, converted, noise_images
+from tests.support.precision import (
+    Planted,
+    conv,
+    detector_with,
+    half_nodes,
+    model_of,
+    redundant_casts,
+    simulated,
+    steered_pooling,
+    write_images,
+)
 
 
 def lowered(function):
@@ -79,3 +87,171 @@ def test_a_shared_constant_serves_both_precisions():
     model, _ = lowered(shared)
     assert (simulate(model, 3) == 3).all()
     assert TensorProto.FLOAT16 in {tensor.data_type for tensor in model.graph.initializer}
+
+
+def by_structure(model):
+    structure = structure_of(model)
+    result, pinned = to_fp16(model, structure.geometry, structure.fp32)
+    onnx.checker.check_model(result, full_check=True)
+    return result, {node.name: node.reason for node in pinned}
+
+
+def test_offsets_that_steer_a_sampling_stay_fp32_between_fp16_layers(tmp_path):
+    export = exports.Export(rotated=True, strides=(8,), edits={"features": steered_pooling})
+    onnx.save(original := export.model(), tmp_path / "in.onnx")
+    result = boxforge.convert(tmp_path / "in.onnx", write_images(tmp_path / "images", 2), tmp_path)
+    assert result.failures == []
+
+    model, kinds = result.rewrite.model, {node.name: node.op_type for node in original.graph.node}
+    halves = half_nodes(model)
+    assert not halves.intersection(export.g.coordinates)
+    assert {n for n in kinds if kinds[n] in ("Conv", "MaxPool", "Erf")} <= halves
+    assert redundant_casts(model) == []
+    report = json.loads((tmp_path / "report.json").read_text())
+    reasons = {kinds[one["name"]]: one["reason"] for one in report["pinned_nodes"]}
+    assert "type of its coordinates" in reasons["GridSample"]
+    assert "angle" in reasons["Atan"]
+    assert "coordinates of Gather" in reasons["Floor"]
+    assert "coordinates of GridSample" in reasons["Min"]
+    heads = structure_of(result.rewrite.prepared.model).heads
+    assert list(heads.values()).count("it predicts coordinates") == 2
+
+
+def test_a_look_up_and_its_interpolation_stay_exact_where_fp16_cannot_count():
+    table = np.random.default_rng(0).random(5000, np.float32)
+
+    def look_up(g, x):
+        place = g.op("Conv", x, np.ones((1, 1, 1, 1))) * 4097.0 + 0.3
+        below = g.op("Floor", place)
+        low, high = (g.op("Gather", table, (below + step).cast(np.int64)) for step in (0.0, 1.0))
+        return g.op("Conv", low + (high - low) * (place - below), np.ones((1, 1, 1, 1)))
+
+    model = model_of(look_up)
+    feeds = {"x": np.array([0.5, 0.625, 0.75, 1], np.float32).reshape(1, 1, 2, 2)}
+    (due,) = open_session(model).run(None, feeds)
+    np.testing.assert_allclose(simulated(by_structure(model)[0], feeds)[0], due, atol=1e-3)
+    assert np.abs(simulated(to_fp16(model)[0], feeds)[0] - due).max() > 0.1
+
+
+def test_a_learned_crop_of_resize_and_a_fixed_grid_stay_fp32():
+    def sample(g, x):
+        x = conv(g, x, 2, 2)
+        region = g.op("Sigmoid", g.op("GlobalAveragePool", conv(g, x, 2, 8))).reshape(8) * 0.9
+        mode = {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
+        x = g.op("Resize", x, region, Value(g, ""), [1, 2, 4, 4], **mode)
+        return conv(g, g.op("GridSample", x, np.full((1, 3, 3, 2), 0.3001)), 2, 2)
+
+    model, _ = by_structure(model_of(sample, (1, 2, 8, 8)))
+    types, nodes = tensor_types(model), {node.op_type: node for node in model.graph.node}
+    exact = nodes["Resize"].input[1], nodes["Sigmoid"].input[0], nodes["GridSample"].input[1]
+    assert {types[name] for name in exact} == {FLOAT}
+    assert types[nodes["Conv"].input[0]] == HALF
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_graph_with_any_pins_is_valid_and_has_no_redundant_cast(seed):
+    rng = np.random.default_rng(seed)
+
+    def tangle(g, x):
+        made = [x]
+        for _ in range(14):
+            a, b = (made[-1 - min(rng.geometric(0.5) - 1, len(made) - 1)] for _ in range(2))
+            steps = [
+                lambda a=a, b=b: (a + b) * 0.5,
+                lambda a=a: g.op("Tanh", a),
+                lambda a=a: g.op("Transpose", a, perm=[0, 1, 3, 2]),
+                lambda a=a: a.cast(np.float32),
+                lambda a=a, b=b: (a > -9.0).cast(np.float32) * b,
+                lambda a=a: a.cast(np.float16).cast(np.float32),
+            ]
+            made.append(steps[rng.integers(len(steps))]())
+        return g.op("Mean", *made[1:])
+
+    model = model_of(tangle)
+    computing = [n for n in model.graph.node if n.op_type not in ("Cast", "Constant")]
+    pins = {node.output[0]: "test" for node in computing if rng.random() < 0.4}
+    result, _ = to_fp16(model, pins=pins)
+    onnx.checker.check_model(result, full_check=True)
+    assert not half_nodes(result).intersection(pins)
+    assert redundant_casts(result) == []
+    feeds = {"x": rng.random((1, 1, 2, 2), np.float32)}
+    np.testing.assert_allclose(simulated(result, feeds), simulated(model, feeds), atol=3e-3)
+
+
+def test_copies_between_fp32_nodes_stay_fp32():
+    def chain(g, x):
+        return g.op("Exp", g.op("Transpose", g.op("Exp", x)).reshape(-1))
+
+    model = model_of(chain)
+    pins = {node.output[0]: "test" for node in model.graph.node if node.op_type == "Exp"}
+    result, pinned = to_fp16(model, pins=pins)
+    assert not uses_fp16(result) and len(pinned) == 4
+
+
+def normalised(gain):
+    """Its constants fit FP16, but with a large gain its squares do not."""
+
+    def block(g, x):
+        square = g.op("Pow", x * gain, 2.0)
+        return x * gain / g.op("Sqrt", g.op("ReduceMean", square, axes=[1]) * 2.0)
+
+    return block
+
+
+@pytest.mark.parametrize(("gain", "reason"), [(900.0, "overflows"), (1e-4, "few digits")])
+@pytest.mark.parametrize("with_images", [False, True])
+def test_values_that_fp16_would_ruin_pin_their_nodes(gain, reason, with_images, tmp_path):
+    original = detector_with(normalised(gain))
+    images = write_images(tmp_path / "images", 2) if with_images else None
+    result, _ = converted(original, tmp_path, precision="fp16", calib_images=images)
+    kinds = {node.name: node.op_type for node in original.graph.node}
+    pinned = {kinds[node.name]: node.reason for node in result.pinned}
+    assert {"Pow", "ReduceMean", "Sqrt"} <= set(pinned) and "Conv" not in pinned
+    assert reason in pinned["Pow"] and ("generated" in result.plan.ranges_from) != with_images
+
+    feeds, exact = noise_images(original), converted(original, tmp_path)[0].model
+    counts = [simulated(one, feeds)[0].item() for one in (exact, result.model, to_fp16(exact)[0])]
+    assert counts[0] > 20 and abs(counts[1] - counts[0]) <= 1 < abs(counts[2] - counts[0])
+
+
+@pytest.mark.parametrize("pattern", ["Tanh", "Ta?h", "odd[1]"])
+def test_keep_fp32_takes_an_op_type_a_glob_or_a_name(pattern, tmp_path):
+    original = detector_with(lambda g, x: x)
+    next(node for node in original.graph.node if node.op_type == "Tanh").name = "odd[1]"
+    result, _ = converted(original, tmp_path, precision="fp16", keep_fp32=[pattern, "Softmax"])
+    assert [(one.name, one.reason) for one in result.pinned] == [("odd[1]", "--keep-fp32 names it")]
+    assert result.plan.notes == ("--keep-fp32 'Softmax' names only nodes that were replaced",)
+
+
+def test_a_misspelt_keep_fp32_is_refused(tmp_path, capsys):
+    onnx.save(detector_with(lambda g, x: x), tmp_path / "in.onnx")
+    flags = "--precision", "fp16", "--keep-fp32", "Tahn", "-o", tmp_path / "out.onnx"
+    status, _, errors = command(capsys, "rewrite", tmp_path / "in.onnx", *flags)
+    assert (status, "did you mean 'Tanh'?" in errors) == (2, True)
+    assert not (tmp_path / "out.onnx").exists()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    ("options", "size", "label"),
+    [
+        ({"rotated": True, "nms": "matrix", "classes": 15}, (40, 20), 14),
+        ({"nms": "op", "classes": 80}, (16, 16), 79),
+    ],
+)
+def test_twenty_planted_objects_are_twenty_detections(
+    options, size, label, fused, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(exports, "SIZE", (1024, 1024))
+    edits = {} if fused else {"boxes": lambda g, boxes: g.op("Min", boxes, 4096.0)}
+    export = Planted(strides=(8,), class_offset=7680.0, max_det=300, edits=edits, **options)
+    original, feeds = export.model(), {"images": export.scene(1024, size, label)}
+    result, _ = converted(original, tmp_path, precision="fp16")
+    assert uses_fp16(result.model) and bool(result.found.head) == fused
+    count, boxes, _, classes = simulated(result.model, feeds)
+    assert count.item() == 20 and set(classes[0, :20]) == {label}
+    (rows,) = open_session(original).run(None, feeds)[0]
+    assert (rows[:, 4] > 0).sum() == 20 and boxes[0, :20, :2].max() > 900
+
+    (naive,) = simulated(to_fp16(original)[0], feeds)[0]
+    assert (naive[:, 4] > 0).sum() > 60
