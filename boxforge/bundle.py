@@ -15,11 +15,11 @@ from boxforge import __version__
 from boxforge.calib.cache import CALIBRATION_FILE
 from boxforge.converted import Record
 from boxforge.engine import ENGINE_FILES
-from boxforge.models import class_names, declared_shape
+from boxforge.engine.stored import MANIFEST_FORMAT
+from boxforge.models import class_names, declared_shape, element_type
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.results import Conversion, Rewrite
 
-MANIFEST_FORMAT = 1
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
 FILES = (
     "model.onnx",
@@ -76,6 +76,8 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         "source": {"file": rewrite.source.name, "sha256": _sha256(rewrite.source)},
         "files": {name: _sha256(folder / name) for name in written if (folder / name).exists()},
         "inputs": {one.name: declared_shape(one) for one in graph.input},
+        "input_types": {one.name: element_type(one).name for one in graph.input},
+        "box_units": Record.of(rewrite.model).box_units,
         "outputs": {one.name: declared_shape(one) for one in graph.output},
         "classes": [
             names.get(index, str(index)) for index in range(found.class_count if found else 0)

@@ -56,6 +56,8 @@ class Record:
     preprocessing_origins: Mapping[str, str] = field(default_factory=dict)
     #: The AP that INT8 was allowed to cost.
     max_drop: float | None = None
+    #: One pixel of the input along x and along y, in the units of the boxes. Early files lack it.
+    box_units: tuple[float, float] | None = None
 
     def write(self, model: onnx.ModelProto) -> None:
         record = {
@@ -68,6 +70,7 @@ class Record:
             "keep_outputs": self.keep_outputs,
             "preprocessing_origins": dict(self.preprocessing_origins),
             "max_drop": self.max_drop,
+            "box_units": self.box_units,
         }
         onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
 
@@ -91,6 +94,7 @@ class Record:
                 bool(record.get("keep_outputs")),
                 {key: str(one) for key, one in record.get("preprocessing_origins", {}).items()},
                 None if record.get("max_drop") is None else float(record["max_drop"]),
+                (float(units[0]), float(units[1])) if (units := record.get("box_units")) else None,
             )
         except InputError:
             raise

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+
+
+def scaled_boxes(boxes: np.ndarray, factors: Sequence[float]) -> np.ndarray:
+    x, y = factors
+    return boxes if x == y == 1 else boxes * np.array([x, y, x, y, 1])[: boxes.shape[-1]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Detections:
         return Detections(
             self.boxes[selection], self.scores[selection], self.classes[selection], *optional
         )
+
+    def scaled(self, factors: Sequence[float]) -> Detections:
+        """Along x and along y."""
+        return replace(self, boxes=scaled_boxes(self.boxes, factors))
 
     @classmethod
     def from_outputs(cls, outputs: Mapping[str, np.ndarray], image: int) -> Detections:

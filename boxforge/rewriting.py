@@ -127,6 +127,7 @@ def rewrite_model(
         dequantised=prepared.dequantised,
         keep_outputs=choices.interface.keep_outputs,
         max_drop=plan.max_drop,
+        box_units=found.input_pixel if found else None,
     )
     resolved.recorded_in(record).write(model)
     try:

@@ -71,6 +71,21 @@ class Recognition:
         view = self.source_nms.view
         return view.units[view.form[0]], view.units[view.form[1]]
 
+    @property
+    def stretch(self) -> tuple[float, float]:
+        """To the input's own pixels. Normalised boxes are read in pixels of its longer side."""
+        columns = self.decoded.columns
+        if columns.pixels_per_unit == 1 or columns.rotated or not self.image:
+            return 1.0, 1.0
+        height, width = self.image.shape[2:]
+        return width / columns.pixels_per_unit, height / columns.pixels_per_unit
+
+    @property
+    def input_pixel(self) -> tuple[float, float]:
+        """One pixel of the input along x and along y, in the units of the model's outputs."""
+        (x, y), (across, down) = self.box_units, self.stretch
+        return float(x / across), float(y / down)
+
     def in_pixels(self, found: Detections) -> Detections:
         units = (*self.box_units * 2, 1)[: found.boxes.shape[1]]
         return replace(found, boxes=found.boxes / np.array(units))

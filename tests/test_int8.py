@@ -1,8 +1,12 @@
 """Ranges, and where Q/DQ go."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import CalibrationMethod, create_calibrator
 
 import boxforge
 from boxforge.calib import precision_of
@@ -86,6 +90,28 @@ def test_scales_are_fp16_values_that_cover_their_range():
     assert (scales.astype(np.float16) == scales).all() and (
         scales * 127.0 >= limits * 0.99999
     ).all()
+
+
+@pytest.mark.parametrize("method", ["minmax", "percentile"])
+def test_the_ranges_are_those_of_onnxruntimes_calibrators(method, tmp_path):
+    model = model_of(c2f, (2, 8, 24, 24))
+    rng, observer = np.random.default_rng(0), Observer(model, tensor_types(model))
+    feeds = [{"x": rng.normal(0, size, (2, 8, 24, 24)).astype(np.float32)} for size in (1, 3, 2)]
+    for one in feeds:
+        observer.add(one)
+    onnx.save(model, tmp_path / "in.onnx")
+    theirs = create_calibrator(
+        tmp_path / "in.onnx",
+        ["Conv"],
+        tmp_path / "augmented.onnx",
+        CalibrationMethod.MinMax if method == "minmax" else CalibrationMethod.Percentile,
+        extra_options={"symmetric": True, "percentile": 99.9},
+    )
+    theirs.collect_data(SimpleNamespace(get_next=partial(next, iter(feeds), None)))
+    ranges = {n: np.abs(one.range_value).max() for n, one in theirs.compute_data().items()}
+    shared = ranges.keys() & observer.histograms.keys()
+    ours = {name: observer.histograms[name].range_by(method, 99.9) for name in shared}
+    assert len(shared) >= 8 and ours == pytest.approx({n: ranges[n] for n in shared}, rel=0.005)
 
 
 def quantised(model):

@@ -6,7 +6,7 @@ scores, moved by no more than the tolerance. That covers thresholds, ties and th
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,9 @@ class Difference:
     #: moved, rescored, class changed, extras changed, missing, extra, invalid, or one of BOUNDED.
     cause: str
     detail: str
+    #: The rows that it is about, among the reference's detections and among the other side's.
+    reference: int | None = None
+    found: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def compare(
     if _compare(reference, found, decoded, rules, tolerance.for_outliers()).has_faults:
         return strict
     differences = [
-        one if one.cause == BORDERLINE else Difference(OUTLIER, one.detail)
+        one if one.cause == BORDERLINE else replace(one, cause=OUTLIER)
         for one in strict.differences
     ]
     return Comparison(strict.pairs, differences)
@@ -74,7 +77,7 @@ def _compare(
 
     differences = []
     for index in extra:
-        one = _row(found, index)
+        one, partner = _row(found, index), None
         if len(judge.anchors_of(one)):
             objection = judge.objection_to_keeping(index)
             detail = objection or "is a candidate of the original's that a tie let through"
@@ -82,19 +85,21 @@ def _compare(
         else:
             cause, detail, partner = _alteration(one, reference, missing, tolerance)
             missing = [other for other in missing if other != partner]
-        differences.append(Difference(cause, f"{_name(one)} {detail}"))
+        differences.append(Difference(cause, f"{_name(one)} {detail}", partner, index))
     for index in missing:
         one = _row(reference, index)
         excuse = judge.excuse_for_dropping(one)
         detail = excuse or "is only in the original's detections"
         differences.append(
-            Difference(BORDERLINE if excuse else "missing", f"{_name(one)} {detail}")
+            Difference(BORDERLINE if excuse else "missing", f"{_name(one)} {detail}", index)
         )
     if decoded.extras is not None:
         altered = (pair.found for pair in pairs if not judge.has_its_extras(pair.found))
         differences += [
             Difference(
-                "extras changed", f"{_name(_row(found, index))} does not have its anchor's extras"
+                "extras changed",
+                f"{_name(_row(found, index))} does not have its anchor's extras",
+                found=index,
             )
             for index in altered
         ]

@@ -54,7 +54,9 @@ class SideTotals:
         for difference in comparison.differences:
             self.causes[difference.cause] += 1
             if self.causes[difference.cause] <= _EXAMPLES_PER_CAUSE:
-                self.examples.append({"image": image, **asdict(difference)})
+                self.examples.append(
+                    {"image": image, "cause": difference.cause, "detail": difference.detail}
+                )
 
     def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
         if self.error:
