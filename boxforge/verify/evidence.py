@@ -5,8 +5,10 @@ Its size does not grow with the number of images, and it holds no pixels.
 
 from __future__ import annotations
 
+import math
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ WORST_IMAGES, SAMPLED_PAIRS = 6, 300
 BINS_PER_DECADE = 20
 #: The upper end of each bin of drift. The first bin holds exact agreement, and nothing else.
 EDGES = np.array([0, *np.logspace(-9, 5, 14 * BINS_PER_DECADE + 1), np.inf])
+_BINNED_AT_ONCE = 1024
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
 
 
@@ -37,14 +40,23 @@ class ShownImage:
 
 class Histogram:
     def __init__(self) -> None:
-        self.counts, self.largest = np.zeros(len(EDGES), np.int64), 0.0
+        self.largest, self._counts = 0.0, np.zeros(len(EDGES), np.int64)
+        self._waiting: list[float] = []
 
-    def add(self, drifts: np.ndarray) -> None:
-        self.counts += np.bincount(EDGES.searchsorted(drifts), minlength=len(EDGES))
-        self.largest = max(self.largest, float(drifts.max()))
+    def add(self, drifts: list[float], largest: float) -> None:
+        self.largest = max(self.largest, largest)
+        self._waiting += drifts
+        if len(self._waiting) >= _BINNED_AT_ONCE:
+            self._bin()
+
+    @property
+    def counts(self) -> np.ndarray:
+        """One for each of EDGES."""
+        self._bin()
+        return self._counts
 
     def quantile(self, share: float) -> float:
-        """The end of its bin: never under the true value, and at most 12% over."""
+        """The end of its bin: never under the true value, and at most 13% over."""
         below = self.counts.cumsum()
         return min(float(EDGES[below.searchsorted(share * below[-1])]), self.largest)
 
@@ -54,38 +66,51 @@ class Histogram:
         quantiles = {name: self.quantile(share) for name, share in _QUANTILES.items()}
         return quantiles | {"largest": self.largest}
 
+    def _bin(self) -> None:
+        drifts = np.sort(np.array(self._waiting, np.float64))
+        self._counts += np.diff(drifts.searchsorted(EDGES, "right"), prepend=0)
+        self._waiting.clear()
+
 
 class PairSample:
-    """A uniform sample of pairs of detections. Sides that agree keep the same ones."""
+    """A uniform sample of pairs of detections. Sides with as many pairs keep the same ones.
+
+    It is a reservoir that draws how many pairs to skip, so most images cost it nothing.
+    """
 
     def __init__(self) -> None:
-        self.seen, self._rng = 0, np.random.default_rng(0)
-        self._rows = np.zeros((0, 10))
+        self.seen, self._rng = 0, random.Random(0)
+        self._rows: list[list[float]] = []
+        #: The number of the next pair to keep, and the chance that a later one is kept.
+        self._next, self._chance = 0, 1.0
 
-    def add(
-        self, reference: Detections, found: Detections, rows: list[int], others: list[int]
-    ) -> None:
-        # Each pair takes a random place among all those seen so far (reservoir sampling).
-        order = np.arange(self.seen, self.seen + len(rows))
-        places = np.where(order < SAMPLED_PAIRS, order, self._rng.random(len(rows)) * (order + 1))
-        kept = np.flatnonzero(places < SAMPLED_PAIRS)
-        if not self.seen:
-            self._rows = np.zeros((SAMPLED_PAIRS, 2 * reference.boxes.shape[1] + 2))
-        self.seen += len(rows)
-        if len(kept):
-            first, second = np.array(rows)[kept], np.array(others)[kept]
-            boxes = reference.boxes[first], found.boxes[second]
-            scores = reference.scores[first, None], found.scores[second, None]
-            self._rows[places[kept].astype(int)] = np.concatenate([*boxes, *scores], axis=1)
+    def add(self, reference: Detections, found: Detections, pairs: Sequence[Any]) -> None:
+        """Each pair has the row numbers `reference` and `found`."""
+        first, self.seen = self.seen, self.seen + len(pairs)
+        while self._next < self.seen:
+            pair = pairs[self._next - first]
+            row = reference.boxes[pair.reference].tolist() + found.boxes[pair.found].tolist()
+            row += reference.scores.item(pair.reference), found.scores.item(pair.found)
+            if len(self._rows) < SAMPLED_PAIRS:
+                self._rows.append(row)
+            else:
+                self._rows[self._rng.randrange(SAMPLED_PAIRS)] = row
+            self._next += 1
+            if len(self._rows) == SAMPLED_PAIRS:
+                self._chance *= self._rng.random() ** (1 / SAMPLED_PAIRS)
+                self._next += int(self._rng.expovariate(-math.log1p(-self._chance)))
 
     @property
     def boxes(self) -> list[np.ndarray]:
         """The reference's, and the other side's."""
-        return np.hsplit(self._rows[: self.seen, :-2], 2)
+        return np.hsplit(self._table()[:, :-2], 2)
 
     @property
     def scores(self) -> list[np.ndarray]:
-        return list(self._rows[: self.seen, -2:].T)
+        return list(self._table()[:, -2:].T)
+
+    def _table(self) -> np.ndarray:
+        return np.array(self._rows) if self._rows else np.zeros((0, 10))
 
 
 @dataclass
@@ -139,22 +164,13 @@ class Evidence:
         if side not in self.sides:
             self.sides[side] = SideDrift()
         drift, pairs, differences = self.sides[side], comparison.pairs, comparison.differences
-        largest = 0.0, 0.0
-        if pairs:
-            boxes = np.array([pair.box_drift for pair in pairs])
-            scores = np.array([pair.score_drift for pair in pairs])
-            drift.box.add(boxes)
-            drift.score.add(scores)
-            rows, others = [pair.reference for pair in pairs], [pair.found for pair in pairs]
-            drift.matched.add(reference, found, rows, others)
-            largest = float(boxes.max()), float(scores.max())
-        altered = [
-            (one.reference, one.found)
-            for one in differences
-            if one.reference is not None and one.found is not None
-        ]
-        if altered:
-            drift.altered.add(reference, found, *map(list, zip(*altered, strict=True)))
+        boxes, scores = [pair.box_drift for pair in pairs], [pair.score_drift for pair in pairs]
+        largest = max(boxes, default=0.0), max(scores, default=0.0)
+        drift.box.add(boxes, largest[0])
+        drift.score.add(scores, largest[1])
+        drift.matched.add(reference, found, pairs)
+        altered = [one for one in differences if None not in (one.reference, one.found)]
+        drift.altered.add(reference, found, altered)
         if pairs or differences:
             faults = sum(one.cause not in BOUNDED for one in differences)
             rank = faults, len(differences) - faults, *largest, len(pairs)
@@ -165,7 +181,7 @@ class Evidence:
         others = [one for one in self.worst if one is not twin]
         if twin and twin.rank >= new.rank:
             new = replace(twin, sides=twin.sides + new.sides)
-        elif twin or len(others) < WORST_IMAGES or new.rank > others[-1].rank:
+        elif len(others) < WORST_IMAGES or new.rank > others[-1].rank:
             sides = new.sides + (twin.sides if twin else ())
             new = replace(new, sides=sides, reference=_own(new.reference), found=_own(new.found))
         else:
