@@ -145,6 +145,10 @@ class WorstImage:
     def score_drift(self) -> float:
         return self.rank[3]
 
+    @property
+    def matched(self) -> int:
+        return self.rank[4]
+
 
 @dataclass(eq=False)
 class Evidence:

@@ -1,0 +1,6 @@
+"""A verdict as a page for people, and as JUnit XML for CI."""
+
+from boxforge.report.junit import junit_xml
+from boxforge.report.page import html_page
+
+__all__ = ["html_page", "junit_xml"]

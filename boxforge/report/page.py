@@ -1,0 +1,71 @@
+"""The report as one HTML file that needs no network and no script."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+
+from boxforge.report import plots, tables
+from boxforge.report.pictures import picture
+from boxforge.report.text import counted, figure, fixed, printable
+from boxforge.verify.compare import BOUNDED
+
+if TYPE_CHECKING:
+    from boxforge.verify.verdict import Verdict
+
+#: Keys that only some commands and options give.
+_OPTIONAL = (
+    "accuracy", "assumptions", "checks", "diagnosis", "layers", "machines", "pinned_nodes",
+    "precision_plan", "seconds",
+)  # fmt: skip
+
+
+def html_page(
+    title: str,
+    verdict: Verdict,
+    sections: Sequence[tuple[str, Sequence[str]]],
+    report: Mapping[str, Any],
+) -> str:
+    """`sections` are the lines that the command prints, and `report` is report.json's content."""
+    report, evidence = {**dict.fromkeys(_OPTIONAL), **report}, verdict.evidence
+    with np.errstate(all="ignore"):  # The boxes of an invalid output may hold anything.
+        pictures = [picture(one, verdict.class_names) for one in evidence.worst]
+        drift_plots = plots.drift_plots(evidence, report["tolerance"])
+    return _template().render(
+        title=title,
+        sections=sections,
+        report=report,
+        budget=verdict.max_drop,
+        drift=evidence.to_json()["sides"],
+        drift_plots=drift_plots,
+        layer_plot=plots.layer_plot(report["layers"]) if report["layers"] else None,
+        pictures=pictures,
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        optimized=False,  # A process renders one page, so compiling is most of the time.
+    )
+    environment.filters.update(counted=counted, figure=figure, fixed=fixed)
+    environment.globals.update(tables=tables, BOUNDED=BOUNDED)
+    return environment.get_template("page.html.jinja")
+
+
+def _as_text(value: Any) -> Any:
+    """Every value passes here before it is escaped. Only a macro's result is markup."""
+    if hasattr(value, "__html__"):
+        return value
+    return "" if value is None else printable(str(value))

@@ -1,0 +1,123 @@
+"""report.json's figures, regrouped into the rows that the page shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from boxforge.report.axes import Axis
+from boxforge.verify.compare import BOUNDED
+
+Json = Mapping[str, Any]
+METRICS = {
+    "ap": "AP50:95",
+    "ap50": "AP50",
+    "ap75": "AP75",
+    "dota_ap50": "AP50, DOTA's rules",
+    "small": "AP50:95, small",
+    "medium": "AP50:95, medium",
+    "large": "AP50:95, large",
+}
+
+
+@dataclass(frozen=True)
+class ApRow:
+    name: str
+    reference: float | None
+    sides: list[float | None]
+    objects: int = 0
+
+    @property
+    def changes(self) -> list[float | None]:
+        before = self.reference
+        return [None if one is None or before is None else one - before for one in self.sides]
+
+
+def causes(sides: Sequence[Json]) -> list[str]:
+    """Those that any side has, the faults first."""
+    every = dict.fromkeys(cause for side in sides for cause in side["causes"])
+    return sorted(every, key=BOUNDED.__contains__)
+
+
+def examples(sides: Sequence[Json]) -> list[tuple[list[str], list[Json]]]:
+    """Sides that have the same examples share a list."""
+    groups: dict[tuple[Any, ...], tuple[list[str], list[Json]]] = {}
+    for side in sides:
+        if listed := sorted(
+            side["examples"], key=lambda one: (one["cause"] in BOUNDED, one["cause"])
+        ):
+            key = tuple((one["image"], one["cause"], one["detail"]) for one in listed)
+            groups.setdefault(key, ([], listed))[0].append(side["name"])
+    return list(groups.values())
+
+
+def overall_ap(accuracy: Json) -> list[ApRow]:
+    reference = accuracy["reference"]
+    return [
+        ApRow(name, reference[key], [side[key] for side in accuracy["sides"]])
+        for key, name in METRICS.items()
+        if reference[key] is not None or key != "dota_ap50"
+    ]
+
+
+def class_ap(accuracy: Json) -> list[ApRow]:
+    """The classes that have objects, the greatest loss first."""
+    sides = [{one["index"]: one["ap"] for one in side["per_class"]} for side in accuracy["sides"]]
+    rows = [
+        ApRow(
+            one["name"] or f"class {one['index']}",
+            one["ap"],
+            [side.get(one["index"]) for side in sides],
+            one["objects"],
+        )
+        for one in accuracy["reference"]["per_class"]
+        if one["objects"]
+    ]
+    return sorted(rows, key=lambda row: min((one or 0 for one in row.changes), default=0))
+
+
+def intervals(accuracy: Json, budget: float | None) -> Json | None:
+    """Each change of AP with its interval, placed on one axis."""
+    changes = [
+        (side["name"], METRICS.get(metric, metric), change)
+        for side in accuracy["sides"]
+        for metric, change in side["changes"].items()
+    ]
+    if not changes:
+        return None
+    keys = "low", "change", "high"
+    ends = [change[key] for *_, change in changes for key in keys]
+    axis = Axis.linear("Change in AP", [*ends, -0.001, 0.001, -1.1 * (budget or 0)])
+    rows = [
+        (side, metric, change, axis.place([change[key] for key in keys]).round(1).tolist())
+        for side, metric, change in changes
+    ]
+    zero, limit = axis.place([0, -(budget or 0)]).round(1).tolist()
+    return {"axis": axis, "rows": rows, "zero": zero, "budget": budget, "limit": limit}
+
+
+def by_gain(layers: Json) -> list[Json]:
+    """The suggested nodes' tensors, then those that add most error."""
+
+    def rank(tensor: Json) -> tuple[bool, float]:
+        gain = tensor["gain"] or 0
+        return tensor["node"] not in layers["suggestions"], -math.inf if math.isnan(gain) else -gain
+
+    return sorted(layers["tensors"], key=rank)
+
+
+def work_shares(layers: Sequence[Json]) -> list[tuple[Json, float, float]]:
+    """Each layer with where its multiply-adds begin, and how many they are, in percent."""
+    total = max(sum(one["multiply_adds"] for one in layers), 1)
+    shares = [100 * one["multiply_adds"] / total for one in layers]
+    return list(zip(layers, accumulate(shares, initial=0.0), shares, strict=False))
+
+
+def by_reason(pinned: Sequence[Json]) -> list[tuple[str, list[str]]]:
+    groups: dict[str, list[str]] = {}
+    for node in pinned:
+        groups.setdefault(node["reason"], []).append(node["name"] or node.get("output", ""))
+    return list(groups.items())

@@ -1,0 +1,40 @@
+"""An image file as a small JPEG, to embed in the page."""
+
+from __future__ import annotations
+
+import base64
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from boxforge.images import preprocess
+from boxforge.preprocessing import Preprocessing
+
+_LONGEST_SIDE, _MOST_BYTES = 640, 40_000
+_QUALITIES = (75, 50, 30, 15)
+
+
+def thumbnail(path: Path, size: tuple[int, int]) -> str:
+    """A data URL, of the shape that the image has in the input. None of its metadata is kept."""
+    zoom = min(_LONGEST_SIDE / max(size), 1)
+    image = _resized(path, max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1))
+    image.info.clear()
+    for quality in _QUALITIES:
+        encoded = io.BytesIO()
+        image.save(encoded, "JPEG", quality=quality)
+        if encoded.tell() <= _MOST_BYTES:
+            break
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def _resized(path: Path, width: int, height: int) -> Image.Image:
+    with Image.open(path) as opened:
+        if opened.mode in ("L", "RGB", "RGBA", "CMYK"):
+            opened.draft(None, (max(width, height),) * 2)  # A large JPEG is decoded small.
+            upright = (ImageOps.exif_transpose(opened) or opened).convert("RGB")
+            return upright.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)
+    # Slower, but it gives deep and paletted images the colours that the model saw.
+    pixels = preprocess(path, 3, height, width, Preprocessing(resize="stretch", scale=1))
+    return Image.fromarray(pixels.transpose(1, 2, 0).astype(np.uint8))
