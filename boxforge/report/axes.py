@@ -26,11 +26,11 @@ class Axis:
     unit: str = ""
 
     @classmethod
-    def linear(cls, label: str, values: ArrayLike, unit: str = "", least_step: float = 0) -> Axis:
+    def linear(cls, label: str, values: ArrayLike, unit: str = "") -> Axis:
         """From 0 to the values, rounded outward."""
-        known = np.append(_finite(values), 0)
+        known = np.append(_plausible(values), 0)
         low, high = float(known.min()), float(known.max())
-        rough = max((high - low) / (_MOST_TICKS - 1), least_step) or 1
+        rough = (high - low) / (_MOST_TICKS - 1) or 1
         power = 10 ** math.floor(math.log10(rough))
         step = next(one * power for one in (1, 2, 5, 10) if one * power >= rough * (1 - 1e-9))
         first = math.floor(low / step + 1e-9)
@@ -41,7 +41,7 @@ class Axis:
     @classmethod
     def logarithmic(cls, label: str, values: ArrayLike) -> Axis:
         """With a place of its own for 0, which is where sides that agree exactly lie."""
-        known = _finite(values)
+        known = _plausible(values)
         powers = np.log10(known[known > 0].clip(_LEAST) if (known > 0).any() else [1])
         last = math.floor(powers.max() + 0.3) + 1
         first = min(math.floor(powers.min()), last - 2)
@@ -69,6 +69,7 @@ class Axis:
         return figure(tick) + self.unit
 
 
-def _finite(values: ArrayLike) -> np.ndarray:
+def _plausible(values: ArrayLike) -> np.ndarray:
+    """Without the absurd ones, which would leave no room for the others."""
     array = np.asarray(values, np.float64).ravel()
-    return array[np.isfinite(array)].clip(-_GREATEST, _GREATEST)
+    return array[np.abs(array) <= _GREATEST]

@@ -12,7 +12,7 @@ import numpy as np
 
 from boxforge.report import plots, tables
 from boxforge.report.pictures import picture
-from boxforge.report.text import counted, figure, fixed, printable
+from boxforge.report.text import counted, figure, fixed, percent, printable
 from boxforge.verify.compare import BOUNDED
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 #: Keys that only some commands and options give.
 _OPTIONAL = (
-    "accuracy", "assumptions", "checks", "diagnosis", "layers", "machines", "pinned_nodes",
-    "precision_plan", "seconds",
+    "accuracy", "assumptions", "checks", "diagnosis", "engine", "layers", "machines",
+    "pinned_nodes", "precision_plan", "seconds",
 )  # fmt: skip
 
 
@@ -43,7 +43,6 @@ def html_page(
         budget=verdict.max_drop,
         drift=evidence.to_json()["sides"],
         drift_plots=drift_plots,
-        layer_plot=plots.layer_plot(report["layers"]) if report["layers"] else None,
         pictures=pictures,
     )
 
@@ -59,7 +58,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         optimized=False,  # A process renders one page, so compiling is most of the time.
     )
-    environment.filters.update(counted=counted, figure=figure, fixed=fixed)
+    environment.filters.update(counted=counted, figure=figure, fixed=fixed, percent=percent)
     environment.globals.update(tables=tables, BOUNDED=BOUNDED)
     return environment.get_template("page.html.jinja")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -64,20 +63,6 @@ def drift_plots(evidence: Evidence, tolerance: Mapping[str, float]) -> list[Plot
     return plots
 
 
-def layer_plot(layers: Mapping[str, Any]) -> Plot | None:
-    if not (tensors := layers["tensors"]):
-        return None
-    errors = np.array([one["error"] for one in tensors], np.float64)
-    order = np.arange(1, len(tensors) + 1)
-    x = Axis.linear("Tensor, in the order of the graph", order, least_step=1)
-    plot = Plot("Error through the model", x, Axis.logarithmic("Error", errors))
-    plot.line("curve thin side0", order, errors)
-    plot.dots("dots side0", order, errors)
-    suggested = np.array([one["node"] in layers["suggestions"] for one in tensors])
-    plot.dots("dots altered", order[suggested], errors[suggested])
-    return plot
-
-
 def _box_points(sample: PairSample) -> Points:
     reference, found = sample.boxes
     return as_rotated(reference)[:, 2:4].max(axis=1), corner_distance(reference, found)
@@ -105,7 +90,8 @@ def _scatter(
     plot.line("beyond", [x.low, *along, x.high], [np.inf, *allowed, np.inf])
     plot.line("limit", along, allowed)
     for index, (matched, altered) in enumerate(sides):
-        plot.dots("dots altered", *altered)
+        is_over = ~(altered[1] <= limit[0] + limit[1] * altered[0])
+        plot.dots("dots altered", altered[0][is_over], altered[1][is_over])
         plot.dots(f"dots side{index}", *np.hstack([matched, altered]))
     plot.paths.sort(key=lambda path: "side" in path[0])  # No ring may hide another side's dot.
     height = round(100 - float(plot.y.place(allowed[-1])), 1)
@@ -125,5 +111,5 @@ def _cumulative(title: str, label: str, sides: Sequence[Histogram], median_limit
             shares = 100 * side.counts[side.counts > 0].cumsum() / side.counts.sum()
             steps = np.repeat([0, *shares], 2)
             plot.line(f"curve side{index}", [0, *np.repeat(ends, 2), np.inf], steps)
-    plot.notes.append((f"median over {figure(median_limit)}", 99, 98, "end"))
+    plot.notes.append((f"limit for the median {figure(median_limit)}", 99, 50, "end"))
     return plot

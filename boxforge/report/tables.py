@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from boxforge.report.axes import Axis
@@ -42,15 +41,18 @@ def causes(sides: Sequence[Json]) -> list[str]:
     return sorted(every, key=BOUNDED.__contains__)
 
 
-def examples(sides: Sequence[Json]) -> list[tuple[list[str], list[Json]]]:
-    """Sides that have the same examples share a list."""
-    groups: dict[tuple[Any, ...], tuple[list[str], list[Json]]] = {}
-    for side in sides:
-        if listed := sorted(
-            side["examples"], key=lambda one: (one["cause"] in BOUNDED, one["cause"])
-        ):
-            key = tuple((one["image"], one["cause"], one["detail"]) for one in listed)
-            groups.setdefault(key, ([], listed))[0].append(side["name"])
+def examples(sides: Sequence[Json]) -> list[tuple[list[str], list[Json], int]]:
+    """Names of sides, the examples that they share, and how many causes those have.
+
+    The first example of each cause comes before the rest.
+    """
+    groups: dict[tuple[Any, ...], tuple[list[str], list[Json], int]] = {}
+    for side in (side for side in sides if side["examples"]):
+        kinds = [[one for one in side["examples"] if one["cause"] == c] for c in causes([side])]
+        firsts, rest = [one for kind in kinds for one in kind[:1]], [kind[1:] for kind in kinds]
+        listed = [*firsts, *chain(*rest)]
+        key = tuple((one["image"], one["cause"], one["detail"]) for one in listed)
+        groups.setdefault(key, ([], listed, len(firsts)))[0].append(side["name"])
     return list(groups.values())
 
 
@@ -97,16 +99,6 @@ def intervals(accuracy: Json, budget: float | None) -> Json | None:
     ]
     zero, limit = axis.place([0, -(budget or 0)]).round(1).tolist()
     return {"axis": axis, "rows": rows, "zero": zero, "budget": budget, "limit": limit}
-
-
-def by_gain(layers: Json) -> list[Json]:
-    """The suggested nodes' tensors, then those that add most error."""
-
-    def rank(tensor: Json) -> tuple[bool, float]:
-        gain = tensor["gain"] or 0
-        return tensor["node"] not in layers["suggestions"], -math.inf if math.isnan(gain) else -gain
-
-    return sorted(layers["tensors"], key=rank)
 
 
 def work_shares(layers: Sequence[Json]) -> list[tuple[Json, float, float]]:

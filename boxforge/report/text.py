@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 
 def printable(text: str) -> str:
@@ -19,10 +20,16 @@ def figure(value: float | None) -> str:
     """To three digits. A dash stands for none."""
     if value is None:
         return "\N{EN DASH}"
+    if not abs(value) < sys.float_info.max:  # JSON has no infinity, so the largest float is it.
+        return "not finite"
     if 1000 <= abs(value) < 1e6:
         return f"{value:,.0f}"
     digits, _, power = f"{value:.3g}".partition("e")
     return f"{digits}e{int(power)}" if power else digits
+
+
+def percent(share: float) -> str:
+    return figure(100 * share) + "%" * math.isfinite(100 * share)
 
 
 def fixed(value: float | None, signed: bool = False) -> str:

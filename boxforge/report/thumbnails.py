@@ -13,7 +13,8 @@ from boxforge.images import preprocess
 from boxforge.preprocessing import Preprocessing
 
 _LONGEST_SIDE, _MOST_BYTES = 640, 40_000
-_QUALITIES = (75, 50, 30, 15)
+#: A JPEG quality and a divisor of the size, tried in turn until the picture is small enough.
+_ATTEMPTS = ((75, 1), (50, 1), (30, 1), (40, 2))
 
 
 def thumbnail(path: Path, size: tuple[int, int]) -> str:
@@ -21,9 +22,9 @@ def thumbnail(path: Path, size: tuple[int, int]) -> str:
     zoom = min(_LONGEST_SIDE / max(size), 1)
     image = _resized(path, max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1))
     image.info.clear()
-    for quality in _QUALITIES:
+    for quality, divisor in _ATTEMPTS:
         encoded = io.BytesIO()
-        image.save(encoded, "JPEG", quality=quality)
+        image.reduce(divisor).save(encoded, "JPEG", quality=quality)
         if encoded.tell() <= _MOST_BYTES:
             break
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
