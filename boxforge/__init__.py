@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from boxforge.arrays import nms, rotated_iou
+    from boxforge.detecting import detect
     from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
     from boxforge.native.cpu import set_num_threads
     from boxforge.pipeline import calibrate, convert, rewrite
     from boxforge.runtime import load
+    from boxforge.tracks import smooth_angles
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,11 +21,13 @@ __all__ = [
     "MissingCapabilityError",
     "calibrate",
     "convert",
+    "detect",
     "load",
     "nms",
     "rewrite",
     "rotated_iou",
     "set_num_threads",
+    "smooth_angles",
 ]
 
 # Imported on first use, so that `boxforge --help` does not wait for onnxruntime.
@@ -34,10 +38,12 @@ _HOMES = {
     "calibrate": "pipeline",
     "convert": "pipeline",
     "rewrite": "pipeline",
+    "detect": "detecting",
     "load": "runtime",
     "nms": "arrays",
     "rotated_iou": "arrays",
     "set_num_threads": "native.cpu",
+    "smooth_angles": "tracks",
 }
 
 

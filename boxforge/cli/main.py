@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from boxforge import __version__
 from boxforge.cli import options
+from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.errors import BoxforgeError, InputError
@@ -189,6 +190,9 @@ def verify(
     show_sections([preprocessing_section(resolved), ("Rules", rules), *verdict_sections(verdict)])
     show_outcome(verdict.failures)
     raise typer.Exit(0 if verdict.passed else 1)
+
+
+app.command()(detect)
 
 
 @app.command("build-plugin")

@@ -1,0 +1,7 @@
+"""Runs a model or an engine on images, and writes or draws what it finds."""
+
+from boxforge.detecting.detector import Detector
+from boxforge.detecting.job import FORMATS, DetectionRun, detect
+from boxforge.detecting.results import ImageDetections
+
+__all__ = ["FORMATS", "DetectionRun", "Detector", "ImageDetections", "detect"]

@@ -1,0 +1,173 @@
+"""The whole job: check the outputs, run the images, write and draw."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from boxforge.detecting import destinations
+from boxforge.detecting.coco_ids import CocoIds
+from boxforge.detecting.detector import Detector
+from boxforge.detecting.drawing import drawn_names, save_drawn
+from boxforge.detecting.json_formats import write_coco, write_json
+from boxforge.detecting.results import ImageDetections
+from boxforge.detecting.sources import Places, named_images
+from boxforge.detecting.text_formats import DotaFiles, YoloFiles
+from boxforge.engine.stored import is_engine
+from boxforge.errors import InputError
+from boxforge.feeding import PreprocessingLike, Sample
+from boxforge.files import StrPath, check_output
+from boxforge.models import model_files
+from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.preprocessing import check_choice
+from boxforge.results import Section
+
+FORMATS = ("json", "coco", "yolo", "dota")
+_FOLDER_FORMATS = ("yolo", "dota")
+
+
+@dataclass
+class DetectionRun:
+    #: By class.
+    names: list[str]
+    #: How the model was set up, and how the results are to be read.
+    settings: list[Section]
+    images: int = 0
+    detections: int = 0
+    #: One for each image, if there was no `output` to write them to.
+    results: list[ImageDetections] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def sections(self) -> list[Section]:
+        detections = f"{self.detections} detection{'s' * (self.detections != 1)}"
+        found = f"{detections} in {self.images} image{'s' * (self.images != 1)}"
+        return [*self.settings, ("Found", [found]), ("Warning", self.warnings)]
+
+
+def detect(
+    model: StrPath,
+    images: Places,
+    output: StrPath | TextIO | None = None,
+    *,
+    format: str = "json",
+    draw: StrPath | None = None,
+    head: StrPath | None = None,
+    preprocessing: PreprocessingLike = None,
+    names: StrPath | None = None,
+    annotations: StrPath | None = None,
+    clip: bool = True,
+    progress: Callable[[int, int], None] | None = None,
+    **rules: Any,
+) -> DetectionRun:
+    """Finds the objects in `images`, in the pixels of each image as it is displayed.
+
+    `model` is a converted model, an original export or an engine. `output` is a file or a text
+    stream for "json" and "coco", and a folder for "yolo" and "dota". Without it, the detections
+    are returned as `results`. The folder `draw` gets copies of the images with their boxes.
+
+    `names` is a list of class names, a data.yaml or "coco". `annotations` is a COCO file whose ids
+    the results take. `clip` cuts upright boxes to the image, and drops any box outside it. `head`,
+    `preprocessing` and `rules` are as for `rewrite`.
+    """
+    target = Path(output) if isinstance(output, str | os.PathLike) else output
+    _check_request(format, target, annotations)
+    samples = named_images(images)
+    read = [one.path for one in samples]
+    read += _files_read(Path(model), head, preprocessing, names, annotations)
+    drawn = drawn_names([one.name for one in samples])
+    targets = [Path(draw, name) for name in drawn] if draw is not None else []
+    if isinstance(target, Path) and format not in _FOLDER_FORMATS:
+        targets.append(target)
+    destinations.check_targets(targets, read)
+    if isinstance(target, Path) and format not in _FOLDER_FORMATS:
+        destinations.check_is_no_label_file(target)
+
+    with contextlib.ExitStack() as stack:
+        detector = stack.enter_context(
+            Detector(model, head=head, preprocessing=preprocessing, names=names, clip=clip, **rules)
+        )
+        run = DetectionRun(detector.names, detector.sections())
+        results = _counted(detector.run(samples), run, len(samples), progress)
+        if draw is not None:
+            folder = stack.enter_context(destinations.staged_tree(Path(draw), drawn))
+            results = _drawn(results, detector.names, (folder / name for name in drawn))
+
+        if target is None:
+            run.results = list(results)
+        elif isinstance(target, Path) and format in _FOLDER_FORMATS:
+            text = YoloFiles(samples) if format == "yolo" else DotaFiles(samples, detector.names)
+            files = [target / name for name in text.files]
+            destinations.check_targets([*targets, *files], read)
+            destinations.check_are_no_label_files(files, text.line, (s.path for s in samples))
+            text.write(stack.enter_context(destinations.staged_tree(target, text.files)), results)
+        elif format == "coco":
+            ids = _coco_ids(annotations, samples, detector.names)
+            run.settings.append(("COCO", list(ids.description)))
+            file = stack.enter_context(destinations.staged_text(target))
+            run.warnings.extend(write_coco(file, results, ids, clip))
+        else:
+            write_json(stack.enter_context(destinations.staged_text(target)), results, detector)
+    return run
+
+
+def _check_request(format: str, target: Path | TextIO | None, annotations: StrPath | None) -> None:
+    check_choice("the format", format, FORMATS)
+    if format in _FOLDER_FORMATS:
+        if not isinstance(target, Path):
+            raise InputError(f"the {format} format has many files: give a folder with -o")
+        check_output(target, is_folder=True)
+    if format == "coco" and target is None:
+        raise InputError("the coco format needs an output: a file or a stream")
+    if annotations is not None and format != "coco":
+        raise InputError("--annotations only gives the ids of COCO results: add --format coco")
+
+
+def _files_read(model: Path, *others: object) -> Iterator[Path]:
+    if is_engine(model):
+        beside = ("manifest.json", "model.onnx", PLUGIN_FILE)
+        yield from (model, *map(model.with_name, beside))
+    else:
+        yield from model_files(model)
+    for one in others:
+        given = one.get("base") if isinstance(one, Mapping) else one
+        if isinstance(given, str | os.PathLike):
+            yield Path(given)
+
+
+def _coco_ids(annotations: StrPath | None, samples: Sequence[Sample], names: list[str]) -> CocoIds:
+    if annotations is None:
+        return CocoIds.by_convention(samples, names)
+    return CocoIds.from_annotations(Path(annotations), samples, names)
+
+
+def _counted(
+    results: Iterable[ImageDetections],
+    run: DetectionRun,
+    total: int,
+    progress: Callable[[int, int], None] | None,
+) -> Iterator[ImageDetections]:
+    overflowed = 0
+    for found in results:
+        yield found
+        run.images += 1
+        run.detections += len(found)
+        overflowed += found.overflowed
+        if progress:
+            progress(run.images, total)
+    if overflowed:
+        run.warnings.append(
+            f"{overflowed} of the images had more candidates than the cap, so objects may be "
+            "missing: raise --max-candidates"
+        )
+
+
+def _drawn(
+    results: Iterable[ImageDetections], names: list[str], paths: Iterable[Path]
+) -> Iterator[ImageDetections]:
+    for found, path in zip(results, paths, strict=True):
+        save_drawn(found, names, path)
+        yield found

@@ -1,0 +1,46 @@
+"""A converted model as far as its NMS op, in onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from boxforge.calib import with_explicit_rounding
+from boxforge.converted import Record, op_nodes
+from boxforge.errors import InputError
+from boxforge.models import open_session, run_on
+from boxforge.ops import DECODE_NMS, NMS
+from boxforge.ops.head_checks import class_count, coding_of
+from boxforge.subgraphs import part_of
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Network:
+    """FP16 and INT8 are simulated, as in `verify`."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        ops = [one for one in op_nodes(model) if one.op in (DECODE_NMS, NMS)]
+        # An op that only stands in for another toolchain's node may not give the final boxes.
+        outputs = {one.name for one in model.graph.output}
+        if len(ops) != 1 or not ("det_boxes" in outputs or Record.of(model).keep_outputs):
+            raise InputError("it was not converted as a detector: `inspect` the original for why")
+        self.nms, self.model = ops[0], with_explicit_rounding(model)
+        takes_thresholds = self.nms.values["thresholds"] == "inputs"
+        self._operands = list(self.nms.node.input[: -2 if takes_thresholds else None])
+        part = part_of(self.model, self._operands)
+        self._session = open_session(part, fuse_quantisers=False)
+        #: The model's inputs that have a say in the boxes and scores.
+        self.inputs = [one.name for one in part.graph.input]
+
+    def operands(self, feeds: Arrays) -> list[np.ndarray]:
+        """The op's inputs, without its thresholds."""
+        tensors = run_on(self._session, feeds)
+        return [tensors[name] for name in self._operands]
+
+    def class_count(self, operands: Sequence[np.ndarray]) -> int:
+        if self.nms.op is NMS:
+            return int(operands[1].shape[-1])
+        return class_count(coding_of(self.nms.values), [one.shape for one in operands]) or 0
