@@ -1,0 +1,45 @@
+"""The size of an error, and how much of it a precision explains."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+#: The error that rounding once may cause.
+UNIT = {"fp32": 2.0**-24, "fp16": 2.0**-11, "int8": 1 / 254}
+#: Beyond this, a tensor is looked into. docs/layers.md has the errors of honest conversions.
+LIMIT = {"fp32": 1e-4, "fp16": 0.01, "int8": 0.2}
+
+
+def norm(values: np.ndarray) -> float:
+    flat = values.ravel()
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
+
+
+def rms(values: np.ndarray) -> float:
+    return norm(values) / math.sqrt(max(values.size, 1))
+
+
+def error_of(found: np.ndarray, expected: np.ndarray) -> float:
+    """The norm of the difference over that of `expected`, or 1 if that is 0.
+
+    It is infinite for another shape, or for an infinity or NaN that only one of them has.
+    """
+    if found.shape != expected.shape:
+        return math.inf
+    with np.errstate(all="ignore"):
+        gap, size = norm(found - expected), norm(expected)
+        if not math.isfinite(size):
+            same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+            gap = norm(np.where(same, 0, found - expected))
+            size = norm(expected[np.isfinite(expected)])
+    if not math.isfinite(gap):
+        return math.inf
+    return gap / size if size else float(gap > 0)
+
+
+def percent(error: float) -> str:
+    if not math.isfinite(error):
+        return "not finite"
+    return f"{error:.0%}" if error >= 0.1 else f"{100 * error:.2g}%"
