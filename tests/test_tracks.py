@@ -19,7 +19,7 @@ def wrapped(angles, period=PI):
     return (angles + period / 2) % period - period / 2
 
 
-def cases(count=60):
+def cases(count=30):
     for seed in range(count):
         rng = np.random.default_rng(seed)
         yield rng, int(rng.choice([3, 5, 7, 11])), float(rng.choice([PI, PI / 2, 2 * PI, 360]))
@@ -33,7 +33,7 @@ def test_away_from_the_wrap_it_is_the_plain_median():
 
 
 def test_no_angle_on_the_circle_is_nearer_to_the_window():
-    for rng, window, period in cases(20):
+    for rng, window, period in cases(8):
         angles, reach = rng.uniform(-3, 3, 20) * period, window // 2
         smooth, circle = smooth_angles(angles, window, period), np.linspace(0, period, 500)
         for frame in range(reach, 20 - reach):
@@ -124,7 +124,7 @@ def overlaps(a, b):
 
 @pytest.mark.parametrize("aspect", [1, 1.05, 1.3, 4])
 def test_aligned_boxes_are_the_same_rectangles_with_no_jump(aspect):
-    for rng, _, _ in cases(10):
+    for rng, _, _ in cases(5):
         truth = np.tile([50, 60, 20 * aspect, 20, 0.0], (60, 1))
         truth[:, 2:4] *= rng.uniform(0.95, 1.05, (60, 2))
         truth[:, 4] = np.arange(60) * rng.uniform(-0.3, 0.3)

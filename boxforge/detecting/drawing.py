@@ -20,6 +20,7 @@ Colour = tuple[int, int, int]
 
 _LONGEST_NAME = 32
 _QUALITY = 92
+_MARGIN = 2
 _GOLDEN_RATIO = 0.618034
 #: Pillow's coordinates are C integers.
 _FARTHEST = 1e6
@@ -43,38 +44,43 @@ def draw(found: ImageDetections, class_names: Sequence[str]) -> Image.Image:
     pen, side = ImageDraw.Draw(image), sum(image.size) / 2
     thickness, text_size = max(round(side / 320), 1), max(round(side / 50), 10)
     polygons = found.polygons.clip(-_FARTHEST, _FARTHEST)
-    # The best comes last, on top, and no outline crosses a caption.
-    rows = list(zip(polygons, found.classes.tolist(), found.scores.tolist(), strict=True))[::-1]
-    for polygon, label, _ in rows:
-        # A box's numbers count from a pixel's corner, and Pillow's from its centre.
-        points = (polygon - 0.5).round()
+    rows = list(zip(polygons, found.classes.tolist(), found.scores.tolist(), strict=True))
+    # The best is drawn last, on top, and no outline crosses a caption.
+    for polygon, label, _ in reversed(rows):
+        points = np.floor(polygon)
         if not found.rotated:
             points = points.clip(0, np.subtract(image.size, 1))
         outline = [(x, y) for x, y in points[[0, 1, 2, 3, 0, 1]].tolist()]
         pen.line(outline, _colour(label), thickness, joint="curve")
+    covered, captions = np.zeros(image.size[::-1], bool), []
     for polygon, label, score in rows:
         name, font = _legible(class_names[label], label, text_size)
-        x, y = min(polygon.tolist(), key=lambda corner: corner[::-1])
-        _caption(pen, image.size, (x, y), f"{name} {score:.2f}", font, _colour(label))
+        text = f"{name}: {score:.2f}"
+        left, top, right, bottom = map(round, pen.textbbox((0, 0), text, font))
+        area = _free_area(covered, polygon, right - left + 2 * _MARGIN, bottom - top + 2 * _MARGIN)
+        captions.append(
+            (area, (area[0] + _MARGIN - left, area[1] + _MARGIN - top), text, font, label)
+        )
+    for area, origin, text, font, label in reversed(captions):
+        pen.rectangle(area, _colour(label))
+        is_light = np.dot(_colour(label), (0.299, 0.587, 0.114)) > 140
+        pen.text(origin, text, "black" if is_light else "white", font)
     return image
 
 
-def _caption(
-    pen: ImageDraw.ImageDraw,
-    size: tuple[int, int],
-    corner: tuple[float, float],
-    text: str,
-    font: Font,
-    colour: Colour,
-) -> None:
-    """Above the box's top corner, and inside the image."""
-    left, top, right, bottom = pen.textbbox((0, 0), text, font)
-    width, height = right - left + 3, bottom - top + 3
-    x = max(min(round(corner[0]), size[0] - width), 0)
-    y = max(min(round(corner[1]), size[1]) - height, 0)
-    pen.rectangle((x, y, x + width - 1, y + height - 1), colour)
-    is_light = np.dot(colour, (0.299, 0.587, 0.114)) > 140
-    pen.text((x + 2 - left, y + 2 - top), text, "black" if is_light else "white", font)
+def _free_area(
+    covered: np.ndarray, polygon: np.ndarray, width: int, height: int
+) -> tuple[int, int, int, int]:
+    """Takes a place in the image above or below the box, where other captions cover the least."""
+    corners = polygon.round().astype(int).tolist()
+    top_x, top_y = min(corners, key=lambda c: (c[1], c[0]))
+    bottom_x, bottom_y = min(corners, key=lambda c: (-c[1], c[0]))
+    wishes = [(top_x, top_y - height), (bottom_x, bottom_y), (top_x - width, top_y - height)]
+    rows, columns = covered.shape
+    places = [(max(min(x, columns - width), 0), max(min(y, rows - height), 0)) for x, y in wishes]
+    x, y = min(places, key=lambda at: covered[at[1] :, at[0] :][:height, :width].sum())
+    covered[y : y + height, x : x + width] = True
+    return x, y, x + width - 1, y + height - 1
 
 
 def _colour(label: int) -> Colour:
@@ -87,9 +93,9 @@ def _legible(name: str, label: int, size: int) -> tuple[str, Font]:
     """The name with a font that has its letters, or else the class's number."""
     name = "".join(c for c in " ".join(name.split()) if c.isprintable())
     name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
-    if name and name.isascii():
+    if name.isascii() and name not in ("", str(label)):
         return name, ImageFont.load_default(size)
-    for index, file in _fonts_with(name) if name else ():
+    for index, file in () if name.isascii() else _fonts_with(name):
         with contextlib.suppress(OSError, ImportError):  # Fonts of pictures have fixed sizes.
             return name, ImageFont.truetype(file, size, index)
     return f"class {label}", ImageFont.load_default(size)
@@ -98,7 +104,7 @@ def _legible(name: str, label: int, size: int) -> tuple[str, Font]:
 @functools.cache
 def _fonts_with(text: str) -> list[tuple[int, str]]:
     """The system's fonts that cover the text and a score, the plainest first."""
-    letters = " ".join(f"{ord(c):x}" for c in sorted({*text, *"0123456789."}))
+    letters = " ".join(f"{ord(c):x}" for c in sorted({*text, *"0123456789.:"}))
     command = ["fc-list", "--format", "%{index} %{file}\n", f":charset={letters}"]
     try:
         listed = subprocess.run(command, capture_output=True, timeout=30, check=True).stdout

@@ -45,7 +45,7 @@ class CpuBackend:
         elif head:
             raise InputError(f"--head cannot be used: {path} is converted, and holds its decode")
         else:
-            self.description = "on the CPU" + ", with FP16 simulated" * uses_fp16(self.model)
+            self.description = "on the CPU" + _simulated(self.model)
         self.resolved = resolve_preprocessing(self.model, preprocessing)
         image = self.resolved.image or ImageInput.of(self.model)
 
@@ -81,6 +81,12 @@ def _rewritten(
     if not result.found:
         raise InputError(f"{path} gives no detections: {result.unrecognised_because}")
     return result.model, list(result.found.assumptions)
+
+
+def _simulated(model: onnx.ModelProto) -> str:
+    quantises = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
+    precisions = ["INT8"] * quantises + ["FP16"] * uses_fp16(model)
+    return f", with {' and '.join(precisions)} simulated" if precisions else ""
 
 
 def _changed(rules: NmsRules, overrides: Mapping[str, Any]) -> NmsRules:
