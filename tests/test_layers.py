@@ -75,7 +75,7 @@ def op_types(model, names):
 @pytest.mark.parametrize(
     ("block", "precision", "cause", "due"),
     [
-        (cancelled, "fp16", "cancellation", ["Add", "Sub"]),
+        (normalised, "fp16", "cancellation", ["Mul", "Mul", "ReduceMean", "ReduceMean", "Sub"]),
         (lopsided, "int8", "coarse range", ["Conv"]),
     ],
 )
@@ -101,7 +101,7 @@ def test_converting_again_as_suggested_mends_a_detector(block, precision, cause,
 @pytest.mark.parametrize(
     ("block", "cause", "most"),
     [
-        (normalised, "cancellation", 6),
+        (cancelled, "cancellation", 2),
         (lambda g, x: g.op("Relu", x * 300.0 * 300.0) / 300.0 / 300.0, "overflow", 3),
         (lambda g, x: x * 1e-4 * 1e-4 * 1e4 * 1e4, "underflow", 2),
         (lambda g, x: g.op("Sin", x * 500.0), "amplification", 5),
