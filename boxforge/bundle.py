@@ -9,8 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from boxforge import __version__
 from boxforge.calib.cache import CALIBRATION_FILE
 from boxforge.converted import Record
@@ -18,6 +16,7 @@ from boxforge.engine import ENGINE_FILES
 from boxforge.engine.stored import MANIFEST_FORMAT
 from boxforge.models import class_names, declared_shape, element_type
 from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.report import html_page
 from boxforge.results import Conversion, Rewrite
 
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
@@ -61,7 +60,8 @@ def write(result: Conversion, folder: Path, names: Sequence[str] = FILES) -> Non
         (folder / CALIBRATION_FILE).write_bytes(calibration.to_bytes())
     (folder / "model.onnx").write_bytes(result.rewrite.model.SerializeToString())
     (folder / "report.json").write_bytes(json_bytes(report))
-    (folder / "report.html").write_text(_page(result, report), encoding="utf-8", errors="replace")
+    page = html_page(result.rewrite.source.name, result.verdict, result.sections(), report)
+    (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
     (folder / "manifest.json").write_bytes(json_bytes(_manifest(result, report, folder)))
 
 
@@ -91,9 +91,3 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
 
 def _sha256(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _page(result: Conversion, report: Mapping[str, Any]) -> str:
-    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template)
-    return page.render(name=result.rewrite.source.name, sections=result.sections(), report=report)

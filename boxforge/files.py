@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from boxforge.errors import InputError
@@ -25,6 +25,13 @@ def check_output(path: Path, inputs: Iterable[Path] = (), is_folder: bool = Fals
         raise InputError(f"cannot write {path}: {folder} is not a folder")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"cannot write {path}: {folder} is not writable")
+
+
+def check_outputs(paths: Sequence[Path], inputs: Callable[[], Iterable[Path]]) -> None:
+    for index, path in enumerate(paths):
+        if path.resolve() in [one.resolve() for one in paths[:index]]:
+            raise InputError(f"{path} is named for two outputs")
+        check_output(path, inputs())
 
 
 def write_atomically(path: Path, content: bytes) -> None:

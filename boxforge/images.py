@@ -36,7 +36,7 @@ def find_images(place: Path) -> list[Path]:
     if not paths:
         raise InputError(f"{place} holds no images ({', '.join(SUFFIXES)})")
     for path in paths:
-        with _opened(path):
+        with opened_image(path):
             pass
     return paths
 
@@ -56,8 +56,8 @@ def preprocess_and_place(
     path: Path, channels: int, height: int, width: int, spec: Preprocessing = _USUAL
 ) -> tuple[np.ndarray, Placement]:
     """The same, with what maps boxes back to the image as it is displayed."""
-    with _opened(path) as opened:
-        image = _eight_bit(ImageOps.exif_transpose(opened) or opened)
+    with opened_image(path) as opened:
+        image = eight_bit(ImageOps.exif_transpose(opened) or opened)
         image = image.convert("RGB" if channels == 3 else "L")
     placement = spec.place(image.size, height, width)
     pixels = np.atleast_3d(np.asarray(image))
@@ -69,7 +69,7 @@ def preprocess_and_place(
 
 def displayed_size(path: Path) -> tuple[int, int]:
     """Width and height once EXIF has turned the image, from its headers."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         # Pillow decodes a whole PNG to see whether any tags follow its pixels.
         is_bare = image.format == "PNG" and not _has_tags_after_pixels(path)
         tags, size = Image.Image.getexif(image) if is_bare else image.getexif(), image.size
@@ -104,7 +104,7 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened_image(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             yield image
@@ -112,7 +112,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image {path}: {first_line(error)}") from None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip deeper images instead of scaling them."""
     if image.mode == "F":
         raise ValueError("its pixels are floats, whose range is unknown")

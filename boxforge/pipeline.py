@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -133,6 +133,8 @@ def convert(
     percentile: float | None = None,
     max_drop: float | None = None,
     labels: StrPath | None = None,
+    tolerance: str | Sequence[str] | Mapping[str, float] | None = None,
+    layers: bool = False,
     progress: Progress | None = None,
     **rules: Any,
 ) -> Conversion:
@@ -146,7 +148,7 @@ def convert(
     # Imported here, so that `rewrite` does not wait for Polygraphy and Jinja.
     from boxforge import bundle
     from boxforge.engine import build_engine, engine_runner, plan_engine
-    from boxforge.verify import labels_for, verify_prepared
+    from boxforge.verify import Settings, labels_for, verify_prepared
 
     source, folder = Path(model), Path(output)
     interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
@@ -155,6 +157,7 @@ def convert(
         percentile=percentile, max_drop=max_drop, calibration=calibration,
         calib_images=calib_images,
     )  # fmt: skip
+    settings = Settings.checked(tolerance, layers)
     check_output(folder, is_folder=True)
     for name in bundle.FILES:
         check_output(folder / name, _files_read(source, calibration, labels))
@@ -166,7 +169,8 @@ def convert(
 
     def read_labels(found: Recognition | None) -> None:
         nonlocal truth
-        truth = None if labels is None else labels_for(labels, original, found, samples)
+        count = found.class_count if found else None
+        truth = None if labels is None else labels_for(labels, original, count, samples)
 
     data = Data(samples, _samples_if_given(original, calib_images), progress)
     rewritten = rewrite_model(source, original, choices, True, data, read_labels)
@@ -188,6 +192,8 @@ def convert(
             open_engine=partial(engine_runner, engine, staging) if engine.runs_here else None,
             progress=progress,
             labels=truth,
+            settings=settings,
+            files=(source.name, "model.onnx", engine.file or ""),
         )
         result = Conversion(rewritten, engine, verdict, folder)
         bundle.write(result, staging, names)

@@ -133,7 +133,9 @@ class Conversion:
 
     @property
     def engine_ran(self) -> bool:
-        return self.engine.runs_here and any(not side.error for side in self.verdict.sides[2:])
+        return self.engine.runs_here and any(
+            side.name == "TensorRT engine" and not side.error for side in self.verdict.sides
+        )
 
     def sections(self) -> list[Section]:
         engine = [("Engine", list(self.engine.notes))]
@@ -155,6 +157,12 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
         f"output {one.name}: {one.compared} values, within {one.largest_difference:.2g}"
         for one in verdict.tensors
     ]
+    compared += [
+        f"{s.name}: {s.anchors.describe(verdict.limit)}"
+        for s in verdict.sides
+        if s.anchors and not s.anchors.failure(verdict.limit)
+    ]
+    compared += [f"{one.side}: {one.detail}" for one in verdict.probes if one.status == "passed"]
     if verdict.precision != "fp32":
         simulated = "FP16 is" if verdict.precision == "fp16" else "FP16 and INT8 are"
         compared.append(f"on the CPU, {simulated} simulated by rounding after every node")
@@ -169,8 +177,11 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
         ),
         ("Reference", reference),
         ("Compared", compared),
+        ("Tolerance", [verdict.limit.describe()] if verdict.rules and verdict.sides else []),
         ("Drift", [verdict.drift.describe()] if verdict.drift else []),
         ("Accuracy", verdict.accuracy.lines() if verdict.accuracy else []),
+        ("Layers", verdict.layers.lines() if verdict.layers else []),
+        ("Cause", verdict.diagnosis),
     ]
 
 

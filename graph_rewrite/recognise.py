@@ -28,8 +28,10 @@ from boxforge.graph_rewrite.run_time_rules import with_rules
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.graph_rewrite.table import DecodedView
 from boxforge.graph_rewrite.tail import Arrays, Tail
-from boxforge.models import ImageInput, metadata, open_session
+from boxforge.graph_rewrite.zoom import extent_of, own_zoom, zoom_of_boxes
+from boxforge.models import ImageInput, metadata, open_session, run_on
 from boxforge.rules import NmsRules
+from boxforge.subgraphs import part_of
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Recognition:
     assumptions: tuple[str, ...]
     #: Outputs to join first, for the table to exist.
     joins: tuple[Join, ...] = ()
+    #: Not 1 where the boxes are in the pixels of an image that the graph has resized.
+    zoom: tuple[float, float] = (1.0, 1.0)
 
     @property
     def class_count(self) -> int:
@@ -76,7 +80,7 @@ class Recognition:
         """To the input's own pixels. Normalised boxes are read in pixels of its longer side."""
         columns = self.decoded.columns
         if columns.pixels_per_unit == 1 or columns.rotated or not self.image:
-            return 1.0, 1.0
+            return 1 / self.zoom[0], 1 / self.zoom[1]
         height, width = self.image.shape[2:]
         return width / columns.pixels_per_unit, height / columns.pixels_per_unit
 
@@ -105,7 +109,7 @@ def recognise(
         for late in (False, True):
             tail = Tail(model, samples.data_inputs, late)
             try:
-                return _recognise(tail, samples, described)
+                return _with_zoom(model, _recognise(tail, samples, described))
             except UndecodedError as miss:
                 misses.append(asking_for_a_spec(miss, samples))
             except InputError as miss:
@@ -114,6 +118,17 @@ def recognise(
                 break
     # Inputs of the wrong layout do not even run.
     raise next((miss for miss in misses if isinstance(miss, UnrecognisedError)), misses[0])
+
+
+def _with_zoom(model: onnx.ModelProto, found: Recognition) -> Recognition:
+    image, view = found.image, found.decoded
+    if not image or view.columns.pixels_per_unit != 1:
+        return found
+    if ((zoom := own_zoom(model, image, found.feeds)) == 1).all():
+        return found
+    table = run_on(open_session(part_of(joined(model, found.joins), view.table.names)), found.feeds)
+    x, y = zoom_of_boxes(zoom, image, extent_of(view.read(table, 0).boxes))
+    return replace(found, zoom=(float(x), float(y)))
 
 
 def _recognise(

@@ -107,7 +107,7 @@ def test_a_bad_model_gets_one_line_and_leaves_nothing(kind, verb, scenes, tmp_pa
         ("--iou-threshold nan", "iou_threshold"),
         ("--max-det 0", "max_det"),
         ("--overlap giou", "one of iou, probiou"),
-        ("--precision bf16", "fp32 or fp16"),
+        ("--precision bf16", "fp32, fp16 or int8"),
         ("--target moon", "one of local, rtx"),
         ("--images nowhere", "does not exist"),
     ],
@@ -149,7 +149,7 @@ def test_models_in_the_wrong_place(sample_fp32, scenes, tmp_path, capsys):
     other = Export().save(tmp_path / "other.onnx")
     for arguments, cause in [
         (("rewrite", converted, "-o", tmp_path / "again.onnx"), "already converted"),
-        (("verify", converted, SAMPLE, "--images", scenes), "give the original first"),
+        (("verify", converted, "--images", scenes), "give a second side"),
         (("verify", other, converted, "--images", scenes), "different inputs"),
         (("verify", SAMPLE, newer, "--images", scenes), "newer boxforge"),
     ]:

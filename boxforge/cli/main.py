@@ -6,18 +6,17 @@ The parameters of `convert`, `rewrite` and `calibrate` are those of pipeline.py,
 import logging
 import sys
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from boxforge import __version__
 from boxforge.cli import options
-from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
+from boxforge.cli.verify import verify
 from boxforge.errors import BoxforgeError, InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -75,6 +74,8 @@ def convert(
     percentile: options.Percentile = None,
     max_drop: options.MaxDrop = None,
     labels: options.Labels = None,
+    tolerance: options.Tolerance = None,
+    layers: options.Layers = False,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
     from boxforge import pipeline
@@ -159,40 +160,7 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
     show_sections(inspection.inspect(model, head=head, dump=dump))
 
 
-@app.command()
-@with_preprocessing_flags
-def verify(
-    original: Annotated[Path, Argument(help="The model as it was exported.")],
-    converted: Annotated[Path, Argument(help="The ONNX model that boxforge made of it.")],
-    images: options.Images = None,
-    preprocessing: options.Preprocessing = None,
-    json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
-    labels: options.Labels = None,
-) -> None:
-    """Check that a converted model gives the original's detections."""
-    from boxforge.bundle import json_bytes
-    from boxforge.feeding import sample_files
-    from boxforge.files import check_output, write_atomically
-    from boxforge.models import model_files
-    from boxforge.results import preprocessing_section, verdict_sections
-    from boxforge.verify import verify_files
-
-    if json_file:
-        read = [*map(model_files, (original, converted)), sample_files(images) if images else []]
-        check_output(json_file, chain(*read, filter(None, [labels])))
-    with progress_bar() as progress:
-        resolved, verdict = verify_files(
-            original, converted, images, preprocessing, progress, labels
-        )
-    if json_file:
-        write_atomically(json_file, json_bytes(verdict.to_json()))
-    rules = [verdict.rules.describe()] if verdict.rules else []
-    show_sections([preprocessing_section(resolved), ("Rules", rules), *verdict_sections(verdict)])
-    show_outcome(verdict.failures)
-    raise typer.Exit(0 if verdict.passed else 1)
-
-
-app.command()(detect)
+app.command()(verify)
 
 
 @app.command("build-plugin")

@@ -33,6 +33,13 @@ Dump = Annotated[Path | None, Option(help="A folder for the graph after each pas
 Labels = Annotated[
     Path | None, Option(help="COCO JSON, YOLO or DOTA labels of the images, to report AP.")
 ]
+Tolerance = Annotated[
+    list[str] | None,
+    Option(metavar="PRECISION|KEY=N", help="Judge as fp32, fp16 or int8, or set one; repeatable."),
+]
+Layers = Annotated[
+    bool, Option("--layers", help="Name the first tensors that drift, and what to pin to FP32.")
+]
 Precision = Annotated[
     str,
     Option(metavar="fp32|fp16|int8", help="Geometry is always FP32.", rich_help_panel=_PRECISION),

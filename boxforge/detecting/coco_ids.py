@@ -47,11 +47,11 @@ class CocoIds:
     def from_annotations(
         cls, path: Path, samples: Sequence[Sample], names: Sequence[str]
     ) -> CocoIds:
-        text = read_text(path, coco_labels._LARGEST_FILE)
+        text = read_text(path, coco_labels.LARGEST_FILE)
         with faults_in(path):
-            content = coco_labels._parsed(text)
-            by_key, keys = coco_labels._images(content)
-            categories, rule = _listed_categories(path, coco_labels._categories(content), names)
+            content = coco_labels.parsed(text)
+            by_key, keys = coco_labels.images_in(content)
+            categories, rule = _listed_categories(path, coco_labels.categories_in(content), names)
             # The ids keep their type, since pycocotools tells 7 from "7".
             ids = dict(zip(by_key, (item["id"] for item in content["images"]), strict=True))
             paired, owners = pair([absolute(one.path) for one in samples], keys), dict[str, str]()

@@ -38,8 +38,8 @@ def save_drawn(found: ImageDetections, class_names: Sequence[str], path: Path) -
 
 def draw(found: ImageDetections, class_names: Sequence[str]) -> Image.Image:
     """The image as it is displayed, in RGB, with each box, its class and its score."""
-    with images._opened(found.path) as opened:
-        image = images._eight_bit(ImageOps.exif_transpose(opened) or opened).convert("RGB")
+    with images.opened_image(found.path) as opened:
+        image = images.eight_bit(ImageOps.exif_transpose(opened) or opened).convert("RGB")
     image.info.clear()  # The tags describe the stored pixels, not these.
     pen, side = ImageDraw.Draw(image), sum(image.size) / 2
     thickness, text_size = max(round(side / 320), 1), max(round(side / 50), 10)

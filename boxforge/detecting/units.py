@@ -9,18 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import onnx
 
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detections import Detections
+from boxforge.graph_rewrite.zoom import extent_of, own_zoom, zoom_of_boxes
 from boxforge.models import ImageInput, open_session, run_on
 from boxforge.ops import DECODE_NMS
-from boxforge.oracle.boxes import as_rotated
 from boxforge.subgraphs import part_of
 
 #: Fractions of the image stay below this, and pixels lie far above it.
 _LARGEST_FRACTION = 2
-_NO_LONGER_PIXELS = ("Conv", "ConvInteger", "QLinearConv", "MatMul", "Gemm", "Shape")
 
 
 def pixel_by_size(boxes: np.ndarray, image: ImageInput) -> np.ndarray:
@@ -41,10 +39,8 @@ def pixel_at_the_op(
     elif (pixel := pixel_by_size(operands[0], image)).max() < 1:
         return pixel
     else:
-        extent = 2 * np.nanmedian(as_rotated(operands[0])[..., :2].reshape(-1, 2), axis=0)
-    # A graph that resizes the image decodes in the pixels of one of the two: the anchors tell.
-    choices = np.ones(2), _own_zoom(network.model, image, feeds)
-    return min(choices, key=lambda zoom: np.abs(zoom * image.shape[:1:-1] - extent).sum())
+        extent = extent_of(operands[0])
+    return zoom_of_boxes(own_zoom(network.model, image, feeds), image, extent)
 
 
 def scale_after_the_op(network: Network, feeds: Arrays) -> np.ndarray:
@@ -83,18 +79,3 @@ def scale_by_constants(
             if usable.any():
                 scale *= np.median(lengths[0][usable] / lengths[1][usable], axis=0)
     return scale
-
-
-def _own_zoom(model: onnx.ModelProto, image: ImageInput, feeds: Arrays) -> np.ndarray:
-    """By how much the graph resizes the image ahead of its first layer."""
-    pixels, zoom = {image.name}, np.ones(2)
-    for node in model.graph.node:
-        if node.op_type in _NO_LONGER_PIXELS or pixels.isdisjoint(node.input):
-            continue
-        pixels.update(node.output)
-        if node.op_type in ("Resize", "Upsample"):
-            ends = node.input[0], node.output[0]
-            tensors = run_on(open_session(part_of(model, ends)), feeds)
-            before, after = (np.array(tensors[name].shape) for name in ends)
-            zoom *= (after / before)[[-2, -3] if before[-1] in (1, 3) else [-1, -2]]
-    return zoom

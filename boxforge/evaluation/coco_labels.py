@@ -20,7 +20,7 @@ from boxforge.evaluation.source import Labels, no_match
 from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_text
 from boxforge.evaluation.truth import Truth
 
-_LARGEST_FILE = 2048 * MEBIBYTE
+LARGEST_FILE = 2048 * MEBIBYTE
 _LARGEST_NUMBER = 1e15
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "name", "file_name", "coco_url"}
@@ -58,12 +58,12 @@ class CocoLabels(Labels):
 def read_coco_labels(
     path: Path, images: Sequence[Path], class_names: Mapping[int, str], class_count: int
 ) -> CocoLabels:
-    text = read_text(path, _LARGEST_FILE)
+    text = read_text(path, LARGEST_FILE)
     with faults_in(path):
-        content = _parsed(text)
+        content = parsed(text)
         del text
-        categories = _categories(content)
-        by_id, by_entry = _images(content)
+        categories = categories_in(content)
+        by_id, by_entry = images_in(content)
         paired = pair(images, by_entry)
         entries = {image: by_id[by_entry[entry]] for image, entry in paired.items()}
         wanted = {by_entry[entry] for entry in paired.values()}
@@ -86,7 +86,7 @@ def read_coco_labels(
     )
 
 
-def _parsed(text: str) -> dict[str, Any]:
+def parsed(text: str) -> dict[str, Any]:
     try:
         # Masks are most of a file, and each is dropped as soon as it is read.
         content = json.loads(
@@ -111,7 +111,7 @@ def _items(content: dict[str, Any], key: str) -> Iterator[tuple[str, dict[str, A
         yield f"{key}[{number}]", item
 
 
-def _categories(content: dict[str, Any]) -> dict[int, str]:
+def categories_in(content: dict[str, Any]) -> dict[int, str]:
     categories: dict[int, str] = {}
     for where, item in _items(content, "categories"):
         with faults_in(where):
@@ -122,7 +122,7 @@ def _categories(content: dict[str, Any]) -> dict[int, str]:
     return categories
 
 
-def _images(content: dict[str, Any]) -> tuple[dict[str, _Image], dict[Entry, str]]:
+def images_in(content: dict[str, Any]) -> tuple[dict[str, _Image], dict[Entry, str]]:
     by_id: dict[str, _Image] = {}
     by_entry: dict[Entry, str] = {}
     for where, item in _items(content, "images"):

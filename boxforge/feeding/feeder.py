@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,10 @@ class ImageFeeder:
         if sample.columns or not self._image:
             return None
         return self.spec.place(displayed_size(sample.path), *self._image.shape[2:])
+
+    def resized(self, size: tuple[int, int], index: int) -> ImageFeeder:
+        """For one sample, at another height and width of a dynamic input."""
+        return ImageFeeder(self._model, [self.samples[index]], replace(self.spec, size=size))
 
     def _tensors_of(self, item: Item) -> dict[str, np.ndarray]:
         if isinstance(item, dict):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import replace
 
 from polygraphy.logger import G_LOGGER, LogMode
 
@@ -67,23 +66,13 @@ class RunnerPair:
             Detections.from_outputs(one, image).scaled(self._criteria.to_pixels)
             for one in (first, second)
         )
-        comparison = self._matched(due, found)
+        comparison = compare(due, found, None, self._rules, self._limit)
         # INT8 is judged by its totals alone.
         passed = not comparison.has_faults or bool(self._limit.least_recall)
         self._report(label, comparison, passed)
         if passed:
             self._add(label, due, found, comparison)
         return passed
-
-    def _matched(self, due: Detections, found: Detections) -> Comparison:
-        """A moved box looks like a rival that won a tie. In FP32 that is too rare to assume."""
-        rules, limit = self._rules, self._limit
-        comparison = compare(due, found, None, rules, limit)
-        if limit.decoded and comparison.differences and not comparison.has_faults:
-            strict = compare(due, found, None, replace(rules, suppression="none"), limit)
-            if moved := [one for one in strict.differences if one.cause == "moved"]:
-                return Comparison(comparison.pairs, moved)
-        return comparison
 
     def _add(self, label: str, due: Detections, found: Detections, comparison: Comparison) -> None:
         totals, threshold = self._totals, max(self._rules.score_threshold, 0)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from boxforge.detections import Detections
@@ -16,7 +15,6 @@ from boxforge.errors import InputError
 from boxforge.evaluation import Change, Labels, Scorer, Summary, paired_change, read_labels
 from boxforge.feeding import Sample
 from boxforge.files import StrPath
-from boxforge.graph_rewrite import Recognition
 from boxforge.models import class_names
 from boxforge.preprocessing import Placement
 
@@ -24,14 +22,14 @@ _METRICS = {"ap": "AP50:95", "ap50": "AP50"}
 
 
 def labels_for(
-    place: StrPath, model: onnx.ModelProto, found: Recognition | None, samples: Sequence[Sample]
+    place: StrPath, model: onnx.ModelProto, class_count: int | None, samples: Sequence[Sample]
 ) -> Labels:
-    if not (found and found.image):
-        raise InputError("--labels cannot be used: the model does not detect objects in an image")
+    if not (class_count and samples):
+        raise InputError("--labels needs --images, and a detector whose classes are known")
     if any(one.columns for one in samples):
         raise InputError("--labels needs images: ready tensors do not tell where the image lies")
     paths = [one.path for one in samples]
-    labels = read_labels(Path(place), paths, class_names(model), found.class_count)
+    labels = read_labels(Path(place), paths, class_names(model), class_count)
     if not labels.objects:
         raise InputError(f"the labels in {place} hold no object for these images")
     return labels
@@ -46,21 +44,19 @@ class SideAccuracy:
 
 
 class Accuracy:
-    def __init__(self, labels: Labels, found: Recognition) -> None:
-        self.labels, columns = labels, found.decoded.columns
-        self._scorers: dict[str, Scorer] = {}
-        self._reference, self._rotated = Scorer(columns.rotated), columns.rotated
-        self._stretch = np.ones(2)
-        # Normalised boxes are compared in pixels of the longer side, along both axes.
-        if columns.pixels_per_unit != 1 and found.image:
-            self._stretch = np.array(found.image.shape[:1:-1]) / columns.pixels_per_unit
+    def __init__(self, labels: Labels) -> None:
+        self.labels, self._scorers = labels, dict[str | None, Scorer]()
 
     def add(self, side: str | None, found: Detections, image: Path, placement: Placement) -> None:
-        """`side` is None for the reference."""
-        scorer = self._scorers.setdefault(side, Scorer(self._rotated)) if side else self._reference
-        units = np.append(np.tile(self._stretch, 2), 1)[: found.boxes.shape[1]]
-        placed = replace(found, boxes=placement.to_image(found.boxes * units))
-        scorer.add(placed, self.labels.truth(image, placement.original))
+        """`side` is None for the reference. Boxes are in the input's pixels."""
+        if side not in self._scorers:
+            self._scorers[side] = Scorer(rotated=found.boxes.shape[1] == 5)
+        placed = replace(found, boxes=placement.to_image(found.boxes))
+        self._scorers[side].add(placed, self.labels.truth(image, placement.original))
+
+    @property
+    def _reference(self) -> Scorer:
+        return self._scorers.get(None) or Scorer(rotated=False)
 
     @functools.cached_property
     def reference(self) -> Summary:
@@ -69,7 +65,7 @@ class Accuracy:
     @functools.cached_property
     def sides(self) -> list[SideAccuracy]:
         """Those that ran to the end."""
-        summaries = {name: one.summary(self.labels.names) for name, one in self._scorers.items()}
+        summaries = {n: one.summary(self.labels.names) for n, one in self._scorers.items() if n}
         metrics = [one for one in _METRICS if getattr(self.reference, one) is not None]
         sides: list[SideAccuracy] = []
         for name, summary in summaries.items():
@@ -82,9 +78,11 @@ class Accuracy:
         return sides
 
     def lines(self) -> list[str]:
-        return [self.labels.describe()] + [
-            f"{side.name}: {_METRICS[metric]} {change.before:.4f} to {change.after:.4f}, "
-            f"{change.change:+.4f} (95% interval {change.low:+.4f} to {change.high:+.4f})"
+        summaries = [("reference", self.reference), *((s.name, s.summary) for s in self.sides)]
+        figures = [f"{name}: {_figures(summary)}" for name, summary in summaries]
+        return [self.labels.describe(), *figures] + [
+            f"{side.name}: {_METRICS[metric]} changes by {change.change:+.4f} "
+            f"(95% interval {change.low:+.4f} to {change.high:+.4f})"
             for side in self.sides
             for metric, change in side.changes.items()
         ]
@@ -102,3 +100,9 @@ class Accuracy:
                 for side in self.sides
             ],
         }
+
+
+def _figures(summary: Summary) -> str:
+    names = {**_METRICS, "ap75": "AP75", "dota_ap50": "DOTA's AP50"}
+    values = {name: getattr(summary, key) for key, name in names.items()}
+    return ", ".join(f"{name} {value:.4f}" for name, value in values.items() if value is not None)

@@ -11,16 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from boxforge.detections import Decoded, Detections
-from boxforge.oracle.nms import overlaps
 from boxforge.rules import NmsRules
+from boxforge.verify.excuses import Excuses, as_candidates, may_tie_in_class, row_of, tie_for
 from boxforge.verify.matching import Pair, allowed_distance, corner_distance, match
 from boxforge.verify.tolerance import Tolerance
 
-BORDERLINE, OUTLIER = "borderline", "outlier"
+BORDERLINE, OUTLIER, INVALID = "borderline", "outlier", "invalid"
 #: The causes that a run may have in small numbers.
 BOUNDED = (BORDERLINE, OUTLIER)
-#: What float32 alone may do to a score or an overlap.
-_SCORE_ROUNDING, _OVERLAP_ROUNDING = 1e-6, 1e-3
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,11 @@ class Comparison:
 def compare(
     reference: Detections,
     found: Detections,
-    decoded: Decoded,
+    decoded: Decoded | None,
     rules: NmsRules,
     tolerance: Tolerance,
 ) -> Comparison:
-    """`decoded` is the reference before NMS."""
+    """`decoded` is the reference before NMS. Without it, each side's own detections stand in."""
     strict = _compare(reference, found, decoded, rules, tolerance)
     if not strict.has_faults or not tolerance.outlier_share:
         return strict
@@ -66,154 +64,51 @@ def compare(
 def _compare(
     reference: Detections,
     found: Detections,
-    decoded: Decoded,
+    decoded: Decoded | None,
     rules: NmsRules,
     tolerance: Tolerance,
 ) -> Comparison:
     pairs = match(reference, found, tolerance)
     missing = sorted(set(range(len(reference))) - {pair.reference for pair in pairs})
     extra = sorted(set(range(len(found))) - {pair.found for pair in pairs})
-    judge = _Judge(found, decoded, rules, tolerance)
+    judge = Excuses(found, decoded or as_candidates(reference), rules, tolerance)
+    mirror = (
+        None if decoded or not extra else Excuses(reference, as_candidates(found), rules, tolerance)
+    )
 
     differences = []
     for index in extra:
-        one, partner = _row(found, index), None
+        one, partner = row_of(found, index), None
         if len(judge.anchors_of(one)):
             objection = judge.objection_to_keeping(index)
             detail = objection or "is a candidate of the original's that a tie let through"
             cause = "extra" if objection else BORDERLINE
+        elif mirror and (tie := tie_for(one, mirror, reference.take(np.array(missing, int)))):
+            cause, detail = BORDERLINE, tie
         else:
             cause, detail, partner = _alteration(one, reference, missing, tolerance)
             missing = [other for other in missing if other != partner]
         differences.append(Difference(cause, f"{_name(one)} {detail}", partner, index))
     for index in missing:
-        one = _row(reference, index)
+        one = row_of(reference, index)
         excuse = judge.excuse_for_dropping(one)
+        if mirror and not excuse and may_tie_in_class(one, found.take(np.array(extra)), tolerance):
+            excuse = "may tie with another class"
         detail = excuse or "is only in the original's detections"
         differences.append(
             Difference(BORDERLINE if excuse else "missing", f"{_name(one)} {detail}", index)
         )
-    if decoded.extras is not None:
-        altered = (pair.found for pair in pairs if not judge.has_its_extras(pair.found))
-        differences += [
-            Difference(
-                "extras changed",
-                f"{_name(_row(found, index))} does not have its anchor's extras",
-                found=index,
-            )
-            for index in altered
-        ]
+    differences += [
+        Difference(
+            "extras changed",
+            f"{_name(row_of(found, pair.found))} does not have its anchor's extras",
+            pair.reference,
+            pair.found,
+        )
+        for pair in pairs
+        if not judge.has_its_extras(pair.found, reference, pair.reference)
+    ]
     return Comparison(pairs, differences)
-
-
-@dataclass(frozen=True)
-class _Judge:
-    found: Detections
-    decoded: Decoded
-    rules: NmsRules
-    tolerance: Tolerance
-
-    def anchors_of(self, one: Detections) -> np.ndarray:
-        """The original's anchors that could have become this detection, the nearest first."""
-        label = one.classes[0]
-        if not 0 <= label < self.decoded.scores.shape[1]:
-            return np.zeros(0, int)
-        drift = np.abs(self.decoded.scores[:, label] - one.scores[0])
-        anchors = np.flatnonzero(drift <= self.tolerance.score)
-        anchors = anchors[self._lead(anchors, label) >= -self.tolerance.score]
-        distance = corner_distance(self.decoded.boxes[anchors], one.boxes)
-        near = distance <= allowed_distance(self.decoded.boxes[anchors], self.tolerance)
-        return anchors[near][np.argsort(distance[near] + drift[anchors[near]])]
-
-    def has_its_extras(self, index: int) -> bool:
-        """They may drift as a score does, in proportion to the largest of them."""
-        one = _row(self.found, index)
-        theirs = np.asarray(self.decoded.extras)[self.anchors_of(one)]
-        if one.extras is None or one.extras.shape[1:] != theirs.shape[1:]:
-            return False
-        allowed = self.tolerance.score * np.abs(theirs).max(axis=1, initial=1)
-        return bool((np.abs(theirs - one.extras).max(axis=1) <= allowed).any())
-
-    def objection_to_keeping(self, index: int) -> str | None:
-        one = _row(self.found, index)
-        if one.scores[0] < self.rules.score_threshold - _SCORE_ROUNDING:
-            return f"is below the score threshold of {self.rules.score_threshold:g}"
-        if len(self.found) > self.rules.max_det:
-            return f"is among more than {self.rules.max_det} detections"
-        if 0 < self.rules.max_per_class < (self.found.classes == one.classes[0]).sum():
-            return f"is among more than {self.rules.max_per_class} detections of its class"
-        others = self.found.take(np.arange(len(self.found)) != index)
-        overlap, slack = self._most_overlap(others, one), _OVERLAP_ROUNDING
-        if self.rules.suppression == "fast" and overlap <= self.rules.iou_threshold + slack:
-            rivals = self._rivals(one, self.tolerance.score)
-            overlap, slack = self._most_overlap(rivals, one), self.tolerance.overlap
-        if overlap > self.rules.iou_threshold + slack:
-            return f"overlaps another by {overlap:.3f}, over {self.rules.iou_threshold:g}"
-        return None
-
-    def excuse_for_dropping(self, one: Detections) -> str | None:
-        score, slack = one.scores[0], self.tolerance.score
-        if score <= self.rules.score_threshold + slack:
-            return "is at the score threshold"
-        if len(self.found) == self.rules.max_det and score <= self.found.scores.min() + slack:
-            return "is at the limit on detections"
-        of_its_class = self.found.scores[self.found.classes == one.classes[0]]
-        if 0 < self.rules.max_per_class == len(of_its_class) and score <= min(of_its_class) + slack:
-            return "is at the limit on detections of its class"
-        if self._is_at_the_cap(score, one.classes[0]):
-            return "is at the cap on candidates"
-        if (self._lead(self.anchors_of(one)[:1], one.classes[0]) <= slack).any():
-            return "ties with another class"
-        if self.rules.suppression != "none" and self._could_lose(one):
-            return "lost to a box that ties with it in score, or whose overlap is at the threshold"
-        return None
-
-    def _could_lose(self, one: Detections) -> bool:
-        """Under `fast`, boxes that were suppressed themselves may lead to the one that was kept."""
-        slack, least = self.tolerance.score, self.rules.iou_threshold - self.tolerance.overlap
-        winners = self.found.take(self.found.scores >= one.scores[0] - slack)
-        waiting = self._rivals(one, -slack)
-        while len(one) and len(winners):
-            if self._most_overlap(winners, one) > max(least, 0):
-                return True
-            if self.rules.suppression != "fast":
-                break
-            reached = overlaps(waiting, one, self.rules).max(axis=1) > max(least, 0)
-            one, waiting = waiting.take(reached), waiting.take(~reached)
-        return False
-
-    def _is_at_the_cap(self, score: float, label: int) -> bool:
-        of_its_class = (self.decoded.scores[:, label] >= score - self.tolerance.score).sum()
-        if 0 < self.decoded.class_cap < of_its_class:
-            return True
-        scores = self.decoded.scores if self.rules.multi_label else self.decoded.scores.max(axis=1)
-        return (scores >= score - self.tolerance.score).sum() > self.rules.max_candidates
-
-    def _lead(self, anchors: np.ndarray, label: int) -> np.ndarray:
-        """By how much this class's score is above those that it must beat."""
-        if self.rules.multi_label:
-            return np.full(len(anchors), np.inf)
-        scores = self.decoded.scores[anchors]
-        return scores[:, label] - np.delete(scores, label, axis=1).max(axis=1, initial=-np.inf)
-
-    def _rivals(self, one: Detections, margin: float) -> Detections:
-        """The other candidates that compete with this one and are better by `margin`."""
-        label = one.classes[0]
-        agnostic = self.rules.class_agnostic
-        scores = self.decoded.scores.max(axis=1) if agnostic else self.decoded.scores[:, label]
-        anchors = np.setdiff1d(
-            np.flatnonzero(scores > one.scores[0] + margin), self.anchors_of(one)[:1]
-        )
-        if not agnostic:
-            anchors = anchors[self._lead(anchors, label) > margin]
-        return Detections(
-            self.decoded.boxes[anchors], scores[anchors], np.full(len(anchors), label)
-        )
-
-    def _most_overlap(self, others: Detections, one: Detections) -> float:
-        if self.rules.suppression == "none":
-            return 0.0
-        return float(overlaps(others, one, self.rules).max(initial=0))
 
 
 def _alteration(
@@ -235,10 +130,6 @@ def _alteration(
             facts = {"label": lost.classes[best], "score": lost.scores[best]}
             return cause, detail.format(distance=distance[best], **facts), missing[best]
     return "extra", "is none of the original's candidates", None
-
-
-def _row(detections: Detections, index: int) -> Detections:
-    return detections.take(slice(index, index + 1))
 
 
 def _name(one: Detections) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,6 +20,7 @@ from boxforge.images import find_images
 from boxforge.models import ImageInput
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
+from boxforge.verify.sides import Group
 
 _SCENES, _EXTENT = 16, 640
 
@@ -60,7 +63,34 @@ class SceneFeeder:
         return feeds | view.table.write(np.stack(scenes), feeds)
 
 
-Feeder = ImageFeeder | SceneFeeder
+@dataclass(frozen=True)
+class SavedFeeder:
+    """Between two sets of saved results, nothing runs."""
+
+    names: Sequence[str]
+    keys: Sequence[str]
+    description: str
+
+    def item(self, index: int) -> None:
+        return None
+
+    def feeds(self, items: Sequence[Any]) -> dict[str, np.ndarray]:
+        return {}
+
+
+Feeder = ImageFeeder | SceneFeeder | SavedFeeder
+
+
+def keys_of(feeder: Feeder, indices: Sequence[int]) -> list[str]:
+    if isinstance(feeder, ImageFeeder):
+        return [feeder.samples[index].digest() for index in indices]
+    keys = feeder.keys if isinstance(feeder, SavedFeeder) else feeder.names
+    return [keys[index] for index in indices]
+
+
+def group_of(feeder: Feeder, indices: Sequence[int], is_needed: bool = True) -> Group:
+    items = [feeder.item(index) if is_needed else None for index in indices]
+    return Group(lambda: keys_of(feeder, indices), items, feeder.feeds)
 
 
 def feeder_for(
@@ -71,7 +101,7 @@ def feeder_for(
     spec: Preprocessing,
 ) -> Feeder:
     given = ImageFeeder(model, samples, spec)
-    feeder: Feeder = given
+    feeder: ImageFeeder | SceneFeeder = given
     if not (found.image or samples):
         feeder = SceneFeeder(found, rules, given.feeds([{}] * given.batch))
         feeder.description += f"; {given.description}" * bool(given.description)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import onnx
 
 from boxforge.calib import precision_of
 from boxforge.converted import Record, op_nodes
+from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.evaluation import Labels
 from boxforge.feeding import (
@@ -21,19 +23,22 @@ from boxforge.feeding import (
     checked_samples,
     resolve_preprocessing,
 )
-from boxforge.files import StrPath
+from boxforge.files import StrPath, check_outputs
 from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
+from boxforge.graph_rewrite.head_spec import load_head_spec
 from boxforge.graph_rewrite.overlaps import compare_on_random_boxes
 from boxforge.graph_rewrite.prepare import find_detector
-from boxforge.models import open_session, read_model, run_on
+from boxforge.models import class_names, model_files, open_session, run_on
 from boxforge.ops import ROTATED_IOU
 from boxforge.preprocessing import Preprocessing
 from boxforge.verify import tensors
 from boxforge.verify.accuracy import labels_for
-from boxforge.verify.interface import check_is_converted
-from boxforge.verify.run import Progress, verify_models
+from boxforge.verify.layers import trace_layers
+from boxforge.verify.pairing import Given, paired
+from boxforge.verify.run import Progress, Run, verify_models
 from boxforge.verify.runners import cpu_sides
-from boxforge.verify.tolerance import TOLERANCES
+from boxforge.verify.settings import Settings
+from boxforge.verify.sides import is_results
 from boxforge.verify.verdict import Verdict
 
 _PREPARED = {
@@ -45,38 +50,90 @@ _PREPARED = {
 
 def verify(
     original: StrPath,
-    converted: StrPath,
+    converted: StrPath | None = None,
     images: StrPath | None = None,
     *,
     preprocessing: PreprocessingLike = None,
     progress: Progress | None = None,
     labels: StrPath | None = None,
+    head: StrPath | None = None,
+    **settings: Any,
 ) -> Verdict:
-    """Compares two model files on the images or tensor files in a folder, if they take any."""
-    return verify_files(original, converted, images, preprocessing, progress, labels)[1]
+    """Compares two sides on the images or tensor files in a folder, if they take any.
+
+    A side is an original, a converted model, an engine or saved results. The first is the
+    reference, unless only the second is an original. With no second, it is only run and saved.
+    `settings` are those of `Settings.checked`.
+    """
+    arguments = original, converted, images, preprocessing, progress, labels, head
+    return verify_files(*arguments, Settings.checked(**settings))[1]
 
 
 def verify_files(
     original: StrPath,
-    converted: StrPath,
+    converted: StrPath | None,
     images: StrPath | None,
     preprocessing: PreprocessingLike,
     progress: Progress | None,
-    labels: StrPath | None = None,
+    labels: StrPath | None,
+    head: StrPath | None,
+    settings: Settings,
 ) -> tuple[Resolved, Verdict]:
     """The same, with the preprocessing that was settled on."""
-    source, result = read_model(Path(original)), read_model(Path(converted))
-    check_is_converted(result)
-    record = Record.of(result)
-    resolved = resolve_preprocessing(source, preprocessing, record)
-    source = resolved.applied_to(source)
-    samples = checked_samples(source, images)
-    prepared = prepare(source, record.head_spec, record.dequantised)
-    found = find_detector(prepared)[0]
-    return resolved, verify_prepared(
-        source, prepared, found, result, samples, preprocessing=resolved.spec, progress=progress,
-        labels=None if labels is None else labels_for(labels, source, found, samples),
-    )  # fmt: skip
+    paths = [Path(one) for one in (original, converted) if one is not None]
+    if converted is None:
+        settings = _for_one_side(settings)
+    saves = list(filter(None, [settings.save_reference, settings.save_results]))
+    check_outputs(saves, lambda: files_read(paths, images, labels))
+    given = sorted(map(Given.at, paths), key=lambda one: not one.is_original)
+    if settings.layers and not (len(given) == 2 and all(one.is_model for one in given)):
+        raise InputError("--layers needs two ONNX models: an engine or saved results show no layer")
+    spec = load_head_spec(str(head)) if head else None
+    if [(one.is_original, one.is_model) for one in given] == [(True, True), (False, True)]:
+        source, result = (one.model for one in given)
+        record = Record.of(result)
+        resolved = resolve_preprocessing(source, preprocessing, record)
+        source = resolved.applied_to(source)
+        samples = checked_samples(source, images)
+        prepared = prepare(source, spec or record.head_spec, record.dequantised)
+        found = find_detector(prepared)[0]
+        count = found.class_count if found else None
+        return resolved, verify_prepared(
+            source, prepared, found, result, samples, preprocessing=resolved.spec,
+            progress=progress, settings=settings, files=[one.path.name for one in given],
+            labels=None if labels is None else labels_for(labels, source, count, samples),
+        )  # fmt: skip
+
+    sides = paired(given, images, preprocessing, spec, settings)
+    truth, feeder = None, sides.feeder
+    if labels is not None:
+        named = max((one.model for one in given), key=lambda model: len(class_names(model)))
+        counts = [one.facts.class_count for one in sides.sources] + [len(class_names(named))]
+        samples = feeder.samples if isinstance(feeder, ImageFeeder) else []
+        truth = labels_for(labels, named, next(filter(None, counts), None), samples)
+    run = Run(sides.sources[0], sides.sources[1:], feeder, settings, truth, sides.record)
+    run.verdict.wrong_attributes += sides.clashes
+    verdict = run.to_the_end(progress)
+    if sides.prepared:
+        verdict = _with_what_both_share(verdict, sides.prepared, sides.found)
+    return sides.resolved, verdict
+
+
+def _for_one_side(settings: Settings) -> Settings:
+    if bool(settings.save_reference) == bool(settings.save_results):
+        raise InputError("give a second side to compare with, or --save-results FILE")
+    saved = settings.save_reference or settings.save_results
+    return replace(settings, save_reference=saved, save_results=None)
+
+
+def files_read(sides: Sequence[Path], *places: StrPath | None) -> Iterator[Path]:
+    for path in sides:
+        if is_engine(path):
+            yield from [path, *path.parent.glob("model.onnx"), *path.parent.glob("manifest.json")]
+        else:
+            yield from [path] if is_results(path) else model_files(path)
+    for place in filter(None, places):
+        yield from Path(place).rglob("*") if Path(place).is_dir() else [Path(place)]
 
 
 def verify_prepared(
@@ -90,11 +147,13 @@ def verify_prepared(
     open_engine: Callable[[], Any] | None = None,
     progress: Progress | None = None,
     labels: Labels | None = None,
+    settings: Settings | None = None,
+    files: Sequence[str] = ("", "", ""),
 ) -> Verdict:
-    record = Record.of(converted)
+    record, settings = Record.of(converted), settings or Settings()
     resolved = resolve_preprocessing(prepared.model, preprocessing, record)
     if not found:
-        verdict = _verify_tensors(prepared.model, converted, images, resolved.spec)
+        verdict = _verify_tensors(prepared.model, converted, images, resolved.spec, settings)
         return _with_what_both_share(verdict, prepared, found)
     quantised = None
     if prepared.dequantised:
@@ -111,6 +170,8 @@ def verify_prepared(
         open_engine=open_engine,
         progress=progress,
         labels=labels,
+        settings=settings,
+        files=files,
     )
     return _with_what_both_share(verdict, prepared, found)
 
@@ -131,10 +192,14 @@ def _verify_tensors(
     converted: onnx.ModelProto,
     images: Sequence[Sample | Path],
     preprocessing: Preprocessing | None,
+    settings: Settings,
 ) -> Verdict:
     """For a model that is no detector. Its engine is not run."""
+    if settings.save_reference or settings.save_results:
+        raise InputError("only detections can be saved, and this model gives none")
     precision = precision_of(converted, original)
     verdict = Verdict(precision, None, "the original in onnxruntime", "generated boxes", [], [])
+    verdict.tolerance = settings.tolerance_for(precision)
     function, native = cpu_sides(converted)
 
     def run_native(feeds: Any) -> Any:
@@ -150,7 +215,7 @@ def _verify_tensors(
         if not images:
             return verdict
         feeder, session = ImageFeeder(original, images, preprocessing), open_session(original)
-        share = TOLERANCES[precision].for_outliers().overlap
+        share = verdict.limit.for_outliers().overlap
         for index in range(len(feeder.names)):
             feeds = feeder.feeds([feeder.item(index)] * feeder.batch)
             sides = [function.run(feeds), run_native(feeds)]
@@ -160,5 +225,8 @@ def _verify_tensors(
                 for outputs in sides
             ]
             verdict.tensors = tensors.totals(verdict.tensors + compared)
+    if settings.layers:
+        feeds = feeder.feeds([feeder.item(0)] * feeder.batch)
+        verdict.layers = trace_layers(original, converted, [feeds], precision)
     verdict.images, verdict.preprocessing = len(feeder.names), feeder.description
     return verdict

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge.calib.typed_graph import HALF, from_inputs, tensor_types
 from boxforge.converted import OpNode, op_nodes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
+from boxforge.graph_rewrite.passes.editing import nested_nodes
 from boxforge.graph_rewrite.replace import op_for
 from boxforge.models import ImageInput
 from boxforge.ops import DECODE_NMS, NMS
@@ -21,12 +23,14 @@ def check_is_converted(model: onnx.ModelProto) -> None:
         raise InputError("the second model was not converted by boxforge: give the original first")
 
 
-def the_nms_op(converted: onnx.ModelProto, found: Recognition, keep_outputs: bool) -> OpNode:
+def the_nms_op(converted: onnx.ModelProto, found: Recognition | None, keep_outputs: bool) -> OpNode:
     ops = [one for one in op_nodes(converted) if one.op in (DECODE_NMS, NMS)]
     if len(ops) != 1:
         raise InputError(f"the converted model has {len(ops)} NMS ops, not one")
     needed = [one.name for one in NMS.outputs[:4]]
-    if keep_outputs and found.source_nms:
+    if keep_outputs and not found:
+        needed = []
+    if keep_outputs and found and found.source_nms:
         view = found.source_nms.view
         needed = [one.name for one in (*view.lists, view.count) if one]
     names = {output.name for output in converted.graph.output}
@@ -58,6 +62,23 @@ def wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[st
         for name, value in expected.items()
         if name in op.values and not _is_same(name, op.values[name], value)
     ]
+
+
+def geometry_in_fp16(converted: onnx.ModelProto, op: OpNode) -> list[str]:
+    """Small boxes near the origin would not show it."""
+    types = tensor_types(converted)
+    after = list(from_inputs(converted, op.node.output))
+    boxes = op.node.input[:1] if op.op is NMS else []
+    halves = [name for name in (*boxes, *after) if types.get(name) == HALF]
+    bodies = (one.node for one in converted.functions if one.name == op.op.name)
+    halves += [
+        node.output[0] for body in bodies for node in nested_nodes(body) if _casts_to_half(node)
+    ]
+    return [f"the converted model does geometry in FP16, in {name}" for name in halves[:1]]
+
+
+def _casts_to_half(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Cast" and any(n.name == "to" and n.i == HALF for n in node.attribute)
 
 
 def _is_same(name: str, stored: Any, expected: Any) -> bool:

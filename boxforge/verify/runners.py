@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from boxforge.calib import with_explicit_rounding
 from boxforge.errors import BoxforgeError, first_line
 from boxforge.models import fed_inputs, open_session, with_outputs
 from boxforge.runtime import Model
+from boxforge.subgraphs import part_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Side:
 
     runner: Any
     inputs: tuple[str, ...]
+    #: One entry: the seconds that it has run for.
+    times: list[float] = field(default_factory=lambda: [0.0], compare=False)
 
     @classmethod
     def of(cls, runner: Any, model: onnx.ModelProto) -> Side:
@@ -35,10 +39,12 @@ class Side:
         return self.runner.name
 
     def run(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        start = time.perf_counter()
         try:
             outputs = self.runner.infer({n: tensors[n] for n in self.inputs}, check_inputs=False)
         except Exception as error:  # The runtimes' errors have no common base.
             raise BoxforgeError(f"the {self.name} failed to run: {first_line(error)}") from None
+        self.times[0] += time.perf_counter() - start
         # TensorRT's runner reuses its buffers.
         return {name: np.array(array) for name, array in outputs.items()}
 
@@ -60,15 +66,23 @@ class NativeOpRunner(BaseRunner):
         return OrderedDict(self._model.finish(feed_dict))
 
 
-def cpu_sides(converted: onnx.ModelProto, exposed: Iterable[str] = ()) -> list[Side]:
-    """The file as any onnxruntime runs it, then the native ops on the same tensors."""
+def cpu_sides(
+    converted: onnx.ModelProto, exposed: Iterable[str] = (), with_function: bool = True
+) -> list[Side]:
+    """The file as any onnxruntime runs it, then the native ops on the same tensors.
+
+    Without `with_function`, the first side only gives those tensors.
+    """
     open_session(converted)  # The rounded copy is all FP32, and would hide a clash of types.
     rounded = with_explicit_rounding(converted)
     native = Model(rounded)
+    first = with_outputs(rounded, [*native.frontier, *exposed])
     session = open_session(
-        with_outputs(rounded, [*native.frontier, *exposed]), fuse_quantisers=False
+        first if with_function else part_of(rounded, native.frontier), fuse_quantisers=False
     )
     return [
-        Side.of(OnnxrtRunner(session, name="ONNX function"), converted),
+        Side(
+            OnnxrtRunner(session, name="ONNX function"), tuple(n.name for n in session.get_inputs())
+        ),
         Side(NativeOpRunner(native, "CPU library"), (*native.input_names, *native.frontier)),
     ]

@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from boxforge.graph_rewrite.overlaps import OutputComparison
+
+_MOST_SAVED = 1 << 14
+
+
+def thinned(tensor: np.ndarray) -> np.ndarray:
+    """The values that saved results hold: all, or a fixed draw of them."""
+    flat = tensor.reshape(-1)
+    if len(flat) <= _MOST_SAVED:
+        return flat
+    return flat[np.arange(_MOST_SAVED) * 2_654_435_761 % len(flat)]
+
+
+def compare_tensors(
+    original: Mapping[str, np.ndarray], found: Mapping[str, np.ndarray], share: float, thin: bool
+) -> list[OutputComparison]:
+    if thin:
+        original, found = ({n: thinned(a) for n, a in one.items()} for one in (original, found))
+    return [compare_tensor(name, due, found.get(name), share) for name, due in original.items()]
 
 
 def compare_tensor(

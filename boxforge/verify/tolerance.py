@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 
 from boxforge.calib.recall import LEAST_RECALL
+from boxforge.errors import InputError
+from boxforge.preprocessing import check_choice, check_keys
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,17 @@ class Tolerance:
     #: Where this is not 0, single differences are only counted. Each side must instead find this
     #: share of the other's confident detections.
     least_recall: float = 0
+    #: Before NMS: the relative error of any anchor's box and score. Where it is 0, only candidates
+    #: are judged, by the tolerance for outliers, and `decoded_share` of them may be beyond that.
+    decoded: float = 0
+    decoded_share: float = 0
+
+    def describe(self) -> str:
+        corner = f"{self.box_pixels:g} px" + f" + {self.box_share:.0%}" * bool(self.box_share)
+        bound = f"{self.borderline_share:.0%} may be borderline"
+        if self.least_recall:
+            bound = f"{self.least_recall:.0%} of the confident detections must be found"
+        return f"{corner} for a corner, {self.score:g} for a score; {bound}"
 
     def for_outliers(self) -> Tolerance:
         names = ("box_pixels", "box_share", "score", "overlap")
@@ -41,6 +56,7 @@ TOLERANCES = {
         median_box_pixels=0.01,
         median_score=1e-4,
         borderline_share=0.02,
+        decoded=1e-4,
     ),
     "fp16": Tolerance(
         box_pixels=1,
@@ -52,6 +68,7 @@ TOLERANCES = {
         borderline_share=0.1,
         outlier_share=0.01,
         outlier_factor=5,
+        decoded_share=0.01,
     ),
     "int8": Tolerance(
         box_pixels=2,
@@ -62,5 +79,51 @@ TOLERANCES = {
         median_score=0.05,
         borderline_share=1,
         least_recall=LEAST_RECALL,
+        decoded_share=0.1,
     ),
 }
+_KEYS = [one.name for one in fields(Tolerance)]
+#: Those that a comparison divides by.
+_POSITIVE = ("box_pixels", "score", "outlier_factor")
+
+
+def coarsest(precisions: Iterable[str]) -> str:
+    return max(precisions, key=list(TOLERANCES).index)
+
+
+def parse_tolerance(
+    given: str | Sequence[str] | Mapping[str, float] | None,
+) -> tuple[str | None, dict[str, float]]:
+    """From words that are each a precision or KEY=VALUE, or from a mapping of those keys."""
+    precision, changes = None, dict[str, object](given if isinstance(given, Mapping) else {})
+    words = [given] if isinstance(given, str) else [] if isinstance(given, Mapping) else given or []
+    for word in (part.strip() for one in words for part in one.split(",")):
+        key, equals, value = word.partition("=")
+        if equals:
+            changes[key.strip().replace("-", "_")] = value
+        else:
+            precision = check_choice("--tolerance", word.lower(), TOLERANCES)
+    check_keys("--tolerance", changes, _KEYS)
+    return precision, {key: _checked(key, value) for key, value in changes.items()}
+
+
+def changed(tolerance: Tolerance, changes: Mapping[str, float]) -> Tolerance:
+    """A wider bound on each detection would be of no use under the old one on their median."""
+    medians = {
+        f"median_{key}": getattr(tolerance, f"median_{key}") * value / getattr(tolerance, key)
+        for key, value in changes.items()
+        if key in ("box_pixels", "score")
+    }
+    return replace(tolerance, **(medians | dict(changes)))
+
+
+def _checked(key: str, value: object) -> float:
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        number = math.nan
+    highest = 1 if key.endswith(("share", "recall")) else math.inf
+    if not (0 <= number <= highest and math.isfinite(number)) or (key in _POSITIVE and not number):
+        bounds = "from 0 to 1" if highest == 1 else "over 0" if key in _POSITIVE else "of 0 or more"
+        raise InputError(f"the tolerance {key} must be a number {bounds}, not {value!r}")
+    return number

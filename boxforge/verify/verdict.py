@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from boxforge import __version__
 from boxforge.calib.recall import Recall
@@ -14,11 +14,18 @@ from boxforge.graph_rewrite.overlaps import OutputComparison
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import NmsRules
 from boxforge.verify.accuracy import Accuracy
-from boxforge.verify.compare import BORDERLINE, BOUNDED, OUTLIER, Comparison
+from boxforge.verify.before_nms import AnchorTotals
+from boxforge.verify.checks import FAILED, Check
+from boxforge.verify.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Comparison
 from boxforge.verify.drift import Drift
+from boxforge.verify.evidence import Evidence
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
 
+if TYPE_CHECKING:
+    from boxforge.verify.layers import LayerTrace
+
 REPORT_FORMAT = 1
+BEFORE_NMS = "before NMS"
 _EXAMPLES_PER_CAUSE = 5
 _LARGEST_JSON = sys.float_info.max
 
@@ -42,6 +49,8 @@ class SideTotals:
     #: In INT8: the reference's confident detections that it finds, and its own that the other does.
     recall: Recall | None = None
     reverse_recall: Recall | None = None
+    #: None where a side does not show its anchors.
+    anchors: AnchorTotals | None = None
 
     def add(self, image: str, detections: int, comparison: Comparison, limit: Tolerance) -> None:
         self.detections += detections
@@ -58,9 +67,44 @@ class SideTotals:
                     {"image": image, "cause": difference.cause, "detail": difference.detail}
                 )
 
-    def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
+    def checks(self, reference_detections: int, limit: Tolerance) -> Iterator[Check]:
         if self.error:
-            yield f"it did not run: {self.error}"
+            yield Check.failed("runs", self.name, f"it did not run: {self.error}")
+        matched = f"{self.matched} of {reference_detections} detections match"
+        for name, failures, otherwise in [
+            ("invariants", list(self._broken()), "order, range, padding, NaN and overflow"),
+            (
+                "detections",
+                [*self._mismatches(limit), *self._excesses(reference_detections, limit)],
+                matched,
+            ),
+        ]:
+            yield from (Check.failed(name, self.name, one) for one in failures)
+            if not failures and not self.error:
+                yield Check.passed(name, self.name, otherwise)
+        if self.anchors and (failure := self.anchors.failure(limit)):
+            yield Check.failed(BEFORE_NMS, self.name, failure)
+        elif self.anchors:
+            yield Check.passed(BEFORE_NMS, self.name, self.anchors.describe(limit))
+
+    def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
+        checks = self.checks(reference_detections, limit)
+        return (one.detail.removeprefix(f"{self.name}: ") for one in checks if one.status == FAILED)
+
+    def faults(self, limit: Tolerance) -> Iterator[str]:
+        """The failures that one image is enough to show."""
+        yield from self._broken()
+        yield from self._mismatches(limit)
+        if self.recall and not self.recall.holds(limit.least_recall / 2):
+            yield f"it finds only {self.recall.describe()}"
+        yield from filter(None, [self.anchors and self.anchors.failure(limit)])
+
+    def _broken(self) -> Iterator[str]:
+        if count := self.causes[INVALID]:
+            first = next(one for one in self.examples if one["cause"] == INVALID)
+            yield f"{count} {INVALID}. In {first['image']}, {first['detail']}"
+
+    def _mismatches(self, limit: Tolerance) -> Iterator[str]:
         judged = [cause for cause in self.causes if self._is_a_fault(cause, limit)]
         if faults := [f"{self.causes[cause]} {cause}" for cause in judged]:
             first = next(one for one in self.examples if one["cause"] in judged)
@@ -71,12 +115,14 @@ class SideTotals:
                     f"the plugin that is {TOP_K_LIMIT} at most: raise the score threshold, or "
                     f"convert with --max-candidates {TOP_K_LIMIT}"
                 )
+
+    def _excesses(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
         for cause, share, least in [
             (BORDERLINE, limit.borderline_share, 2),
             (OUTLIER, limit.outlier_share, 1),
         ]:
-            allowed = max(int(share * reference_detections), least)
-            if self.causes[cause] > allowed and not limit.least_recall:
+            allowed = max(int(share * reference_detections), least) if share else 0
+            if self.causes[cause] > allowed and share < 1:
                 yield f"{self.causes[cause]} {cause} differences, over the {allowed} allowed"
         if self.recall and not self.recall.holds(limit.least_recall):
             yield (
@@ -91,15 +137,16 @@ class SideTotals:
             yield f"most scores changed, by over {limit.median_score:g}"
 
     def _is_a_fault(self, cause: str, limit: Tolerance) -> bool:
-        if not limit.least_recall or cause == "invalid":
-            return cause not in BOUNDED
+        if not limit.least_recall:
+            return cause not in (*BOUNDED, INVALID)
         allowed = max((1 - limit.least_recall) * self.matched, 1)
         return cause == "extras changed" and self.causes[cause] > allowed
 
     def to_json(self) -> dict[str, Any]:
         recalls = {"recall": self.recall, "reverse_recall": self.reverse_recall}
         stored = {name: one and one.to_json() for name, one in recalls.items()}
-        return vars(self) | stored | {"causes": dict(self.causes)}
+        anchors = self.anchors and asdict(self.anchors)
+        return vars(self) | stored | {"causes": dict(self.causes), "anchors": anchors}
 
 
 @dataclass
@@ -122,6 +169,22 @@ class Verdict:
     accuracy: Accuracy | None = None
     #: The budget that the model was made under.
     max_drop: float | None = None
+    #: None for that of `precision`.
+    tolerance: Tolerance | None = None
+    class_names: dict[int, str] = field(default_factory=dict)
+    #: What ran on what: a side, its file and `runs_on`.
+    machines: list[dict[str, str]] = field(default_factory=list)
+    #: The invariants that needed runs of their own.
+    probes: list[Check] = field(default_factory=list)
+    #: The likely mistake behind a failure.
+    diagnosis: list[str] = field(default_factory=list)
+    layers: LayerTrace | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def limit(self) -> Tolerance:
+        return self.tolerance or TOLERANCES[self.precision]
 
     @property
     def passed(self) -> bool:
@@ -129,25 +192,41 @@ class Verdict:
 
     @property
     def failures(self) -> list[str]:
-        failures = self.wrong_attributes + [
-            f"{side.name}: {failure}"
-            for side in self.sides
-            for failure in side.failures(self.reference_detections, TOLERANCES[self.precision])
-        ]
-        failures += [
-            f"output {one.name} differs by {one.largest_difference:.3g}, over {one.tolerance:.3g}"
-            for one in self.tensors
-            if not one.passed
-        ]
-        failures += self._over_budget()
-        if not failures and not self.rules and not any(one.compared for one in self.tensors):
-            failures.append("no values to compare, so nothing was checked")
-        if not failures and self.rules and not all(side.matched for side in self.sides):
-            failures.append(
-                f"no detections to compare in {self.images} images, so nothing was checked: "
-                "give images that the model finds objects in"
-            )
-        return failures
+        return [one.detail for one in self.checks if one.status == FAILED]
+
+    @property
+    def checks(self) -> list[Check]:
+        checks = [Check.failed("set-up", None, one) for one in self.wrong_attributes]
+        if self.rules and self.sides and not checks:
+            checks.append(Check.passed("set-up", None, "the same rules, decode and preprocessing"))
+        for side in self.sides:
+            checks += side.checks(self.reference_detections, self.limit)
+        if self.rules and self.sides and not any(side.anchors for side in self.sides):
+            checks.append(Check.skipped(BEFORE_NMS, None, "a side does not show its anchors"))
+        checks += self.probes
+        for one in self.tensors:
+            gap = f"output {one.name} differs by {one.largest_difference:.3g}"
+            if one.passed:
+                checks.append(Check.passed("other outputs", None, gap))
+            else:
+                checks.append(
+                    Check.failed("other outputs", None, f"{gap}, over {one.tolerance:.3g}")
+                )
+        checks += [Check.failed("budget", None, one) for one in self._over_budget()]
+        if not any(one.status == FAILED for one in checks) and (nothing := self._nothing_checked()):
+            checks.append(Check.failed("coverage", None, nothing))
+        return checks
+
+    def _nothing_checked(self) -> str | None:
+        if not self.rules:
+            compared = any(one.compared for one in self.tensors)
+            return None if compared else "no values to compare, so nothing was checked"
+        if self.reference_detections and all(side.matched for side in self.sides):
+            return None
+        return (
+            f"no detections to compare in {self.images} images, so nothing was checked: "
+            "give images that the model finds objects in"
+        )
 
     def _over_budget(self) -> list[str]:
         """Labelled AP is noisy, so only a drop that is beyond doubt fails."""
@@ -167,7 +246,7 @@ class Verdict:
             "passed": self.passed,
             "failures": self.failures,
             "precision": self.precision,
-            "tolerance": asdict(TOLERANCES[self.precision]),
+            "tolerance": asdict(self.limit),
             "rules": asdict(self.rules) if self.rules else None,
             "preprocessing": self.preprocessing,
             "reference": self.reference,
@@ -181,4 +260,10 @@ class Verdict:
             ],
             "drift": self.drift.to_json() if self.drift else None,
             "accuracy": self.accuracy.to_json() if self.accuracy else None,
+            "machines": self.machines,
+            "checks": [asdict(one) for one in self.checks],
+            "diagnosis": self.diagnosis,
+            "layers": self.layers.to_json() if self.layers else None,
+            "evidence": self.evidence.to_json(),
+            "seconds": dict(self.seconds),
         }

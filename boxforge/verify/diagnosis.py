@@ -1,0 +1,222 @@
+"""Looks for one plain mistake that would explain a side's differences."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from boxforge.detections import Detections
+from boxforge.errors import BoxforgeError
+from boxforge.feeding import ImageFeeder
+from boxforge.verify.compare import Comparison, compare
+from boxforge.verify.feeding import Feeder, group_of
+from boxforge.verify.judging import Judge
+from boxforge.verify.matching import corner_distance
+from boxforge.verify.sides import Observation, Source
+from boxforge.verify.verdict import Verdict
+
+_IMAGES_KEPT, _IMAGES_TRACED = 8, 3
+#: A mistake explains the differences if undoing it leaves no more than this share of them.
+_LEFT_OVER = 0.25
+_INPUT_MISTAKES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "with the channels reversed: BGR for RGB, or the reverse": lambda image: image[::-1],
+    "255 times as large": lambda image: image * 255,
+    "divided by 255 once more": lambda image: image / 255,
+}
+
+
+@dataclass(frozen=True)
+class _Case:
+    index: int
+    badness: float
+    due: Detections
+    got: Detections
+
+
+class Diagnosis:
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+        self._cases: dict[str, list[_Case]] = defaultdict(list)
+        #: By side: how many images were right or wrong, first in their batch or later.
+        self._places: dict[str, Counter[tuple[bool, bool]]] = defaultdict(Counter)
+
+    def add(
+        self, side: str, index: int, place: int, due: Observation, got: Observation, how: Comparison
+    ) -> None:
+        if len(due.detections):
+            self._places[side][place > 0, how.has_faults] += 1
+        drift = max((pair.box_drift for pair in how.pairs), default=0)
+        badness = how.has_faults * 1e6 + len(how.differences) + drift / (1 + drift)
+        cases = self._cases[side]
+        cases.append(_Case(index, badness, due.detections, got.detections))
+        cases[:] = sorted(cases, key=lambda one: -one.badness)[:_IMAGES_KEPT]
+
+    def worst_images(self) -> list[int]:
+        cases = sorted((c for of in self._cases.values() for c in of), key=lambda c: -c.badness)
+        return list(dict.fromkeys(one.index for one in cases))[:_IMAGES_TRACED]
+
+    def sentences(self, verdict: Verdict, reference: Source, feeder: Feeder) -> list[str]:
+        said: dict[str, list[str]] = defaultdict(list)
+        for totals in verdict.sides:
+            if totals.error or not any(
+                totals.failures(verdict.reference_detections, verdict.limit)
+            ):
+                continue
+            cases = self._cases[totals.name]
+            guesses = self._guesses(totals.name, cases, reference, feeder)
+            if sentence := next(guesses, None):
+                said[sentence].append(totals.name)
+            if totals.anchors:
+                said[_WHERE[bool(totals.anchors.failure(verdict.limit))]].append(totals.name)
+        return [f"{' and '.join(sides)}: {sentence}" for sentence, sides in said.items()]
+
+    def _guesses(
+        self, side: str, cases: Sequence[_Case], reference: Source, feeder: Feeder
+    ) -> Iterator[str]:
+        places = self._places[side]
+        if (
+            places[True, True] > places[True, False]
+            and places[False, False] > 9 * places[False, True]
+        ):
+            yield "only the first image of each batch is right"
+        if any(
+            len(c.due) and len(c.got) and c.due.boxes.shape[1] != c.got.boxes.shape[1]
+            for c in cases
+        ):
+            return
+        limit = self._judge.tolerance
+        if pairs := _paired(cases, by_score=True, slack=limit.score):
+            yield from _box_mistakes(pairs[0].boxes, pairs[1].boxes, limit.median_box_pixels)
+        if pairs := _paired(cases, by_score=False, slack=limit.box_pixels):
+            yield from _class_mistakes(*pairs)
+            yield from _score_mistakes(pairs[0].scores, pairs[1].scores, limit.median_score)
+        if cases and reference.is_live and isinstance(feeder, ImageFeeder):
+            yield from self._input_mistakes(max(cases, key=lambda c: len(c.got)), reference, feeder)
+
+    def _input_mistakes(self, case: _Case, reference: Source, feeder: Feeder) -> Iterator[str]:
+        group, judge = group_of(feeder, [case.index]), self._judge
+        if not isinstance(image := group.items[0], np.ndarray) or not len(case.got):
+            return
+
+        def differences(due: Detections) -> int:
+            return len(compare(due, case.got, None, judge.rules, judge.tolerance).differences)
+
+        now = differences(case.due)
+        for words, mistake in _INPUT_MISTAKES.items():
+            try:
+                (due,) = reference.observe(replace(group, items=[mistake(image)]))[-1]
+            except BoxforgeError:
+                continue
+            if now > 1 and differences(due.detections) <= _LEFT_OVER * now:
+                yield f"it gives what the reference gives for an input {words}"
+
+
+_WHERE = (
+    "boxes and scores agree before NMS, so the fault is in the NMS or after it",
+    "they differ before NMS, in the layers or the decode: --layers tells which",
+)
+
+
+def _paired(
+    cases: Sequence[_Case], by_score: bool, slack: float
+) -> tuple[Detections, Detections] | None:
+    """The detections that are plainly the same by their class and score, or else by their box."""
+    due, got = [], []
+    for case in (one for one in cases if len(one.due) and len(one.got)):
+        theirs, ours = case.due.take(slice(300)), case.got.take(slice(300))
+        distance = corner_distance(theirs.boxes[:, None], ours.boxes)
+        if by_score:
+            gaps = np.abs(theirs.scores[:, None] - ours.scores)
+            alike = (gaps <= slack) & (theirs.classes[:, None] == ours.classes)
+            costs = [gaps, distance]
+        else:
+            alike, costs = distance <= slack, [distance]
+        # Rounding reorders near scores, and a gross mistake moves boxes far: try each as the key.
+        options = [_mutually_nearest(np.where(alike, cost, np.inf)) for cost in costs]
+        rows, columns = max(options, key=lambda one: len(one[0]) - 1e-6 * distance[one].sum())
+        due.append(theirs.take(rows))
+        got.append(ours.take(columns))
+    if sum(map(len, due)) < max(sum(min(len(one.due), 300) for one in cases) / 2, 2):
+        return None
+    return _joined(due), _joined(got)
+
+
+def _mutually_nearest(costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = np.arange(len(costs)), costs.argmin(axis=1)
+    mutual = (costs.argmin(axis=0)[columns] == rows) & np.isfinite(costs[rows, columns])
+    return rows[mutual], columns[mutual]
+
+
+def _joined(parts: Sequence[Detections]) -> Detections:
+    boxes, scores, classes = (
+        np.concatenate([getattr(one, name) for one in parts])
+        for name in ("boxes", "scores", "classes")
+    )
+    return Detections(boxes.astype(np.float64), scores, classes)
+
+
+def _box_mistakes(due: np.ndarray, got: np.ndarray, least: float) -> Iterator[str]:
+    """Each guess is what the reference's boxes would become."""
+    rotated = due.shape[1] == 5
+    centres = [one[:, :2] if rotated else (one[:, :2] + one[:, 2:]) / 2 for one in (due, got)]
+    dx, dy = np.median(centres[1] - centres[0], axis=0)
+    with np.errstate(all="ignore"):
+        zx, zy = np.nan_to_num(
+            np.median(centres[1] / centres[0], axis=0), nan=1, posinf=1, neginf=1
+        )
+    shift = np.array([dx, dy, 0, 0, 0] if rotated else [dx, dy, dx, dy])
+    guesses = {
+        f"its boxes are shifted by {dx:+.2f} px in x and {dy:+.2f} px in y": due + shift,
+        f"its boxes are scaled by {zx:.4g} in x and {zy:.4g} in y": (
+            due * np.array([zx, zy, zx, zy, 1])[: due.shape[1]]
+        ),
+    }
+    if rotated:
+        turn = float(np.median(got[:, 4] - due[:, 4]))
+        for words, angles in {
+            "its angles have the opposite sign": -due[:, 4],
+            "its angles are in degrees, not radians": np.degrees(due[:, 4]),
+            "its angles were turned into radians twice": np.radians(due[:, 4]),
+            f"its angles are off by {np.degrees(turn):+.3g} degrees": due[:, 4] + turn,
+        }.items():
+            guesses[words] = np.column_stack([due[:, :4], angles])
+        guesses = {"its widths and heights are swapped": due[:, [0, 1, 3, 2, 4]], **guesses}
+    else:
+        sizes = due[:, 2:] - due[:, :2]
+        guesses["its x and y are swapped"] = due[:, [1, 0, 3, 2]]
+        guesses["its boxes are centres and sizes, not corners"] = np.hstack([centres[0], sizes])
+        guesses["its boxes are a corner and a size, not corners"] = np.hstack([due[:, :2], sizes])
+
+    def error(boxes: np.ndarray) -> float:
+        return float(np.median(corner_distance(boxes, got)))
+
+    best = min(guesses, key=lambda words: round(error(guesses[words]), 3))
+    if error(due) > least and error(guesses[best]) <= _LEFT_OVER * error(due):
+        yield best
+
+
+def _class_mistakes(due: Detections, got: Detections) -> Iterator[str]:
+    pairs = Counter(zip(due.classes.tolist(), got.classes.tolist(), strict=True))
+    changed = {was: now for was, now in sorted(pairs) if was != now}
+    if not changed or len({was for was, _ in pairs}) < len(pairs):
+        return
+    offsets = {now - was for was, now in pairs}
+    if len(offsets) == 1 and len(pairs) > 1:
+        yield f"its classes are off by {offsets.pop():+d}"
+    listed = [f"{was} becomes {now}" for was, now in changed.items()]
+    yield f"its classes are swapped: {', '.join(listed[:6])}" + ", and more" * (len(listed) > 6)
+
+
+def _score_mistakes(due: np.ndarray, got: np.ndarray, least: float) -> Iterator[str]:
+    factor = float(np.median(got / np.where(due == 0, 1, due)))
+    guesses = {
+        f"its scores are {factor:.4g} times the reference's": due * factor,
+        "its scores went through a sigmoid twice": 1 / (1 + np.exp(-due.clip(-30, 30))),
+    }
+    errors = {words: float(np.median(np.abs(one - got))) for words, one in guesses.items()}
+    now, best = float(np.median(np.abs(due - got))), min(errors, key=errors.__getitem__)
+    if now > least and errors[best] <= _LEFT_OVER * now:
+        yield best

@@ -1,0 +1,186 @@
+"""One side's results as a file, written and read an image at a time.
+
+It is a zip archive: results.json, interface.onnx, and an .npz of plain arrays for each image.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from boxforge import __version__
+from boxforge.converted import checked_overrides
+from boxforge.detections import Decoded, Detections
+from boxforge.errors import InputError
+from boxforge.files import staged
+from boxforge.models import fed_inputs
+from boxforge.rules import NmsRules
+from boxforge.verify.before_nms import Anchors
+from boxforge.verify.sides.source import Facts, Group, Observation, Source, lowest_candidate
+from boxforge.verify.tensors import thinned
+from boxforge.verify.tolerance import TOLERANCES
+
+RESULTS_FORMAT = 1
+_HEADER, _INTERFACE = "results.json", "interface.onnx"
+_LARGEST_MEMBER = 1 << 30
+_PARTS = {
+    "detections": ("boxes", "scores", "classes", "extras"),
+    "decoded": ("boxes", "scores", "extras", "class_cap"),
+    "anchors": ("indices", "boxes", "scores", "floor"),
+}
+_COUNTS = ("overflow", "candidates", "has_nan", "export_faults", "broken")
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, IndexError, MemoryError),
+    *(RuntimeError, zipfile.BadZipFile, zlib.error, DecodeError),
+)
+
+
+def is_results(path: Path) -> bool:
+    with contextlib.suppress(*_DAMAGE), path.open("rb") as file:
+        start = file.read(30 + len(_INTERFACE))
+        return start.startswith(b"PK\x03\x04") and start.endswith(_INTERFACE.encode())
+    return False
+
+
+@dataclass(frozen=True)
+class SavedImage:
+    name: str
+    key: str
+
+
+class ResultsWriter:
+    def __init__(self, archive: zipfile.ZipFile, rules: NmsRules) -> None:
+        self.images: list[SavedImage] = []
+        self._archive, self._lowest = archive, lowest_candidate(rules)
+
+    @classmethod
+    @contextlib.contextmanager
+    def at(cls, path: Path, name: str, facts: Facts, fed: str) -> Iterator[ResultsWriter]:
+        """The file appears only if the block ends well. `fed` is the preprocessing in words."""
+        graph = facts.interface.graph
+        interface = onnx.ModelProto(metadata_props=facts.interface.metadata_props)
+        interface.graph.input.extend(fed_inputs(facts.interface))
+        interface.graph.output.extend(graph.output)
+        with (
+            staged(path.parent, [path.name]) as folder,
+            zipfile.ZipFile(folder / path.name, "w", zipfile.ZIP_DEFLATED, True, 1) as archive,
+        ):
+            archive.writestr(_INTERFACE, interface.SerializeToString())
+            yield (writer := cls(archive, facts.rules))
+            header = {key: one for key, one in vars(facts).items() if key != "interface"} | {
+                "format": RESULTS_FORMAT,
+                "boxforge": __version__,
+                "side": name,
+                "rules": asdict(facts.rules),
+                "preprocessing": fed,
+                "images": [asdict(one) for one in writer.images],
+            }
+            archive.writestr(_HEADER, json.dumps(header, indent=1))
+
+    def add(self, name: str, key: str, observation: Observation) -> None:
+        if observation.anchors:
+            observation = replace(observation, anchors=observation.anchors.above(self._lowest))
+        arrays = {count: getattr(observation, count) for count in _COUNTS}
+        for part, fields in _PARTS.items():
+            if (held := getattr(observation, part)) is not None:
+                arrays |= {f"{part}.{field}": getattr(held, field) for field in fields}
+        arrays["tensor_names"] = json.dumps(list(observation.tensors))
+        arrays |= {f"tensor{n}": thinned(one) for n, one in enumerate(observation.tensors.values())}
+        content = io.BytesIO()
+        np.savez(content, **{field: one for field, one in arrays.items() if one is not None})
+        self._archive.writestr(f"{len(self.images)}.npz", content.getvalue())
+        self.images.append(SavedImage(name, key))
+
+
+class SavedSource(Source):
+    is_live = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._reading(), zipfile.ZipFile(path) as self._archive:
+            header = json.loads(self._member(_HEADER))
+            if header["format"] > RESULTS_FORMAT:
+                raise InputError(f"{path} has format {header['format']}: it needs a newer boxforge")
+            self.images = [
+                SavedImage(str(one["name"]), str(one["key"])) for one in header["images"]
+            ]
+            self.fed, self.names = str(header["preprocessing"]), [f"saved {header['side']}"]
+            if header["precision"] not in TOLERANCES or not self.images:
+                raise ValueError
+            self.facts = Facts(
+                path.name, f"saved results of {header['description']}", str(header["runs_on"]),
+                header["precision"], NmsRules(**checked_overrides(header["rules"])),
+                onnx.ModelProto.FromString(self._member(_INTERFACE)),
+                None if header["rotated"] is None else bool(header["rotated"]),
+                header["class_count"] and int(header["class_count"]), header["anchor_space"],
+            )  # fmt: skip
+        self._numbers = {one.key: number for number, one in enumerate(self.images)}
+
+    def check_holds(self, names: Sequence[str], keys: Sequence[str]) -> None:
+        if absent := [n for n, key in zip(names, keys, strict=True) if key not in self._numbers]:
+            raise InputError(
+                f"{self._path} has no results for {len(absent)} of the {len(keys)} images, such as "
+                f"{absent[0]}: images are matched by content"
+            )
+
+    def open(self, active: contextlib.ExitStack) -> None:
+        with self._reading():
+            self._archive = active.enter_context(zipfile.ZipFile(self._path))
+
+    def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
+        with self._reading():
+            members = [self._member(f"{self._numbers[key]}.npz") for key in group.identities()]
+            return [[_observation(np.load(io.BytesIO(one), allow_pickle=False)) for one in members]]
+
+    def _member(self, name: str) -> bytes:
+        if self._archive.getinfo(name).file_size > _LARGEST_MEMBER:
+            raise ValueError
+        return self._archive.read(name)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except _DAMAGE:
+            raise InputError(
+                f"the saved results in {self._path} are damaged or cut short"
+            ) from None
+
+
+def _observation(stored: Mapping[str, np.ndarray]) -> Observation:
+    def part(name: str) -> dict[str, Any]:
+        keys = {field: f"{name}.{field}" for field in _PARTS[name]}
+        arrays = {field: stored[key] for field, key in keys.items() if key in stored}
+        rows = [one for one in arrays.values() if one.ndim]
+        if any(one.dtype.kind not in "iuf" for one in arrays.values()):
+            raise ValueError
+        if arrays and (
+            len(set(map(len, rows))) != 1 or arrays["boxes"].shape[1:] not in [(4,), (5,)]
+        ):
+            raise ValueError
+        return {field: one if one.ndim else one.item() for field, one in arrays.items()}
+
+    decoded, anchors = part("decoded"), part("anchors")
+    return Observation(
+        Detections(**part("detections")),
+        Decoded(**decoded) if decoded else None,
+        Anchors(**anchors) if anchors else None,
+        {
+            name: stored[f"tensor{n}"]
+            for n, name in enumerate(json.loads(stored["tensor_names"].item()))
+        },
+        **{count: stored[count].item() for count in _COUNTS if count in stored},
+    )
