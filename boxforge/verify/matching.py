@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from boxforge.detections import Detections
-from boxforge.oracle.boxes import as_rotated, corners
+from boxforge.oracle.boxes import as_rotated
 from boxforge.verify.tolerance import Tolerance
+
+_ALONG, _ACROSS = np.array([-0.5, 0.5, 0.5, -0.5]), np.array([-0.5j, -0.5j, 0.5j, 0.5j])
+_TURNS = (np.arange(4) - np.arange(4)[:, None]) % 4
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,16 @@ class Pair:
 
 def corner_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The most that a corner moves along an axis. Half turns and w/h swaps only renumber them."""
-    a, b = corners(first), corners(second)
-    moves = [np.abs(a - np.roll(b, turn, axis=-2)).max(axis=(-2, -1)) for turn in range(4)]
-    return np.minimum.reduce(moves)
+    with np.errstate(all="ignore"):
+        moves = _corners(first)[..., None, :] - _corners(second)[..., _TURNS]
+    return np.maximum(np.abs(moves.real), np.abs(moves.imag)).max(axis=-1).min(axis=-1)
+
+
+def _corners(boxes: np.ndarray) -> np.ndarray:
+    """As complex numbers, which take far fewer steps than matrices."""
+    values = as_rotated(boxes)[..., None]
+    x, y, width, height, angle = (values[..., column, :] for column in range(5))
+    return x + 1j * y + (width * _ALONG + height * _ACROSS) * np.exp(1j * angle)
 
 
 def allowed_distance(boxes: np.ndarray, tolerance: Tolerance) -> np.ndarray:
@@ -39,13 +49,13 @@ def match(reference: Detections, found: Detections, tolerance: Tolerance) -> lis
     box_cost = box_drift / allowed_distance(reference.boxes[rows], tolerance)
     cost = box_cost + score_drift[rows, columns] / tolerance.score
 
-    pairs: list[Pair] = []
-    free_rows, free_columns = np.ones(len(reference), bool), np.ones(len(found), bool)
-    for index in sorted(np.flatnonzero(box_cost <= 1), key=cost.__getitem__):
-        row, column = int(rows[index]), int(columns[index])
-        if free_rows[row] and free_columns[column]:
-            free_rows[row] = free_columns[column] = False
-            pairs.append(
-                Pair(row, column, float(box_drift[index]), float(score_drift[row, column]))
-            )
+    order = np.flatnonzero(box_cost <= 1)
+    order = order[np.argsort(cost[order], kind="stable")]
+    listed = (one[order].tolist() for one in (rows, columns, box_drift, score_drift[rows, columns]))
+    pairs, taken_rows, taken_columns = [], set(), set()
+    for row, column, box, score in zip(*listed, strict=True):
+        if row not in taken_rows and column not in taken_columns:
+            taken_rows.add(row)
+            taken_columns.add(column)
+            pairs.append(Pair(row, column, box, score))
     return pairs
