@@ -27,6 +27,7 @@ from tests.support.models import (
     with_edited_tensor,
 )
 from tests.support.mutations import mutated, scrambled
+from tests.support.precision import write_images
 
 
 @pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
@@ -248,3 +249,13 @@ def test_a_raw_head_asks_for_a_spec_and_takes_one(scenes, tmp_path, capsys):
 def test_scores_beyond_one_are_not_taken_for_something_else(edit, reason):
     with pytest.raises(InputError, match=reason):
         recognise(Detector("distances", edits={"scores": edit}).model())
+
+
+def test_a_decode_that_stays_verifies_before_nms_in_normalised_units(tmp_path):
+    unit = np.array([1 / 160, 1 / 128] * 2 + [1.0] * 4)
+    original = Detector("ssd", edits={"table": lambda g, table: table * unit}).model()
+    result, _ = converted(original, tmp_path, **FLAGS)
+    images = write_images(tmp_path / "images", 1)
+    verdict = verify(tmp_path / "original.onnx", tmp_path / "converted.onnx", images)
+    assert result.found.head is None and result.found.box_units != (1, 1)
+    assert verdict.failures == [] and verdict.sides[1].anchors.compared > 500

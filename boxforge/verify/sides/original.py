@@ -81,8 +81,10 @@ class OriginalSource(Source):
     def _as_the_op_has_them(
         self, every: Anchors, decoded: Decoded, tensors: Mapping[str, np.ndarray], image: int
     ) -> Anchors:
+        unit = self.found.decoded.columns.pixels_per_unit
+        every = replace(every, boxes=scaled_boxes(every.boxes, (1 / unit, 1 / unit)))
         if head := self._head:
-            factors = np.multiply(head.scale, self.found.decoded.columns.pixels_per_unit)
+            factors = np.array(head.scale)
             if head.rescaling:
                 values = tensors[head.rescaling[1]]
                 rows = np.broadcast_to(values, (*(1, 1, 1, *values.shape)[-3:-1], 4))
