@@ -151,3 +151,16 @@ def test_null_arguments_are_an_error():
     assert cpu_library().bf_op_create(None, None, 0, None) == 1
     assert cpu_library().bf_op_run(None, None, 0, None, 0, None, None) == 1
     assert b"null" in cpu_library().bf_last_error()
+
+
+@pytest.mark.parametrize(
+    ("rules", "stored"),
+    [
+        ({}, 14_944),
+        ({"suppression": "fast"}, 14_944),
+        ({"multi_label": 1, "max_per_class": 10}, 44_064),
+    ],
+)
+def test_the_workspace_is_no_larger_than_engines_have_stored(rules, stored):
+    case = random_case(0, ROTATED | rules)
+    assert core_workspace(case, case.inputs) <= stored
