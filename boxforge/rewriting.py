@@ -13,6 +13,7 @@ import onnx
 from boxforge.calib.batches import Batches, Feeds
 from boxforge.calib.int8 import INT8_OPSET
 from boxforge.calib.options import PRECISIONS, Data, Options
+from boxforge.calib.own_quantisers import float_biases
 from boxforge.calib.precision import set_precision
 from boxforge.converted import Record, checked_overrides, default_thresholds
 from boxforge.errors import BoxforgeError, InputError, first_line
@@ -105,7 +106,8 @@ def rewrite_model(
     tail_nodes = count_tail_nodes(original, left_out), count_tail_nodes(model, left_out)
 
     notes, untouched = list[str](), list[str]()
-    for step in (fold_branches, cascade_pools):
+    for_tensorrt = [float_biases] * (dequantise or choices.precision != "fp32")
+    for step in (fold_branches, cascade_pools, *for_tensorrt):
         cleaned, said = step(model)
         if cleaned is not model:
             save(step.__name__, cleaned)

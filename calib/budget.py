@@ -40,6 +40,11 @@ class Search:
     returned: tuple[str, ...] = ()
     #: Each layer's distortion of the detections when it alone is INT8, if they were ranked.
     effects: Mapping[str, float] = field(default_factory=dict)
+    #: The layers that could be INT8 under the budget. It says nothing about any other.
+    among: tuple[str, ...] | None = None
+
+    def covers(self, layers: Sequence[Layer]) -> bool:
+        return self.among is None or {one.output for one in layers} <= set(self.among)
 
 
 def search(
@@ -54,11 +59,12 @@ def search(
     if max_drop is None and len(ranges) == 1:
         return Search(next(iter(ranges)))
     count = _METHOD_IMAGES if max_drop is None else _TRIAL_IMAGES
+    among = None if max_drop is None else tuple(layer.output for layer in layers)
     with tempfile.TemporaryDirectory() as folder:
         trials = _Trials(model, ranges, batches, _spread(samples, count), Path(folder))
         method = trials.best_method(layers)
         if max_drop is None or trials.holds(layers, method, max_drop):
-            return Search(method, max_drop)
+            return Search(method, max_drop, among=among)
         effects = trials.effects(layers, method)
         ranked = sorted(layers, key=lambda layer: -effects[layer.output])
         returned = trials.fewest(ranked, method, max_drop, len(ranked))
@@ -66,7 +72,8 @@ def search(
         better = trials.best_method(ranked[returned:]) if returned < len(ranked) else method
         if better != method and trials.holds(ranked[returned:], better, max_drop):
             method, returned = better, trials.fewest(ranked, better, max_drop, returned)
-    return Search(method, max_drop, tuple(layer.output for layer in ranked[:returned]), effects)
+    worst = tuple(layer.output for layer in ranked[:returned])
+    return Search(method, max_drop, worst, effects, among)
 
 
 def agreement_on(

@@ -16,7 +16,7 @@ import onnx
 
 from boxforge import __version__
 from boxforge.calib.budget import Search
-from boxforge.calib.fp16 import LARGEST_HALF
+from boxforge.calib.constants import LARGEST_HALF
 from boxforge.calib.histogram import LEVELS
 from boxforge.errors import InputError
 
@@ -130,9 +130,9 @@ def _from_json(stored: Mapping[str, Any]) -> Calibration:
     search = None
     if chosen := stored["search"]:
         budget = optional(chosen, "max_drop", int, float)
-        search = Search(
-            chosen["method"], budget, names(chosen["returned"]), magnitudes(chosen["effects"])
-        )
+        among = None if chosen.get("among") is None else names(chosen["among"])
+        returned, effects = names(chosen["returned"]), magnitudes(chosen["effects"])
+        search = Search(chosen["method"], budget, returned, effects, among)
     too_wide = any(one >= LARGEST_HALF for table in ranges.values() for one in table.values())
     if too_wide or not ranges or (search and search.method not in ranges):
         raise ValueError

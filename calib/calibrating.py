@@ -6,12 +6,13 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from boxforge.calib.batches import Batch, Batches
 from boxforge.calib.cache import Calibration, model_key
+from boxforge.calib.constants import LARGEST_HALF
 from boxforge.calib.detecting import USUAL_THRESHOLD, Tail, nms_op_of
-from boxforge.calib.fp16 import LARGEST_HALF
 from boxforge.calib.histogram import METHODS, USUAL_PERCENTILE
 from boxforge.calib.observe import Observer
 from boxforge.calib.options import Data, Options
@@ -106,6 +107,24 @@ def check_is_fresh(options: Options, batches: Batches, data: Data) -> None:
         reason = f"its percentile is {cache.percentile}, not {options.percentile}"
     if reason:
         raise InputError(f"the calibration {options.cache_file} is stale: {reason}")
+
+
+def warnings_about_fixed_inputs(
+    inputs: Sequence[str], batches: Batches, samples: Sequence[Sample]
+) -> list[str]:
+    """For those of `inputs` that are the same in every sample."""
+    fixed: dict[str, np.ndarray] | None = None
+    for feeds, _ in batches.quietly().of(samples if inputs else ()):
+        if fixed is None:
+            fixed = {name: feeds[name] for name in inputs}
+        fixed = {name: one for name, one in fixed.items() if np.array_equal(one, feeds[name])}
+        if not fixed:
+            break
+    return [
+        f"the input {name} leads to INT8 layers but never changed during calibration, so other "
+        "values may be clipped: calibrate on .npz samples that cover them"
+        for name in fixed or ()
+    ]
 
 
 def warnings_about(calibration: Calibration) -> list[str]:

@@ -7,13 +7,15 @@ on shapes and constants, such as Resize's scales, never sees FP16.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from boxforge.calib.casts import drop_needless_casts
+from boxforge.calib.constants import LARGEST_HALF as LARGEST_HALF
+from boxforge.calib.constants import fits_half
 from boxforge.calib.typed_graph import (
     FLOAT,
     HALF,
@@ -30,7 +32,6 @@ from boxforge.ops import DECODE_NMS, DOMAIN
 from boxforge.ops.nodes import standard_opset
 from boxforge.subgraphs import names_read
 
-LARGEST_HALF = float(np.finfo(np.float16).max)
 GEOMETRY = "it works on boxes or scores"
 _QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
 _COPYING = op_types(
@@ -46,7 +47,7 @@ class PinnedNode:
     name: str
     reason: str
     #: Its first output, which unlike its name is unique.
-    output: str = ""
+    output: str = field(default="", compare=False)
 
 
 def to_fp16(
@@ -97,7 +98,7 @@ class _Choice:
     def _is_on_the_path(self, node: onnx.NodeProto) -> bool:
         if node.domain == DOMAIN or node.op_type in MEASURING:
             return False
-        return node.output[0] in self._data and bool(self._float_slots(node.input))
+        return node.output[0] in self._data and bool(self._float_slots(list(names_read(node))))
 
     def _float_slots(self, names: Sequence[str]) -> list[int]:
         return [index for index, name in enumerate(names) if self.types.get(name) == FLOAT]
@@ -132,8 +133,9 @@ class _Choice:
         if any(name and not self.types.get(name) for name in (*node.input, *node.output)):
             raise _MustStay("the type of one of its tensors is not known")
         lowered = [index for index, kind in inputs.items() if kind in variables]
-        for name in (node.input[index] for index in lowered):
-            if name in self.constants and not _fits_half(self.constants[name]):
+        for index in lowered:
+            name = node.input[index]
+            if name in self.constants and not fits_half(node, index, self.constants[name]):
                 raise _MustStay(f"its constant {name} does not fit FP16")
         return lowered, [index for index, kind in outputs.items() if kind in variables]
 
@@ -220,10 +222,3 @@ class _Lowering:
 
 class _MustStay(Exception):
     """Carries the reason why a node stays in FP32."""
-
-
-def _fits_half(tensor: onnx.TensorProto) -> bool:
-    """Whether it neither overflows nor, like an epsilon, vanishes altogether."""
-    values = np.abs(numpy_helper.to_array(tensor))
-    peak = float(values[np.isfinite(values)].max(initial=0))
-    return peak == 0 or (peak <= LARGEST_HALF and bool(np.float16(peak) > 0))

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from boxforge.calib.histogram import Histogram
-from boxforge.calib.typed_graph import FLOAT, NodeList, from_inputs, tensor_types
+from boxforge.calib.typed_graph import FLOAT, NodeList, constant_tensors, from_inputs, tensor_types
 from boxforge.models import open_session, run_on
 from boxforge.ops import DOMAIN
 from boxforge.subgraphs import part_of
@@ -26,6 +26,7 @@ class Observer:
         types = tensor_types(model)
         later = from_inputs(model, [n for one in _ops(model) for n in one.output])
         names = [n for n in from_inputs(model) if types.get(n) == FLOAT and n not in later]
+        names += [n for n in _computed_constants(model, set(names)) if types.get(n) == FLOAT]
         self.peaks = dict.fromkeys(names, 0.0)
         self.histograms = {name: Histogram() for name in profiled if name in self.peaks}
         self._also = list(also)
@@ -58,6 +59,13 @@ class Observer:
                 real = values[:samples] if samples and values.shape[:1] == (batch,) else values
                 self.histograms[name].add(real, peak)
         return {name: tensors[name] for name in self._also}
+
+
+def _computed_constants(model: onnx.ModelProto, results: set[str]) -> list[str]:
+    """What the makers of `results` read that comes from weights or shapes, and is not stored."""
+    known = {*from_inputs(model), *constant_tensors(model)}
+    makers = (node for node in model.graph.node if not results.isdisjoint(node.output))
+    return list(dict.fromkeys(n for node in makers for n in node.input if n not in known))
 
 
 def _ops(model: onnx.ModelProto) -> list[onnx.NodeProto]:

@@ -62,6 +62,8 @@ class Options:
                 raise InputError(f"--max-drop is AP from 0 to 1, such as 0.01, not {max_drop!r}")
             max_drop = float(max_drop)
         patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32 or ())
+        if not all(isinstance(one, str) for one in patterns):
+            raise InputError(f"--keep-fp32 takes names, op types or globs, not {keep_fp32!r}")
         file = None if calibration is None else Path(calibration)
         cache = read_calibration(file) if file else None
         return cls(patterns, method, percentile, max_drop, file, cache)

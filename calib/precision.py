@@ -16,10 +16,12 @@ from boxforge.calib.detecting import nms_op_of
 from boxforge.calib.fp16 import PinnedNode, to_fp16
 from boxforge.calib.int8 import to_int8
 from boxforge.calib.options import AUTO, Data, Options
+from boxforge.calib.own_quantisers import warnings_about_quantisers
 from boxforge.calib.placement import Layer, find_layers, multiply_adds, quantised_inputs
 from boxforge.calib.plan import RETURNED, Budget, Plan, PlannedLayer
 from boxforge.calib.ranges import pins_asked_for, pins_for_range
 from boxforge.calib.simulate import with_explicit_rounding
+from boxforge.calib.typed_graph import from_inputs
 from boxforge.errors import InputError
 from boxforge.feeding import Sample
 from boxforge.graph_rewrite.structure import Structure, structure_of
@@ -69,6 +71,7 @@ class _Job:
 
     def in_fp16(self) -> tuple[onnx.ModelProto, Plan]:
         peaks, source, warnings = self._peaks()
+        warnings += warnings_about_quantisers(self.model)
         lowered, pinned = self._lowered(self.model, peaks)
         return lowered, Plan("fp16", pinned, source, notes=self.notes, warnings=tuple(warnings))
 
@@ -90,6 +93,10 @@ class _Job:
         kept = [one for one in usable if one.output not in chosen.returned]
         quantised = to_int8(model, kept, calibration.ranges[chosen.method])
         lowered, pinned_nodes = self._lowered(quantised, peaks, lower_quantisers=True)
+        if not options.cache:
+            warnings += calibrating.warnings_about_fixed_inputs(
+                self._side_inputs_of(kept), self.batches, samples
+            )
         notes = list(self.notes)
         if self.data.images and not unseen:
             notes.append("the calibration saw all of the images, so the check flatters it")
@@ -99,6 +106,11 @@ class _Job:
             self._judged(lowered, chosen.max_drop if kept else None, unseen),
             tuple(notes), tuple(warnings), tuple(unseen) or None,
         )  # fmt: skip
+
+    def _side_inputs_of(self, layers: Sequence[Layer]) -> list[str]:
+        read = {one.input for one in layers}
+        inputs = self.structure.beside_image
+        return [name for name in inputs if read.intersection(from_inputs(self.model, [name]))]
 
     def _lowered(
         self, model: onnx.ModelProto, peaks: Mapping[str, float], lower_quantisers: bool = False
@@ -172,7 +184,8 @@ class _Job:
         if method not in (None, AUTO, *ranges):
             raise InputError(f"the calibration {self.options.cache_file} has no ranges by {method}")
         if earlier := calibration.search:
-            if method in (None, AUTO, earlier.method) and max_drop in (None, earlier.max_drop):
+            same = method in (None, AUTO, earlier.method) and max_drop in (None, earlier.max_drop)
+            if same and earlier.covers(layers):
                 return earlier
             max_drop = earlier.max_drop if max_drop is None else max_drop
         if method and method in ranges:
@@ -181,8 +194,8 @@ class _Job:
             ranges = dict(list(ranges.items())[:1])
         if not samples and (max_drop is not None or len(ranges) > 1):
             raise InputError(
-                f"the calibration {self.options.cache_file} was made with another --method or "
-                "--max-drop: give its images with --calib-images, to search again"
+                f"the calibration {self.options.cache_file} was made with another --method, "
+                "--max-drop or --keep-fp32: give its images with --calib-images, to search again"
             )
         return search(self.model, layers, ranges, max_drop, self.batches, samples)
 

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 import onnx
 
-from boxforge.calib.fp16 import LARGEST_HALF
-from boxforge.calib.typed_graph import MEASURING
+from boxforge.calib.constants import LARGEST_HALF, holds_peak
+from boxforge.calib.typed_graph import MEASURING, from_inputs
 from boxforge.errors import InputError
 
 #: Other images will reach higher than those that were seen.
@@ -22,13 +22,14 @@ ASKED = "--keep-fp32 names it"
 
 def pins_for_range(model: onnx.ModelProto, peaks: Mapping[str, float]) -> dict[str, str]:
     """Reasons by a node's output, for the nodes that make or read a tensor that FP16 would ruin."""
-    pins = {}
+    pins, data = {}, from_inputs(model)
     for node in model.graph.node:
         if node.op_type in MEASURING:
             continue
         for role, names in ("input", node.input), ("result", node.output):
             for name in names:
-                if trouble := _trouble(peaks.get(name, 0)):
+                peak = peaks.get(name, 0)
+                if (name in data or not holds_peak(peak)) and (trouble := _trouble(peak)):
                     pins[node.output[0]] = f"its {role} {name} {trouble}"
     return pins
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from boxforge.models import fed_inputs
 from boxforge.subgraphs import names_read, prune
@@ -43,6 +44,9 @@ def constant_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
     for node in model.graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             constants[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Constant" and node.attribute[0].name.startswith("value_float"):
+            values = np.array(helper.get_attribute_value(node.attribute[0]), np.float32)
+            constants[node.output[0]] = numpy_helper.from_array(values)
         elif node.op_type == "Identity" and node.input[0] in constants:
             constants[node.output[0]] = constants[node.input[0]]
     return constants

@@ -14,6 +14,7 @@ from boxforge.models import declared_shape, fed_inputs
 from boxforge.ops import DECODE_NMS
 
 OWN_QUANTISERS = "it lies within the model's own Q/DQ"
+_NO_IMAGE = "it works on an input that is no image"
 #: The inputs that say where to read or write.
 _COORDINATES = {
     **dict.fromkeys(["GridSample", "RoiAlign", "MaxRoiPool"], (1,)),
@@ -44,6 +45,8 @@ class Structure:
     #: The learned layers whose results are too fine for INT8.
     heads: dict[str, str]
     has_quantisers: bool
+    #: The inputs beside an image.
+    beside_image: tuple[str, ...] = ()
 
 
 def structure_of(converted: onnx.ModelProto) -> Structure:
@@ -53,7 +56,8 @@ def structure_of(converted: onnx.ModelProto) -> Structure:
     for nodes, reason in [*_exact_parts(wiring), *_quantised_parts(wiring, quantisers)]:
         fp32 = dict.fromkeys(_made_by(nodes), reason) | fp32
     geometry = frozenset(geometry_tensors(converted))
-    return Structure(geometry, fp32, _heads(wiring), bool(quantisers))
+    heads = _side_layers(wiring) | _heads(wiring)
+    return Structure(geometry, fp32, heads, bool(quantisers), wiring.beside_image)
 
 
 class _Wiring:
@@ -61,6 +65,8 @@ class _Wiring:
         self.graph, inputs = linked_graph(model), fed_inputs(model)
         self.data = data_tensors(self.graph.nodes, [one.name for one in inputs])
         self.side_inputs = [one.name for one in inputs if len(declared_shape(one)) != 4]
+        self.images = [one.name for one in inputs if one.name not in self.side_inputs]
+        self.beside_image = tuple(self.side_inputs if self.images else ())
 
     def quantises(self, node: gs.Node) -> bool:
         return node.op == "QuantizeLinear" and node.inputs[0].name in self.data
@@ -100,7 +106,7 @@ def _exact_parts(wiring: _Wiring) -> Iterator[tuple[list[gs.Node], str]]:
             yield exact + derived, f"it works on the coordinates of {kinds.describe(node)}"
         if node.op in _TRIGONOMETRY and node.inputs[0].name in wiring.data:
             yield wiring.since_the_layers(node.outputs), f"it works on the angle of a {node.op}"
-    yield wiring.derived_from(wiring.side_inputs), "it works on an input that is no image"
+    yield wiring.derived_from(wiring.side_inputs), _NO_IMAGE
     yield wiring.since_the_layers(wiring.graph.outputs), "it follows the last learned layers"
 
 
@@ -116,6 +122,14 @@ def _quantised_parts(
     ]
     between = wiring.since_the_layers(node.outputs[0] for node in quantisers)
     yield readers + between, OWN_QUANTISERS
+
+
+def _side_layers(wiring: _Wiring) -> dict[str, str]:
+    """They cost next to nothing, and images do not show the range of what they read."""
+    nodes = wiring.graph.nodes
+    alone = data_tensors(nodes, wiring.beside_image) - data_tensors(nodes, wiring.images)
+    layers = (node for node in nodes if node.op in kinds.LEARNED)
+    return {name: _NO_IMAGE for name in _made_by(layers) if name in alone}
 
 
 def _heads(wiring: _Wiring) -> dict[str, str]:

@@ -298,3 +298,17 @@ def test_recall_asks_for_the_same_class_and_place_and_ignores_the_weak():
     recall.add(exact, Detections(boxes, exact.scores / 2, classes).take(exact.scores > 0.4))
     assert (recall.score, recall.confident, recall.lost) == (0.5, (exact.scores > 0.5).sum(), 7)
     assert recall.holds(0.9) and not recall.holds(0.95)
+
+
+def test_a_search_says_nothing_about_layers_that_it_kept_in_fp32(job, tmp_path):
+    source, cache, output = job / "model.onnx", tmp_path / "cache.json", tmp_path / "out.onnx"
+    boxforge.calibrate(
+        source, job / "calib", cache, max_drop=0.03, method="minmax", keep_fp32="fragile"
+    )
+    options = {"precision": "int8", "calibration": cache}
+    assert boxforge.rewrite(source, output, keep_fp32="fragile", **options).plan.int8_share > 0
+    with pytest.raises(boxforge.InputError, match="--keep-fp32: give its images"):
+        boxforge.rewrite(source, output, **options)
+    plan = boxforge.rewrite(source, output, calib_images=job / "calib", **options).plan
+    assert plan.calibration.search.returned
+    assert [one.precision for one in plan.layers if one.name == "fragile"] == ["fp16"]

@@ -7,6 +7,8 @@ from onnx import TensorProto
 
 import boxforge
 from boxforge.calib import to_fp16, uses_fp16, with_explicit_rounding
+from boxforge.calib.observe import Observer
+from boxforge.calib.ranges import pins_for_range
 from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
 from boxforge.graph_rewrite.structure import structure_of
 from boxforge.models import open_session
@@ -255,3 +257,67 @@ def test_twenty_planted_objects_are_twenty_detections(
 
     (naive,) = simulated(to_fp16(original)[0], feeds)[0]
     assert (naive[:, 4] > 0).sum() > 60
+
+
+def _literal(g, x):
+    g.nodes.append(onnx.helper.make_node("Constant", [], ["gain"], value_float=1e5))
+    return x * 1e-3 * Value(g, "gain")
+
+
+def _thin_variance(g, x):
+    spread = np.array([1.5e-4, 1.0])
+    statistics = np.ones(2), np.zeros(2), np.zeros(2), spread**2
+    return g.op("BatchNormalization", x * spread.reshape(2, 1, 1), *statistics, epsilon=1e-12)
+
+
+_EYE = np.eye(2).reshape(2, 2, 1, 1)
+_UNFIT_CONSTANTS = {
+    "literal": _literal,
+    "transposed": lambda g, x: g.op(
+        "Conv", x * 1e-3, g.op("Transpose", _EYE * 3e5, perm=[1, 0, 2, 3])
+    ),
+    "from a shape": lambda g, x: x * 1e-3 * (g.op("Size", x) * 10_000).cast("f4"),
+    "tiny weights": lambda g, x: g.op("Conv", x * 2e4, _EYE * 9e-8),
+    "one tiny divisor": lambda g, x: x * 1e-3 / np.array([9e-8, 1.0]).reshape(2, 1, 1),
+    "one tiny variance": _thin_variance,
+}
+
+
+@pytest.mark.parametrize("block", _UNFIT_CONSTANTS.values(), ids=_UNFIT_CONSTANTS)
+def test_a_constant_pins_its_reader_however_it_is_made_or_ruined(block):
+    model = model_of(block, (1, 2, 2, 2))
+    feeds = {"x": np.random.default_rng(0).uniform(0.5, 1, (1, 2, 2, 2)).astype(np.float32)}
+    (observer := Observer(model)).add(feeds)
+    result, _ = to_fp16(model, pins=pins_for_range(model, observer.peaks))
+    assert uses_fp16(result)
+    np.testing.assert_allclose(simulated(result, feeds), simulated(model, feeds), rtol=3e-3)
+
+
+def test_harmless_small_or_empty_constants_pin_nothing():
+    def block(g, x):
+        x = g.op("Conv", x, np.array([1e-12, 1.0, 1.0, 0]).reshape(2, 2, 1, 1), [1e-7, 1e-7])
+        x = g.op("Resize", x, g.op("Slice", np.ones(1), [0], [0]), [1.0, 1.0, 2.0, 2.0])
+        return x + 1e-7 + g.op("Sqrt", 1e-12)
+
+    (observer := Observer(model := model_of(block, (1, 2, 2, 2)))).add(
+        {"x": np.ones((1, 2, 2, 2), np.float32)}
+    )
+    assert to_fp16(model, pins=pins_for_range(model, observer.peaks))[1] == []
+
+
+def test_a_branch_is_listed_as_fp32():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (float[2] x, bool c) => (float[2] y) {
+            t = Tanh(x)
+            y = If(c) <then_branch = a () => (float[2] p) { p = Neg(t) },
+                       else_branch = b () => (float[2] q) { q = Abs(t) }>
+        }""")
+    result, pinned = to_fp16(model)
+    onnx.checker.check_model(result, full_check=True)
+    assert [(one.output, one.reason) for one in pinned] == [("y", "If fixes its own types")]
+
+
+def test_keep_fp32_takes_only_text(tmp_path):
+    with pytest.raises(boxforge.InputError, match="takes names"):
+        boxforge.rewrite("unread.onnx", tmp_path / "out.onnx", precision="fp16", keep_fp32=[3])

@@ -14,9 +14,10 @@ from boxforge.calib.histogram import METHODS, Histogram
 from boxforge.calib.int8 import scale_for, to_int8
 from boxforge.calib.observe import Observer
 from boxforge.calib.placement import find_layers, multiply_adds, quantised_inputs
-from boxforge.calib.typed_graph import HALF, tensor_types
+from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.native import toolchain
+from boxforge.ops.builder import Value
 from boxforge.verify import verify
 from tests.support.families import FLAGS, Detector
 from tests.support.models import converted, noise_images
@@ -266,3 +267,40 @@ def test_a_models_own_quantisers_stay_as_they_are(precision, tmp_path):
     assert precision_of(result.model, original) == "int8"
     with pytest.raises(boxforge.InputError, match="its own Q/DQ"):
         boxforge.calibrate(tmp_path / "original.onnx", write_images(tmp_path, 1), tmp_path / "c")
+
+
+@pytest.mark.parametrize(("scale", "zero"), [(0.01, 0), (np.linspace(0.01, 0.02, 12), 3)])
+def test_int32_biases_become_floats_and_a_zero_point_brings_a_warning(scale, zero, tmp_path):
+    def trained(g, x):
+        coding = 0.02, np.int8(zero)
+        x = g.op("DequantizeLinear", g.op("QuantizeLinear", x, *coding), *coding)
+        bias = g.op("DequantizeLinear", g.op("Constant", value=steps), scale, axis=0)
+        return g.op("Conv", x, np.eye(12).reshape(12, 12, 1, 1), bias)
+
+    steps = onnx.numpy_helper.from_array(np.arange(-6, 6, dtype=np.int32))
+    result, _ = converted(detector_with(trained), tmp_path, precision="fp16")
+    nodes = result.model.graph.node
+    (restoring,) = (one for one in nodes if one.op_type == "DequantizeLinear")
+    (layer,) = (one for one in nodes if restoring.output[0] in one.input)
+    bias = stored(result.model)[layer.input[2]]
+    np.testing.assert_allclose(bias, np.arange(-6, 6) * scale, rtol=1e-6)
+    assert any("only symmetric" in one for one in result.plan.warnings) == bool(zero)
+
+
+@pytest.mark.parametrize("varied", [False, True])
+def test_a_second_input_is_not_clipped_to_the_constant_that_images_come_with(varied, tmp_path):
+    def modulated(g, x):
+        gains = g.op("Gemm", Value(g, "pose"), np.full((2, 12), 0.3))
+        g.nodes[-1].name = "side"
+        return conv(g, x * g.op("Sigmoid", gains).reshape(1, 12, 1, 1), 12, 12)
+
+    original = detector_with(modulated)
+    samples = {name: np.stack([one] * 2) for name, one in noise_images(original).items()}
+    original.graph.input.append(onnx.helper.make_tensor_value_info("pose", FLOAT, [1, 2]))
+    np.savez(tmp_path / "s.npz", **samples, pose=np.float32([[1, 2], [1, 3]]))
+    images = tmp_path / "s.npz" if varied else write_images(tmp_path / "images", 2)
+    options = {"precision": "int8", "calib_images": images, "method": "minmax"}
+    plan = converted(original, tmp_path, **options)[0].plan
+    (side,) = (one for one in plan.layers if one.name == "side")
+    assert (side.precision, side.reason) == ("fp16", "it works on an input that is no image")
+    assert any("pose leads to INT8" in one for one in plan.warnings) != varied
