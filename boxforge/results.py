@@ -163,6 +163,9 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
         if s.anchors and not s.anchors.failure(verdict.limit)
     ]
     compared += [f"{one.side}: {one.detail}" for one in verdict.probes if one.status == "passed"]
+    compared += dict.fromkeys(
+        n.detail for n in verdict.probes if n.status == "skipped" and not n.side
+    )
     if verdict.precision != "fp32":
         simulated = "FP16 is" if verdict.precision == "fp16" else "FP16 and INT8 are"
         compared.append(f"on the CPU, {simulated} simulated by rounding after every node")

@@ -91,6 +91,14 @@ FAULTS = {
         edited("det_boxes", lambda g, x: x * np.array([1.25] * 4 + [1.0])),
         "scaled by 1.25 in x",
     ),
+    "growth": (
+        edited("det_boxes", lambda g, x: x * np.array([1, 1, 1.08, 1.08, 1])),
+        "widths and heights are 1.08 times",
+    ),
+    "inside out": (
+        edited("det_boxes", lambda g, x: x * np.array([1, 1, -1, -1, 1.0])),
+        "negative width or height",
+    ),
     "classes swapped": (edited("det_classes", swapped_classes), "classes are swapped: 0 becomes 1"),
     "class out of range": (edited("det_classes", lambda g, x: x * np.int32(9)), "out of range"),
     "score out of range": (edited("det_scores", lambda g, x: x * 100.0), "range from 0 to 1"),

@@ -66,12 +66,15 @@ def verify(
     rules = [verdict.rules.describe()] if verdict.rules else []
     sections = [preprocessing_section(resolved), ("Rules", rules), *verdict_sections(verdict)]
     report, title = verdict.to_json(), " against ".join(one.name for one in reversed(sides))
+    contents = {}  # All are made before any is written, so that they tell of the same run.
     if json_file:
-        write_atomically(json_file, json_bytes(report))
+        contents[json_file] = json_bytes(report)
     if html:
-        write_atomically(html, html_page(title, verdict, sections, report).encode(errors="replace"))
+        contents[html] = html_page(title, verdict, sections, report).encode(errors="replace")
     if junit:
-        write_atomically(junit, junit_xml(title, report))
+        contents[junit] = junit_xml(title, report)
+    for path, content in contents.items():
+        write_atomically(path, content)
     show_sections([*sections, ("Wrote", list(map(str, written)))])
     if converted or not verdict.passed:
         show_outcome(verdict.failures)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.converted import Record
+from boxforge.converted import Record, checked_overrides
 from boxforge.engine import tensorrt_calls
 from boxforge.engine.plan import RTX
 from boxforge.errors import InputError, MissingCapabilityError
@@ -57,12 +57,14 @@ class StoredEngine:
             engine, hashes = manifest["engine"], manifest["files"]
             if _sha256(path) != hashes.get(engine["file"]):
                 raise InputError(f"{path} is not the engine that {file} describes")
+            if manifest["precision"] not in ("fp32", "fp16", "int8"):
+                raise ValueError
             source = path.with_name("model.onnx")
             has_source = source.is_file() and _sha256(source) == hashes["model.onnx"]
             return cls(
                 path,
                 read_model(source) if has_source else _interface(manifest),
-                manifest["rules"] and NmsRules(**manifest["rules"]),
+                manifest["rules"] and NmsRules(**checked_overrides(manifest["rules"])),
                 str(manifest["precision"]),
                 engine["builder"],
                 engine["plugin_file"] and path.with_name(engine["plugin_file"]),

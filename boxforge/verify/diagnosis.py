@@ -101,16 +101,17 @@ class Diagnosis:
         if not isinstance(image := group.items[0], np.ndarray) or not len(case.got):
             return
 
-        def differences(due: Detections) -> int:
-            return len(compare(due, case.got, None, judge.rules, judge.tolerance).differences)
+        def against(due: Detections) -> Comparison:
+            return compare(due, case.got, None, judge.rules, judge.tolerance)
 
-        now = differences(case.due)
+        now = len(against(case.due).differences)
         for words, mistake in _INPUT_MISTAKES.items():
             try:
                 (due,) = reference.observe(replace(group, items=[mistake(image)]))[-1]
             except BoxforgeError:
                 continue
-            if now > 1 and differences(due.detections) <= _LEFT_OVER * now:
+            then = against(due.detections)
+            if now > 1 and len(then.differences) <= min(_LEFT_OVER * now, len(then.pairs)):
                 yield f"it gives what the reference gives for an input {words}"
 
 
@@ -174,6 +175,15 @@ def _box_mistakes(due: np.ndarray, got: np.ndarray, least: float) -> Iterator[st
             due * np.array([zx, zy, zx, zy, 1])[: due.shape[1]]
         ),
     }
+    sides = [one[:, 2:4] if rotated else one[:, 2:] - one[:, :2] for one in (due, got)]
+    with np.errstate(all="ignore"):
+        growth = float(np.nan_to_num(np.median(sides[1] / sides[0]), nan=1, posinf=1, neginf=1))
+    grown = sides[0] * growth
+    guesses[f"its widths and heights are {growth:.4g} times the reference's"] = np.hstack(
+        [centres[0], grown, due[:, 4:]]
+        if rotated
+        else [centres[0] - grown / 2, centres[0] + grown / 2]
+    )
     if rotated:
         turn = float(np.median(got[:, 4] - due[:, 4]))
         for words, angles in {
@@ -185,7 +195,7 @@ def _box_mistakes(due: np.ndarray, got: np.ndarray, least: float) -> Iterator[st
             guesses[words] = np.column_stack([due[:, :4], angles])
         guesses = {"its widths and heights are swapped": due[:, [0, 1, 3, 2, 4]], **guesses}
     else:
-        sizes = due[:, 2:] - due[:, :2]
+        sizes = sides[0]
         guesses["its x and y are swapped"] = due[:, [1, 0, 3, 2]]
         guesses["its boxes are centres and sizes, not corners"] = np.hstack([centres[0], sizes])
         guesses["its boxes are a corner and a size, not corners"] = np.hstack([due[:, :2], sizes])

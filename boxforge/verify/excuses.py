@@ -77,9 +77,7 @@ class Excuses:
         """They may drift as a score does, in proportion to the largest of them."""
         if self.decoded.extras is not None:
             theirs = self.decoded.extras[self.anchors_of(row_of(self.found, index))]
-        elif (
-            reference.extras is not None and reference.extras.size and self.found.extras is not None
-        ):
+        elif reference.extras is not None and reference.extras.size:
             theirs = reference.extras[partner : partner + 1]
         else:
             return True

@@ -197,6 +197,8 @@ def _verify_tensors(
     """For a model that is no detector. Its engine is not run."""
     if settings.save_reference or settings.save_results:
         raise InputError("only detections can be saved, and this model gives none")
+    if settings.sizes:
+        raise InputError("--size needs a detector, and this model gives no detections")
     precision = precision_of(converted, original)
     verdict = Verdict(precision, None, "the original in onnxruntime", "generated boxes", [], [])
     verdict.tolerance = settings.tolerance_for(precision)

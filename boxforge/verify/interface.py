@@ -39,11 +39,13 @@ def the_nms_op(converted: onnx.ModelProto, found: Recognition | None, keep_outpu
     return ops[0]
 
 
-def check_same_input(original: ImageInput | None, converted: onnx.ModelProto) -> None:
+def check_same_input(
+    original: ImageInput | None, converted: onnx.ModelProto, any_batch: bool = False
+) -> None:
     if not original:
         return
     other = ImageInput.of(converted)
-    sizes = zip(other.declared, original.shape, strict=True)
+    sizes = list(zip(other.declared, original.shape, strict=True))[any_batch:]
     clash = any(isinstance(declared, int) and declared != size for declared, size in sizes)
     if original.name != other.name or clash:
         raise InputError(

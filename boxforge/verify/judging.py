@@ -8,6 +8,7 @@ from boxforge.calib.recall import Recall
 from boxforge.rules import NmsRules
 from boxforge.verify.before_nms import AnchorTotals
 from boxforge.verify.compare import INVALID, Comparison, Difference, compare
+from boxforge.verify.own_rules import broken_rule, is_inside_out
 from boxforge.verify.sides import Facts, Observation
 from boxforge.verify.tolerance import Tolerance
 from boxforge.verify.verdict import SideTotals
@@ -23,10 +24,13 @@ class Judge:
         rules, limit = self.rules, self.tolerance
         if broken := got.broken or self._broken(due, got, facts):
             comparison = Comparison([], [Difference(INVALID, broken)])
+        elif due.broken:  # That is the reference's failure, and leaves nothing to compare with.
+            comparison = Comparison([], [])
         else:
             comparison = compare(due.detections, got.detections, due.decoded, rules, limit)
         totals.add(image, len(got.detections), comparison, limit)
-        if limit.least_recall and not broken:
+        if limit.least_recall and not (broken or due.broken):
+            totals.weak.add(due.detections, got.detections)
             totals.recall = totals.recall or Recall(rules.score_threshold)
             totals.reverse_recall = totals.reverse_recall or Recall(rules.score_threshold)
             totals.recall.add(due.detections, got.detections)
@@ -52,6 +56,11 @@ class Judge:
             return "a score is out of the range from 0 to 1"
         if got.overflow == 0 and (got.candidates or 0) > facts.rules.max_candidates:
             return f"it had {got.candidates} candidates, over its cap, and reports no overflow"
+        if 2 * is_inside_out(ours).sum() > len(ours) and not is_inside_out(theirs).any():
+            return "most boxes have a negative width or height"
+        # Elsewhere, each detection that breaks a rule is judged as an extra one.
+        if self.tolerance.least_recall and (rule := broken_rule(ours, self.rules)):
+            return None if broken_rule(theirs, self.rules) else rule
         return None
 
 

@@ -26,16 +26,19 @@ from boxforge.models import ImageInput, read_model
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.verify.feeding import Feeder, ImageFeeder, SavedFeeder, feeder_for, keys_of
 from boxforge.verify.interface import check_same_input
+from boxforge.verify.second_original import SecondOriginal
 from boxforge.verify.settings import Settings
 from boxforge.verify.sides import (
     ConvertedSource,
     EngineSource,
     OriginalSource,
-    OtherExportSource,
     SavedSource,
     Source,
     is_results,
 )
+from boxforge.verify.sides.converted import Units
+
+_NEEDS_TENSORS = "without its original, a model that takes no image needs tensor files"
 
 
 @dataclass(frozen=True)
@@ -92,13 +95,17 @@ def paired(
     live = [one for one in given if not one.saved]
     made = [one for one in (*reversed(live), *given) if not one.is_original]
     record = Record.of(made[0].model) if made else Record(head_spec=head)
+    units = next(filter(None, (Record.of(one.model).box_units for one in made)), None)
+    record = replace(record, box_units=units)
     if head and not made:
         preprocessing = Request.of(preprocessing).over(head.preprocessing, "the head spec")
     fed_model = _without_thresholds((live or given)[0].model)
     resolved = resolve_preprocessing(fed_model, preprocessing, record)
     fed_model = resolved.applied_to(fed_model)
     for other in given:
-        check_same_input(ImageInput.find(fed_model), other.model)
+        check_same_input(ImageInput.find(fed_model), other.model, any_batch=bool(other.saved))
+    if live and not (given[0].is_original or images or ImageInput.find(fed_model)):
+        raise InputError(_NEEDS_TENSORS)
     samples = checked_samples(fed_model, images) if live or images is not None else []
 
     prepared, found, sources = None, None, list[Source]()
@@ -106,12 +113,18 @@ def paired(
         prepared = prepare(fed_model, head or record.head_spec, record.dequantised)
         found = recognise(prepared.model, prepared.described)
         record = replace(record, box_units=found.input_pixel)
-        rules = replace(found.rules, **record.overrides)
+        rules, second = replace(found.rules, **record.overrides), None
+        if len(given) > 1 and given[1].is_original:
+            second = SecondOriginal(resolved.applied_to(given[1].model), fed_model, found)
+            if second.own_rules and not found.source_nms:  # A raw model has none of its own.
+                rules = second.own_rules
         space = given[-1].saved.facts.anchor_space if given[-1].saved else None
         name = given[0].path.name
-        sources.append(OriginalSource(prepared.model, found, rules, file=name, anchor_space=space))
+        first = OriginalSource(prepared.model, found, rules, file=name, anchor_space=space)
+        sources += [first, second.source(first, given[1].path.name)] if second else [first]
     for one in given[len(sources) :]:
-        sources.append(_source(one, sources, found, settings))
+        sources.append(_source(one, sources, found, settings, units))
+    _keep_to_shapes_of_both(sources, fed_model)
 
     feeder: Feeder
     if found and prepared:
@@ -124,7 +137,7 @@ def paired(
             [n.name for n in saved.images], [n.key for n in saved.images], saved.fed
         )
     else:
-        raise InputError("without its original, a model that takes no image needs tensor files")
+        raise InputError(_NEEDS_TENSORS)
     for one in given:
         if one.saved:
             one.saved.check_holds(feeder.names, keys_of(feeder, range(len(feeder.names))))
@@ -133,7 +146,11 @@ def paired(
 
 
 def _source(
-    given: Given, earlier: Sequence[Source], found: Recognition | None, settings: Settings
+    given: Given,
+    earlier: Sequence[Source],
+    found: Recognition | None,
+    settings: Settings,
+    units: Units,
 ) -> Source:
     name = given.path.name
     if given.saved:
@@ -142,20 +159,22 @@ def _source(
         if not engine.rules:
             raise InputError(f"{name} gives no detections: verify its model.onnx")
         return EngineSource(
-            engine.runner, engine.model, engine.rules, engine.precision, found, name
+            engine.runner, engine.model, engine.rules, engine.precision, found, name, units
         )
-    if not given.is_original:
-        runner = "native" if settings.runner == "both" and not earlier else settings.runner
-        return ConvertedSource(given.model, found, file=name, runner=runner)
-    first = earlier[0]
-    assert isinstance(first, OriginalSource)
-    if {one.name for one in given.model.graph.output} == {o.name for o in first.model.graph.output}:
-        return OtherExportSource(given.model, first, name)
-    prepared = prepare(given.model)
-    own = recognise(prepared.model, prepared.described)
-    second = OriginalSource(prepared.model, own, first.facts.rules, file=name)
-    second.names, second.facts = ["second model"], replace(second.facts, anchor_space=None)
-    return second
+    runner = "native" if settings.runner == "both" and not earlier else settings.runner
+    return ConvertedSource(given.model, found, file=name, runner=runner, units=units)
+
+
+def _keep_to_shapes_of_both(sources: Sequence[Source], fed_model: onnx.ModelProto) -> None:
+    """One side may be dynamic where the other is fixed."""
+    fed = ImageInput.find(fed_model)
+    for source in sources:
+        if not (fed and source.is_live and (own := ImageInput.find(source.facts.interface))):
+            continue
+        if not fed.is_dynamic(0):
+            source.batch = source.batch or fed.shape[0]
+        if any(fed.is_dynamic(axis) and not own.is_dynamic(axis) for axis in (2, 3)):
+            source.is_resizable = False
 
 
 def _without_thresholds(model: onnx.ModelProto) -> onnx.ModelProto:

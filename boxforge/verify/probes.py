@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from boxforge.errors import BoxforgeError
+from boxforge.errors import BoxforgeError, InputError
 from boxforge.feeding import ImageFeeder
 from boxforge.verify.checks import Check
 from boxforge.verify.feeding import Feeder, group_of
@@ -51,6 +51,11 @@ class Probes:
             where = f"as image {size} of a batch, against its result alone"
             yield self._check(BATCHES, name, where, alone, got, source)
 
+    def check_takes_sizes(self, reference: Source, others: Sequence[Source]) -> None:
+        obstacles = [_why_one_size(reference, one, self._feeder) for one in others]
+        if all(obstacles):
+            raise InputError(f"--size cannot be tried: {(obstacles or ['there is one side'])[0]}")
+
     def sizes(
         self, reference: Source, source: Source, asked: Sequence[tuple[int, int]]
     ) -> Iterator[Check]:
@@ -64,7 +69,10 @@ class Probes:
             group = group_of(feeder.resized((height, width), self.busiest), [0])
             try:
                 due = reference.observe(group, as_reference=True)[-1][0]
-            except BoxforgeError:
+            except BoxforgeError as error:
+                if asked:
+                    yield Check.failed(SIZES, None, f"nothing was checked {where}: {error}")
+                    continue
                 yield Check.skipped(SIZES, None, f"the reference does not run {where}")
                 continue
             try:
@@ -78,6 +86,10 @@ class Probes:
     def _check(
         self, check: str, side: str, where: str, due: Observation, got: Observation, source: Source
     ) -> Check:
+        if due.broken:
+            return Check.failed(
+                check, side, f"{where}, what it is held to is invalid: {due.broken}"
+            )
         totals, limit = SideTotals(side), self._judge.tolerance
         self._judge(self._feeder.names[self.busiest], due, got, source.facts, totals)
         # One image says little of shares and medians, so only a plain fault counts.
@@ -91,7 +103,7 @@ def _why_one_size(reference: Source, source: Source, feeder: Feeder) -> str | No
     if not image or not (image.is_dynamic(2) or image.is_dynamic(3)):
         return "the input has one size"
     if not (reference.is_resizable and source.is_resizable):
-        return "an engine or saved results have one size"
+        return "a side has one size"
     assert isinstance(feeder, ImageFeeder)
     return "ready tensors have one size" if feeder.samples[0].columns else None
 

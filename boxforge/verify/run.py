@@ -21,6 +21,7 @@ from boxforge.graph_rewrite import Recognition
 from boxforge.models import class_names
 from boxforge.verify import tensors
 from boxforge.verify.accuracy import Accuracy
+from boxforge.verify.checks import Check
 from boxforge.verify.diagnosis import Diagnosis
 from boxforge.verify.drift import Drift
 from boxforge.verify.evidence import ShownImage
@@ -104,6 +105,8 @@ class Run:
         self._quantised: Source | None = None
         self._writers: list[tuple[int, ResultsWriter]] = []
         self._diagnosis, self._probes = Diagnosis(self._judge), Probes(self._judge, feeder)
+        if settings.sizes:
+            self._probes.check_takes_sizes(reference, others)
         names = next(filter(None, (class_names(one.facts.interface) for one in self._sources)), {})
         self.verdict = Verdict(
             precision, facts.rules, facts.description, feeder.description,
@@ -141,7 +144,11 @@ class Run:
         return verdict
 
     def _open(self, active: contextlib.ExitStack) -> None:
-        self._reference.open(active)
+        own = SideTotals(self._reference.names[-1])
+        with recorded_in(own) if self._reference.may_fail else contextlib.nullcontext():
+            self._reference.open(active)
+        if error := own.error:
+            raise BoxforgeError(f"{self._reference.facts.file} did not run: {error}")
         for source, totals in zip(self._others, self._totals, strict=True):
             with recorded_in(totals[0]) if source.may_fail else contextlib.nullcontext():
                 source.open(active)
@@ -170,6 +177,9 @@ class Run:
         verdict.seconds["preprocessing"] += time.perf_counter() - start
         observed = [self._reference.observe(group, as_reference=True)[-1]]
         for index, due in zip(indices, expected := observed[0], strict=True):
+            if due.broken and not verdict.probes:
+                detail = f"the reference is invalid. In {feeder.names[index]}, {due.broken}"
+                verdict.probes.append(Check.failed("invariants", None, detail))
             self._score(None, due, index)
             self._probes.consider(index, len(due.detections))
         for source, of_source in zip(self._others, self._totals, strict=True):

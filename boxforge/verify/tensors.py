@@ -38,7 +38,8 @@ def compare_tensor(
         differing = float((original != found).sum() / max(original.size, 1))
         return OutputComparison(name, differing, share, original.size, differing <= share)
     with np.errstate(invalid="ignore"):
-        gaps = np.where(original == found, 0, np.abs(original - found))
+        is_same = (original == found) | (np.isnan(original) & (found != found))
+        gaps = np.where(is_same, 0, np.abs(original - found))
     largest = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
     allowed = share * float(np.abs(original[np.isfinite(original)]).max(initial=1))
     return OutputComparison(name, largest, allowed, original.size, largest <= allowed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from boxforge.verify.checks import FAILED, Check
 from boxforge.verify.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Comparison
 from boxforge.verify.drift import Drift
 from boxforge.verify.evidence import Evidence
+from boxforge.verify.own_rules import WeakDetections
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class SideTotals:
     reverse_recall: Recall | None = None
     #: None where a side does not show its anchors.
     anchors: AnchorTotals | None = None
+    weak: WeakDetections = field(default_factory=WeakDetections)
 
     def add(self, image: str, detections: int, comparison: Comparison, limit: Tolerance) -> None:
         self.detections += detections
@@ -123,14 +126,18 @@ class SideTotals:
         ]:
             allowed = max(int(share * reference_detections), least) if share else 0
             if self.causes[cause] > allowed and share < 1:
-                yield f"{self.causes[cause]} {cause} differences, over the {allowed} allowed"
+                excess = f"{self.causes[cause]} {cause} differences, over the {allowed} allowed"
+                firsts = [one for one in self.examples if one["cause"] == cause == OUTLIER][:1]
+                yield excess + "".join(f". In {n['image']}, {n['detail']}" for n in firsts)
         if self.recall and not self.recall.holds(limit.least_recall):
             yield (
                 f"it finds only {self.recall.describe()}, under {limit.least_recall:.0%}. "
-                "--max-drop returns the layers that cause this to FP16"
+                "If rounding is the cause, --max-drop returns the layers at fault to FP16"
             )
         elif self.reverse_recall and not self.reverse_recall.holds(limit.least_recall):
             yield f"the original finds only {self.reverse_recall.describe()} of this side's"
+        if lost := self.weak.failure(2 * limit.median_score):
+            yield lost
         if self.shifted_boxes > max(self.matched / 2, 2):
             yield f"most boxes moved, by over {limit.median_box_pixels:g} px"
         if self.shifted_scores > max(self.matched / 2, 2):
@@ -146,7 +153,8 @@ class SideTotals:
         recalls = {"recall": self.recall, "reverse_recall": self.reverse_recall}
         stored = {name: one and one.to_json() for name, one in recalls.items()}
         anchors = self.anchors and asdict(self.anchors)
-        return vars(self) | stored | {"causes": dict(self.causes), "anchors": anchors}
+        plain = {name: one for name, one in vars(self).items() if name != "weak"}
+        return plain | stored | {"causes": dict(self.causes), "anchors": anchors}
 
 
 @dataclass
@@ -240,7 +248,7 @@ class Verdict:
         ]
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        report = {
             "format": REPORT_FORMAT,
             "boxforge": __version__,
             "passed": self.passed,
@@ -254,10 +262,7 @@ class Verdict:
             "reference_detections": self.reference_detections,
             "export_faults": self.export_faults,
             "sides": [side.to_json() for side in self.sides],
-            "tensors": [
-                asdict(one) | {"largest_difference": min(one.largest_difference, _LARGEST_JSON)}
-                for one in self.tensors
-            ],
+            "tensors": [asdict(one) for one in self.tensors],
             "drift": self.drift.to_json() if self.drift else None,
             "accuracy": self.accuracy.to_json() if self.accuracy else None,
             "machines": self.machines,
@@ -267,3 +272,15 @@ class Verdict:
             "evidence": self.evidence.to_json(),
             "seconds": dict(self.seconds),
         }
+        return _finite(report)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so the largest float stands for them."""
+    if isinstance(value, dict):
+        return {key: _finite(one) for key, one in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(_finite, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return -_LARGEST_JSON if value < 0 else _LARGEST_JSON
+    return value

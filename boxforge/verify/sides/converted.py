@@ -32,32 +32,41 @@ from boxforge.verify.sides.source import (
     Observation,
     Source,
     lowest_candidate,
+    observed_as_exported,
     tensors_of,
     this_cpu,
 )
 
 RUNNERS = ("both", "function", "native")
 _OUR_OUTPUTS = (*(one.name for one in NMS.outputs), "det_extras")
+#: Boxes that all lie within this are not in pixels.
+_NORMALISED = 4
+Units = tuple[float, float] | None
 
 
 class _Outputs:
     """Reads what a converted model returns. `found` is its original, where that is at hand."""
 
-    def __init__(self, model: onnx.ModelProto, rules: NmsRules, found: Recognition | None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, rules: NmsRules, found: Recognition | None, units: Units
+    ) -> None:
+        """`units` are the other side's, for a file of the first release, which has none."""
         record, self._found, self._rules = Record.of(model), found, rules
         self.kept = found.source_nms.view if found and found.source_nms else None
         if not record.keep_outputs:
             self.kept = None
         elif not self.kept:
             raise InputError("only its original tells how to read a model made with --keep-outputs")
-        units = found.input_pixel if found else record.box_units or (1, 1)
-        self._to_pixels = [1 / one for one in units]
+        units = found.input_pixel if found else record.box_units or units
+        self._to_pixels, self._knows_units = [1 / one for one in units or (1, 1)], bool(units)
         names = [one.name for one in model.graph.output if one.name not in _OUR_OUTPUTS]
         self._others = found.other_outputs if found else names
+        originals = found.feeds if found else ()
         self._thresholds = default_thresholds(model) | {
             one.name: np.array([getattr(rules, one.name)], np.float32)
             for one in fed_inputs(model)
-            if one.name in ("score_threshold", "iou_threshold") and not (found or model.graph.node)
+            if one.name in ("score_threshold", "iou_threshold")
+            and not (model.graph.node or one.name in originals)
         }
 
     def completed(self, feeds: Feeds) -> Feeds:
@@ -68,12 +77,20 @@ class _Outputs:
         others = tensors_of(outputs, self._others, image, batch)
         if self.kept and self._found:
             detections = self.kept.read(outputs, image).scaled(self._found.stretch)
-            return Observation(detections, tensors=others)
+            return observed_as_exported(detections, others)
         columns = 4 + self._found.decoded.columns.rotated if self._found else None
         if broken := broken_invariant(outputs, image, columns):
             nothing = Detections(np.zeros((0, columns or 4)), np.zeros(0), np.zeros(0, int))
             return Observation(nothing, tensors=others, broken=broken)
         detections = Detections.from_outputs(outputs, image).scaled(self._to_pixels)
+        if (
+            not self._knows_units
+            and 0 < np.abs(detections.boxes[:, :4]).max(initial=0) < _NORMALISED
+        ):
+            raise InputError(
+                "the boxes are normalised, and the file is too old to say how: "
+                "compare it with its original, or convert it again"
+            )
         overflow = int(outputs["num_overflow"][image, 0]) if "num_overflow" in outputs else None
         return Observation(detections, tensors=others, overflow=overflow)
 
@@ -88,11 +105,12 @@ class ConvertedSource(Source):
         *,
         file: str = "",
         runner: str = "both",
+        units: Units = None,
     ) -> None:
         record = Record.of(model)
         self.model, self.op = model, the_nms_op(model, found, record.keep_outputs)
         rules = replace(found.rules, **record.overrides) if found else rules_of(self.op.values)
-        self._outputs, self._inputs = _Outputs(model, rules, found), OpInputs(self.op)
+        self._outputs, self._inputs = _Outputs(model, rules, found, units), OpInputs(self.op)
         node = self.op.node
         self._overflow = node.output[5] if len(node.output) > 5 else ""
         self.sides = cpu_sides(model, filter(None, [self._overflow]), runner != "native")
@@ -165,9 +183,10 @@ class EngineSource(Source):
         precision: str,
         found: Recognition | None = None,
         file: str = "",
+        units: Units = None,
     ) -> None:
         """`model` is the one that it was built from, or only its interface."""
-        self._open_runner, self._outputs = open_runner, _Outputs(model, rules, found)
+        self._open_runner, self._outputs = open_runner, _Outputs(model, rules, found, units)
         image, gpu = ImageInput.find(model), find_gpu()
         self.batch = image.shape[0] if image else 1
         if found and isinstance(found.batch, int):

@@ -10,7 +10,8 @@ import onnx
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
 from boxforge.calib import precision_of, with_explicit_rounding
-from boxforge.detections import Decoded, scaled_boxes
+from boxforge.detections import Decoded, Detections, scaled_boxes
+from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.levels import joined
 from boxforge.models import element_type, fed_inputs, open_session, with_outputs
@@ -25,6 +26,7 @@ from boxforge.verify.sides.source import (
     Observation,
     Source,
     lowest_candidate,
+    observed_as_exported,
     tensors_of,
     this_cpu,
 )
@@ -124,17 +126,22 @@ class OtherExportSource(Source):
                 typed[one.name] = typed[one.name].astype(element_type(one), copy=False)
             tensors = self.sides[0].run(typed)
             for image in range(count):
-                if found.source_nms:
-                    detections = found.source_nms.view.read(tensors, image)
-                else:
-                    decoded = found.decoded.read(tensors, image)
-                    detections = nms(candidates(decoded, rules), rules)
-                    if decoded.extras is not None:
-                        detections = replace(detections, extras=decoded.extras[detections.anchors])
+                try:
+                    detections = self._detections(tensors, image)
+                except (ValueError, IndexError):
+                    raise InputError(
+                        f"{self.facts.file} has the first model's outputs only in name"
+                    ) from None
                 others = tensors_of(tensors, found.other_outputs, image, batch)
-                is_finite = np.isfinite(detections.boxes).all()
-                broken = None if is_finite else "a box or score is not finite"
-                observations.append(
-                    Observation(detections.scaled(found.stretch), tensors=others, broken=broken)
-                )
+                observations.append(observed_as_exported(detections.scaled(found.stretch), others))
         return [observations]
+
+    def _detections(self, tensors: Mapping[str, np.ndarray], image: int) -> Detections:
+        found, rules = self._found, self.facts.rules
+        if found.source_nms:
+            return found.source_nms.view.read(tensors, image)
+        decoded = found.decoded.read(tensors, image)
+        kept = nms(candidates(decoded, rules), rules)
+        return (
+            kept if decoded.extras is None else replace(kept, extras=decoded.extras[kept.anchors])
+        )

@@ -33,7 +33,8 @@ from boxforge.verify.tolerance import TOLERANCES
 
 RESULTS_FORMAT = 1
 _HEADER, _INTERFACE = "results.json", "interface.onnx"
-_LARGEST_MEMBER = 1 << 30
+_LARGEST_MEMBER, _MOST_ANCHORS = 1 << 30, 1 << 26
+_WHOLE = ("classes", "indices")
 _PARTS = {
     "detections": ("boxes", "scores", "classes", "extras"),
     "decoded": ("boxes", "scores", "extras", "class_cap"),
@@ -169,6 +170,15 @@ def _observation(stored: Mapping[str, np.ndarray]) -> Observation:
             raise ValueError
         if arrays and (
             len(set(map(len, rows))) != 1 or arrays["boxes"].shape[1:] not in [(4,), (5,)]
+        ):
+            raise ValueError
+        if any(arrays[n].dtype.kind == "f" or arrays[n].ndim != 1 for n in _WHOLE if n in arrays):
+            raise ValueError
+        if arrays and arrays["scores"].ndim != 1 + (name == "decoded"):
+            raise ValueError
+        if (
+            "indices" in arrays
+            and not ((arrays["indices"] >= 0) & (arrays["indices"] < _MOST_ANCHORS)).all()
         ):
             raise ValueError
         return {field: one if one.ndim else one.item() for field, one in arrays.items()}

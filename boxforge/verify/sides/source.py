@@ -99,6 +99,13 @@ class Source(ABC):
         return sum(sum(side.times) for side in self.sides)
 
 
+def observed_as_exported(found: Detections, tensors: Mapping[str, np.ndarray]) -> Observation:
+    """An export's own outputs promise no order or padding, only finite values."""
+    if np.isfinite(found.boxes).all() and np.isfinite(found.scores).all():
+        return Observation(found, tensors=tensors)
+    return Observation(found.take(slice(0)), tensors=tensors, broken="a box or score is not finite")
+
+
 def this_cpu() -> str:
     return f"onnxruntime {onnxruntime.__version__}, {platform.machine()} CPU"
 
