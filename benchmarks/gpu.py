@@ -75,7 +75,7 @@ class Work:
 
     def add(self, name: str, run: Run, is_right: Callable[[Any], bool], graph: bool = True) -> None:
         """A peer that fails is named and left out; a failure of ours ends the benchmark."""
-        for form in ["eager", "graph"] if graph and self._on_gpu else ["eager"]:
+        for form in ["graph", "eager"] if graph and self._on_gpu else ["eager"]:
             try:
                 timed = captured(run) if form == "graph" else run
                 if not is_right(timed()):

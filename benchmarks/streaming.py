@@ -12,7 +12,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import boxforge
 from boxforge.images import find_images
 from boxforge.report import html_page
 from boxforge.verify import verify
@@ -47,7 +46,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         converted = scratch / "model.onnx"
-        boxforge.rewrite(model, converted, head=options.head, precision=options.precision)
+        head = ["--head", options.head] * bool(options.head)
+        # In a process of its own, since a child's peak starts at its parent's.
+        peak_megabytes("rewrite", model, "-o", converted, "--precision", options.precision, *head)
         if options.job == "time":
             verdict, start = verify(model, converted, options.images), time.perf_counter()
             json.dumps(report := verdict.to_json())
@@ -59,11 +60,7 @@ def main() -> None:
         for count in (64, 640) if options.job == "calibrate" else (128, 1280):
             flags = [converted, "--html", scratch / "report.html"]
             if options.job == "calibrate":
-                flags = [
-                    "-o",
-                    scratch / "cache.json",
-                    *["--head", options.head] * bool(options.head),
-                ]
+                flags = ["-o", scratch / "cache.json", *head]
             folder = copies(images, count, scratch / str(count))
             peak = peak_megabytes(options.job, model, *flags, "--images", folder)
             print(f"{options.job}, {count} images: {peak:.0f} MB", flush=True)

@@ -68,7 +68,8 @@ def write(result: Conversion, folder: Path, names: Sequence[str] = FILES) -> Non
 def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     rewrite, graph = result.rewrite, result.rewrite.model.graph
     names, found = class_names(rewrite.model), rewrite.found
-    spec = Record.of(rewrite.model).preprocessing
+    record = Record.of(rewrite.model)
+    spec = record.preprocessing
     written = CALIBRATION_FILE, *FILES
     return {
         "format": MANIFEST_FORMAT,
@@ -77,13 +78,16 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         "files": {name: _sha256(folder / name) for name in written if (folder / name).exists()},
         "inputs": {one.name: declared_shape(one) for one in graph.input},
         "input_types": {one.name: element_type(one).name for one in graph.input},
-        "box_units": Record.of(rewrite.model).box_units,
+        "box_units": record.box_units,
         "outputs": {one.name: declared_shape(one) for one in graph.output},
         "classes": [
             names.get(index, str(index)) for index in range(found.class_count if found else 0)
         ],
         "head": asdict(found.head.coding) if found and found.head else None,
         "overrides": rewrite.overrides,
+        "head_spec": record.head_spec.to_dict() if record.head_spec else None,
+        "dequantised": record.dequantised,
+        "max_drop": record.max_drop,
         **{key: report[key] for key in ("rules", "precision", "preprocessing", "engine", "passed")},
         "preprocessing_spec": spec.to_dict() if spec else None,
     }

@@ -191,6 +191,8 @@ class ImageInput:
         """
         inputs = fed_inputs(model)
         images = [one for one in inputs if len(declared_shape(one)) == 4] or inputs
+        if len(images) > 1:  # Beside a colour image, a depth map or a [1, C, 1, 1] is not one.
+            images = list(filter(_is_in_colour, images)) or images
         if len(images) != 1:
             names = ", ".join(one.name for one in images)
             raise InputError(f"the model has {len(images)} inputs ({names}), not one image")
@@ -248,6 +250,11 @@ def _is_channels_last(info: onnx.ValueInfoProto, layout: str | None, recorded: A
         f"input {info.name} has shape {shape}, not [batch, 1 or 3, height, width]"
         + ". If its channels come last, give --layout nhwc" * bool(possible)
     )
+
+
+def _is_in_colour(info: onnx.ValueInfoProto) -> bool:
+    sizes = declared_shape(info)[1:]
+    return len(sizes) == 3 and 3 in (sizes[0], sizes[2]) and 1 not in sizes
 
 
 def sample_feeds(

@@ -28,7 +28,8 @@ def linked_graph(model: onnx.ModelProto) -> gs.Graph:
     for node, stored in zip(graph.nodes, model.graph.node, strict=True):
         for name in sorted(set(names_read(stored)).difference(stored.input).intersection(tensors)):
             node.inputs.append(tensors[name])
-    return graph.toposort(recurse_subgraphs=False)
+    # Sorting our functions too would recurse without end where the graph has a subgraph.
+    return graph.toposort(recurse_subgraphs=False, mode="nodes")
 
 
 def data_tensors(nodes: Sequence[gs.Node], sources: Collection[str]) -> set[str]:

@@ -79,6 +79,8 @@ def test_a_budget_that_nothing_meets_exits_1(job, tmp_path, capsys):
     assert status == 1 and "no layer can be INT8 within a budget of 0" in out
     cache = read_calibration(tmp_path / "c")
     assert len(cache.images) == len(cache.held_out) == 3
+    flags = *INT8, "--calibration", tmp_path / "c", "-o", tmp_path / "out.onnx"
+    assert command(capsys, "rewrite", job / "model.onnx", *flags)[0] == 1
 
 
 def test_a_budget_that_held_in_the_search_can_fail_on_other_images(job, tmp_path):

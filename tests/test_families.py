@@ -14,6 +14,7 @@ from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import recognise
 from boxforge.models import open_session, run_session
+from boxforge.ops.builder import Value
 from boxforge.rules import HeadCoding
 from boxforge.subgraphs import prune
 from boxforge.verify import verify
@@ -27,7 +28,7 @@ from tests.support.models import (
     with_edited_tensor,
 )
 from tests.support.mutations import mutated, scrambled
-from tests.support.precision import write_images
+from tests.support.precision import conv, detector_with, write_images
 
 
 @pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
@@ -259,3 +260,27 @@ def test_a_decode_that_stays_verifies_before_nms_in_normalised_units(tmp_path):
     verdict = verify(tmp_path / "original.onnx", tmp_path / "converted.onnx", images)
     assert result.found.head is None and result.found.box_units != (1, 1)
     assert verdict.failures == [] and verdict.sides[1].anchors.compared > 500
+
+
+@pytest.mark.parametrize("shape", [[1, 12, 1, 1], [1, 1, 128, 160]])
+def test_a_backbone_with_a_second_map_and_a_branch(shape, tmp_path):
+    def steered(g, x):
+        beside = g.op("GlobalAveragePool", Value(g, "beside"))
+        then, otherwise = (
+            helper.make_graph(
+                [helper.make_node(op_type, [x.name], [f"{x.name}_{op_type}"])],
+                op_type,
+                [],
+                [helper.make_tensor_value_info(f"{x.name}_{op_type}", FLOAT, None)],
+            )
+            for op_type in ("Tanh", "Neg")
+        )
+        is_lit = g.op("ReduceMax", x, keepdims=0) > -2.0
+        chosen = g.op("If", is_lit, then_branch=then, else_branch=otherwise)
+        return conv(g, chosen * beside, 12, 12, gain=2)
+
+    original = detector_with(steered)
+    original.graph.input.append(helper.make_tensor_value_info("beside", FLOAT, shape))
+    converted(original, tmp_path, precision="fp16")
+    images = write_images(tmp_path / "images", 1)
+    assert verify(tmp_path / "original.onnx", tmp_path / "converted.onnx", images).failures == []

@@ -19,7 +19,7 @@ from tests.support import exports
 from tests.support.exports import Export
 from tests.support.families import FLAGS, Detector
 from tests.support.models import command, with_attributes, with_edited_tensor
-from tests.support.paths import SAMPLE
+from tests.support.paths import ROOT, SAMPLE
 from tests.support.precision import Planted, write_images
 
 
@@ -117,6 +117,15 @@ FAULTS = {
 IN_FP16_TOO = "half a pixel", "angle sign", "classes swapped", "BGR"
 
 
+@pytest.fixture(scope="module")
+def sample_int8(tmp_path_factory):
+    path, cache = (
+        tmp_path_factory.mktemp("int8") / "out.onnx",
+        ROOT / "tests/stored/calibration-1.json",
+    )
+    return boxforge.rewrite(SAMPLE, path, precision="int8", calibration=cache)
+
+
 def verdict_on(sample, model, scenes):
     model = copy_of(model)
     prune(model.graph)  # An edit may read an output that is made after it.
@@ -135,6 +144,14 @@ def test_a_planted_fault_fails_with_its_cause(fault, precision, scenes, request)
     (plant, cause), sample = FAULTS[fault], request.getfixturevalue(f"sample_{precision}")
     verdict = verdict_on(sample, plant(sample.model), scenes)
     assert not verdict.passed and cause in said(verdict)
+
+
+@pytest.mark.parametrize(("factor", "word"), [(1.05, "larger"), (0.95, "smaller")])
+def test_boxes_of_the_wrong_size_fail_in_int8(factor, word, sample_int8, scenes):
+    plant = edited("det_boxes", lambda g, x: x * np.array([1, 1, factor, factor, 1]))
+    assert f"most boxes are {word}" in said(
+        verdict_on(sample_int8, plant(sample_int8.model), scenes)
+    )
 
 
 def test_equivalent_angle_forms_pass(sample_fp32, scenes):

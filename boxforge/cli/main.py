@@ -120,7 +120,8 @@ def rewrite(
 
     with progress_bar() as progress:
         result = pipeline.rewrite(**context.params, progress=progress)
-    show_sections([*result.sections(), ("Wrote", [str(output)])])
+    show_sections([*result.sections(), ("Wrote", [str(output)]), ("FAIL", result.plan.failures)])
+    raise typer.Exit(1 if result.plan.failures else 0)
 
 
 @app.command()

@@ -17,6 +17,7 @@ from boxforge.converted import Record, checked_overrides
 from boxforge.engine import tensorrt_calls
 from boxforge.engine.plan import RTX
 from boxforge.errors import InputError, MissingCapabilityError
+from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
 from boxforge.preprocessing import Preprocessing
@@ -104,6 +105,9 @@ def _interface(manifest: dict[str, Any]) -> onnx.ModelProto:
     spec, units = manifest.get("preprocessing_spec"), manifest.get("box_units")
     Record(
         manifest["overrides"],
+        head_spec=(head := manifest.get("head_spec")) and spec_from_dict(head),
+        dequantised=bool(manifest.get("dequantised")),
+        max_drop=manifest.get("max_drop"),
         preprocessing=spec and Preprocessing.from_dict(spec),
         keep_outputs="num_dets" not in manifest["outputs"],
         box_units=units and (float(units[0]), float(units[1])),

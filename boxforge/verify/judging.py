@@ -35,6 +35,8 @@ class Judge:
             totals.reverse_recall = totals.reverse_recall or Recall(rules.score_threshold)
             totals.recall.add(due.detections, got.detections)
             totals.reverse_recall.add(got.detections, due.detections)
+        if limit.median_growth:
+            totals.growth.add(due.detections, got.detections, comparison.pairs, limit.median_growth)
         # Without suppression, the cap loses nothing that would have been kept.
         totals.overflowed_images += bool(got.overflow) and rules.suppression != "none"
         is_alike = facts.anchor_space == self._reference.anchor_space

@@ -34,6 +34,8 @@ class Tolerance:
     #: are judged, by the tolerance for outliers, and `decoded_share` of them may be beyond that.
     decoded: float = 0
     decoded_share: float = 0
+    #: Most boxes may not be larger, or most smaller, by this share of a side. 0 is no check.
+    median_growth: float = 0
 
     def describe(self) -> str:
         corner = f"{self.box_pixels:g} px" + f" + {self.box_share:.0%}" * bool(self.box_share)
@@ -80,6 +82,7 @@ TOLERANCES = {
         borderline_share=1,
         least_recall=LEAST_RECALL,
         decoded_share=0.1,
+        median_growth=0.02,
     ),
 }
 _KEYS = [one.name for one in fields(Tolerance)]

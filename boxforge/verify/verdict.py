@@ -20,6 +20,7 @@ from boxforge.verify.checks import FAILED, Check
 from boxforge.verify.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Comparison
 from boxforge.verify.drift import Drift
 from boxforge.verify.evidence import Evidence
+from boxforge.verify.growth import Growth
 from boxforge.verify.own_rules import WeakDetections
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
 
@@ -54,6 +55,7 @@ class SideTotals:
     #: None where a side does not show its anchors.
     anchors: AnchorTotals | None = None
     weak: WeakDetections = field(default_factory=WeakDetections)
+    growth: Growth = field(default_factory=Growth)
 
     def add(self, image: str, detections: int, comparison: Comparison, limit: Tolerance) -> None:
         self.detections += detections
@@ -138,6 +140,7 @@ class SideTotals:
             yield f"the original finds only {self.reverse_recall.describe()} of this side's"
         if lost := self.weak.failure(2 * limit.median_score):
             yield lost
+        yield from filter(None, [self.growth.failure(limit.median_growth)])
         if self.shifted_boxes > max(self.matched / 2, 2):
             yield f"most boxes moved, by over {limit.median_box_pixels:g} px"
         if self.shifted_scores > max(self.matched / 2, 2):
@@ -153,7 +156,7 @@ class SideTotals:
         recalls = {"recall": self.recall, "reverse_recall": self.reverse_recall}
         stored = {name: one and one.to_json() for name, one in recalls.items()}
         anchors = self.anchors and asdict(self.anchors)
-        plain = {name: one for name, one in vars(self).items() if name != "weak"}
+        plain = {name: one for name, one in vars(self).items() if name not in ("weak", "growth")}
         return plain | stored | {"causes": dict(self.causes), "anchors": anchors}
 
 

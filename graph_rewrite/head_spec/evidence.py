@@ -32,7 +32,7 @@ class Evidence:
         self.batch = len(feeds[image_input])
         self.named_classes = len(class_names(model))
 
-        graph = gs.import_onnx(model).toposort()
+        graph = gs.import_onnx(model).toposort(mode="nodes")
         self._data = {one.name for one in fed_inputs(model)}
         for node in graph.nodes:
             if node.op not in kinds.MEASURING and any(t.name in self._data for t in node.inputs):

@@ -156,10 +156,10 @@ class ConvertedSource(Source):
         self, observations: list[Observation], tensors: Mapping[str, np.ndarray], as_reference: bool
     ) -> list[Observation]:
         inputs, rules = self._inputs, rules_of(self.op.values)
-        every, has_nan = inputs.anchors(tensors), inputs.have_nan(tensors)
+        every = inputs.anchors(tensors)
         results = []
         for image, (one, anchors) in enumerate(zip(observations, every, strict=False)):
-            decoded = None
+            decoded, has_nan = None, inputs.have_nan(tensors, image)
             if as_reference:
                 decoded = inputs.decoded(tensors, image, lowest_candidate(rules), one.detections)
             # Of several labels for an anchor, this counts only the best.

@@ -34,8 +34,8 @@ class OpInputs:
                 return width // values.get("anchors_per_cell", 1)
         return len(class_names(model)) or None
 
-    def have_nan(self, tensors: Arrays) -> bool:
-        return any(np.isnan(tensors[name].max(initial=0)) for name in self._names)
+    def have_nan(self, tensors: Arrays, image: int) -> bool:
+        return any(np.isnan(tensors[name][image].max(initial=0)) for name in self._names)
 
     def anchors(self, tensors: Arrays) -> list[Anchors]:
         """For each image of the batch."""
