@@ -14,6 +14,7 @@ from typer import Option
 
 from boxforge import __version__
 from boxforge.cli import options
+from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.cli.verify import verify
@@ -162,6 +163,7 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
 
 
 app.command()(verify)
+app.command()(detect)
 
 
 @app.command("build-plugin")

@@ -26,7 +26,10 @@ def cuda_library(architecture: int) -> ctypes.CDLL:
 
     def build(folder: Path) -> None:
         _log.info("Compiling the CUDA kernels for sm_%d", architecture)
-        sources = [*sorted(SOURCES.glob("core/*.cpp")), *sorted(SOURCES.glob("cuda/*.cu"))]
+        # As one file, since the core's headers take most of its time.
+        names = sorted(path.name for path in SOURCES.glob("core/*.cpp"))
+        (core := folder / "core.cpp").write_text("".join(f'#include "core/{n}"\n' for n in names))
+        sources = [core, *sorted(SOURCES.glob("cuda/*.cu"))]
         run_tool(nvcc, *options, *sources, "-o", folder / _FILE)
 
     return open_library(cached_build(_FILE, (options, run_tool(nvcc, "--version")), build))
