@@ -32,10 +32,11 @@ class Growth:
         self.smaller += int((got * factor < due).sum())
 
     def failure(self, share: float) -> str | None:
-        for count, word in (self.larger, "larger"), (self.smaller, "smaller"):
-            if count > max(self.pairs / 2, _ENOUGH):
-                return f"most boxes are {word} than the reference's, by over {share:.0%} a side"
-        return None
+        """Noise beyond `share` is common, so each box that goes the other way cancels one."""
+        if abs(self.larger - self.smaller) <= max(self.pairs / 2, _ENOUGH):
+            return None
+        word = "larger" if self.larger > self.smaller else "smaller"
+        return f"most boxes are {word} than the reference's, by over {share:.0%} a side"
 
 
 def _areas(boxes: np.ndarray) -> np.ndarray:
