@@ -27,6 +27,7 @@ def verify(
     ] = None,
     images: options.Images = None,
     preprocessing: options.Preprocessing = None,
+    json_file: Annotated[Path | None, _file("--json", "The report, for programs.")] = None,
     labels: options.Labels = None,
     tolerance: options.Tolerance = None,
     layers: options.Layers = False,
@@ -38,7 +39,6 @@ def verify(
         Option("--size", metavar="N|WxH", help="Also try a dynamic model at this; repeatable."),
     ] = None,
     head: options.Head = None,
-    json_file: Annotated[Path | None, _file("--json", "The report, for programs.")] = None,
     html: Annotated[Path | None, _file("--html", "The report, to look at.")] = None,
     junit: Annotated[Path | None, _file("--junit", "The checks as JUnit XML.")] = None,
     save_reference: Annotated[
