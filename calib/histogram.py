@@ -71,7 +71,9 @@ class Histogram:
         total, filled = (np.append(0, np.cumsum(one)) for one in (counts, counts > 0))
         own = np.append(0, np.cumsum(counts * np.log(np.maximum(counts, 1))))
         ends = np.flatnonzero(counts[:used])[:, None] + 1
-        ends = ends[ends[:, 0] > LEVELS]
+        # A spike, as from padding or SiLU's minimum, favours the narrowest range at any cost.
+        least = max(self.percentile(USUAL_PERCENTILE) / self.bin_width, LEVELS + 1)
+        ends = ends[ends[:, 0] >= least]
         if not len(ends):
             return self.peak
         edges = (ends * np.arange(LEVELS + 2) + LEVELS) // (LEVELS + 1)

@@ -75,8 +75,16 @@ def test_entropy_minimises_the_divergence_as_it_is_defined():
         p, q = clipped[kept > 0] / clipped.sum(), heights[levels][kept > 0] / kept.sum()
         return (p * np.log(p / q)).sum()
 
-    best = min((end for end in np.flatnonzero(counts) + 1 if end >= 128), key=divergence)
+    least = histogram.percentile(99.99) / histogram.bin_width
+    best = min((end for end in np.flatnonzero(counts) + 1 if end >= least), key=divergence)
     assert histogram.range_by("entropy") == best * histogram.bin_width < 20
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_spikes_do_not_make_a_method_clip_the_signal(method):
+    rng = np.random.default_rng(0)
+    signal, spikes = rng.exponential(2, 200_000), rng.uniform(0, 0.3, 8).repeat(100_000)
+    assert (signal > histogram_of(signal, spikes).range_by(method)).mean() < 0.005
 
 
 @pytest.mark.parametrize("method", METHODS)
