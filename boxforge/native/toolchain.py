@@ -9,6 +9,8 @@ import os
 import platform
 import re
 import shutil
+import subprocess
+import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +56,35 @@ def find_gpu() -> Gpu | None:
 
 def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
+
+
+@functools.cache
+def tensorrt_version() -> str | None:
+    """The version of the `tensorrt` package, or None if it is absent or does not import.
+
+    A child process asks, since importing a broken install can kill the process.
+    """
+    if imported := sys.modules.get("tensorrt"):
+        return getattr(imported, "__version__", None)
+    if not is_installed("tensorrt"):
+        return None
+    program = (
+        "import sys; sys.path[:] = sys.argv[1:]; import tensorrt; "
+        "print('\\nversion:', tensorrt.__version__, flush=True)"
+    )
+    try:
+        printed = subprocess.run(
+            [sys.executable, "-c", program, *map(str, sys.path)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=120,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(r"^version: (\S+)$", printed, re.MULTILINE)
+    return found[1] if found else None
 
 
 def in_cuda_wheels(relative: str) -> list[Path]:
