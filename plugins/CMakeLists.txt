@@ -1,6 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(boxforge LANGUAGES CXX)
 
+# A bundle's copy of this folder has its target's options here.
+include(${CMAKE_CURRENT_LIST_DIR}/defaults.cmake OPTIONAL)
+
 option(BOXFORGE_CPU "Build libboxforge_cpu" ON)
 option(BOXFORGE_CUDA "Build libboxforge_cuda" OFF)
 option(BOXFORGE_TENSORRT "Build the TensorRT plugin, libboxforge_plugin" OFF)

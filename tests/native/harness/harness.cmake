@@ -1,0 +1,11 @@
+if(TENSORRT_INCLUDE_DIR)
+  add_library(emulated_plugin SHARED ${plugins}/tensorrt/library.cpp ${kernels})
+  add_executable(plugin_harness plugin_harness.cpp)
+  target_compile_definitions(emulated_plugin PRIVATE BF_INLINE=inline)
+  target_link_libraries(emulated_plugin core_address executor_address)
+  target_link_libraries(plugin_harness executor_address ${CMAKE_DL_LIBS})
+  foreach(target emulated_plugin plugin_harness)
+    target_include_directories(${target} SYSTEM PRIVATE ${TENSORRT_INCLUDE_DIR})
+    target_compile_options(${target} PRIVATE -fno-sanitize=vptr)  # TensorRT's objects hide their types.
+  endforeach()
+endif()
