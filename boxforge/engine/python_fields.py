@@ -1,0 +1,80 @@
+"""An op's attributes as the plugin fields of TensorRT's Python bindings, and back."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from boxforge.errors import InputError
+from boxforge.native.library import field_array
+from boxforge.ops.schema import Attribute, Op, Values
+
+_FIELD_TYPES = {"int": "INT32", "float": "FLOAT32", "floats": "FLOAT32", "choice": "CHAR"}
+
+
+class Fields:
+    """A collection, with the fields and buffers that it only points to."""
+
+    def __init__(self, trt: Any, fields: Sequence[Any]) -> None:
+        self._fields = fields
+        self._vector = trt.PluginFieldCollection(fields)
+        # 10.3 hands TensorRT the address of this very object, so it cannot be a converted list.
+        self.collection = trt.PluginFieldCollection_(self._vector)
+
+
+def advertised_fields(trt: Any, op: Op) -> Fields:
+    fields = [trt.PluginField(attribute.name) for attribute in op.attributes]
+    for field, attribute in zip(fields, op.attributes, strict=True):
+        field.type, field.size = _field_type(trt, attribute), attribute.max_length
+    return Fields(trt, fields)
+
+
+def serialised_fields(trt: Any, op: Op, values: Values) -> Fields:
+    fields = [
+        trt.PluginField(one.name, field_array(values[one.name]), _field_type(trt, one))
+        for one in op.attributes
+    ]
+    return Fields(trt, fields)
+
+
+def read_fields(trt: Any, op: Op, collection: Any) -> dict[str, Any]:
+    """Copies of the values, whose ranges are still to be checked."""
+    return {field.name: _value(trt, op.attribute(field.name), field) for field in collection or ()}
+
+
+def _field_type(trt: Any, attribute: Attribute) -> Any:
+    return getattr(trt.PluginFieldType, _FIELD_TYPES[attribute.kind])
+
+
+def _value(trt: Any, attribute: Attribute, field: Any) -> Any:
+    # The parser types a field after the node's attribute, whatever was advertised.
+    if field.type != _field_type(trt, attribute) or field.size < 1:
+        raise InputError(
+            f"{attribute.name} must be {attribute.allowed()}, as {_FIELD_TYPES[attribute.kind]}, "
+            f"not {field.size} of {field.type.name}"
+        )
+    data = _data(trt, field)
+    if attribute.kind == "choice":
+        return data.tobytes().removesuffix(b"\0").decode(errors="replace")
+    numbers = data.tolist()
+    return numbers if attribute.kind == "floats" or len(numbers) > 1 else numbers[0]
+
+
+def _data(trt: Any, field: Any) -> np.ndarray:
+    probe = trt.PluginField("probe", np.array([1, 2], np.int32), trt.PluginFieldType.INT32)
+    return field.data if probe.data.tolist() == [1, 2] else data_in_memory(field)
+
+
+def data_in_memory(field: Any) -> np.ndarray:
+    """Under NumPy 2, `data` of older bindings (10.3 to at least 10.7) repeats the first element.
+
+    Their objects point, right after Python's header, to the C++ struct: a name, then the data.
+    """
+    struct = ctypes.POINTER(ctypes.c_void_p).from_address(id(field) + object.__basicsize__)
+    if not struct[1]:
+        raise InputError(f"{field.name} has no data")
+    dtype = field.data.dtype
+    return np.frombuffer(ctypes.string_at(struct[1], field.size * dtype.itemsize), dtype)

@@ -1,0 +1,51 @@
+"""The Python adapter on TensorRT's real bindings: see tests/support/python_plugin_checks.py."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from boxforge.native import toolchain
+from tests.support.builds import built, required, run
+from tests.support.paths import ROOT
+
+
+@pytest.fixture(scope="module")
+def bindings():
+    """The lean bindings will not do: they have no TensorFormat."""
+    installed = filter(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])
+    return next(installed, None) or pytest.skip("neither tensorrt nor tensorrt-rtx is installed")
+
+
+def check_in_child(**environment):
+    built("emulated")
+    options = "-q", "-x", "--noconftest", "-p", "no:cacheprovider"
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, "tests/support/python_plugin_checks.py"],
+        cwd=ROOT,
+        env=os.environ | environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    # The status also tells of a crash while the interpreter exits.
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def test_called_from_python(bindings):
+    assert " passed" in check_in_child(BINDINGS=bindings)
+
+
+def test_called_from_cpp_beside_the_cpp_adapter(bindings, tmp_path):
+    headers, kernels = required(toolchain.find_tensorrt_headers), built("emulated")
+    driver = tmp_path / "driver.so"
+    sources = [ROOT / "tests/native/python_plugin_driver.cpp", *ROOT.glob("plugins/tensorrt/*.cpp")]
+    includes = [
+        f"-I{ROOT / one}" for one in ("plugins", "plugins/include", "tests/native/executor")
+    ]
+    options = "-std=c++17", "-shared", "-fPIC", "-isystem", headers.folder, *includes
+    run("c++", *options, *sources, kernels, f"-Wl,-rpath,{kernels.parent}", "-ldl", "-o", driver)
+    assert "skipped" not in check_in_child(BINDINGS=bindings, DRIVER=str(driver))
