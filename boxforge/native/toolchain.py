@@ -83,8 +83,8 @@ def tensorrt_version() -> str | None:
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    found = re.search(r"^version: (\S+)$", printed, re.MULTILINE)
-    return found[1] if found else None
+    found = re.findall(r"^version: (\S+)$", printed, re.MULTILINE)
+    return found[-1] if found else None
 
 
 def in_cuda_wheels(relative: str) -> list[Path]:
@@ -118,6 +118,18 @@ def find_cmake() -> Path:
 
 
 def find_tensorrt_headers() -> TensorRtHeaders:
+    headers = find_any_tensorrt_headers()
+    if headers.version < OLDEST_TENSORRT:
+        major, minor = headers.version
+        raise MissingCapabilityError(
+            f"the headers in {headers.folder} are TensorRT {major}.{minor}; "
+            "the plugin needs 10.3 or newer"
+        )
+    return headers
+
+
+def find_any_tensorrt_headers() -> TensorRtHeaders:
+    """Also those that are too old for the plugin."""
     multiarch = f"{platform.machine()}-linux-gnu"
     folders = [Path("/usr/include", multiarch), Path("/usr/include"), Path("/usr/local/include")]
     problem = "TensorRT's headers were not found (pip's tensorrt has none)"
@@ -139,10 +151,4 @@ def _versioned(folder: Path) -> TensorRtHeaders:
         found = re.search(rf"#define\s+(?:NV_TENSORRT_{part}|TRT_{part}_ENTERPRISE)\s+(\d+)", text)
         return int(found[1]) if found else 0
 
-    version = number("MAJOR"), number("MINOR")
-    if version < OLDEST_TENSORRT:
-        raise MissingCapabilityError(
-            f"the headers in {folder} are TensorRT {version[0]}.{version[1]}; "
-            "the plugin needs 10.3 or newer"
-        )
-    return TensorRtHeaders(folder, version)
+    return TensorRtHeaders(folder, (number("MAJOR"), number("MINOR")))

@@ -1,0 +1,8 @@
+"""What this machine has, what is wrong with it, and whether the plugin works on it."""
+
+from boxforge.doctor.facts import Machine
+from boxforge.doctor.gathering import gather
+from boxforge.doctor.judging import Problem, judge
+from boxforge.doctor.report import Report, examine
+
+__all__ = ["Machine", "Problem", "Report", "examine", "gather", "judge"]

@@ -1,0 +1,1 @@
+../../../examples/sample/scenes.py

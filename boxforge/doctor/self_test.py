@@ -1,0 +1,113 @@
+"""Builds, runs and verifies the sample through the plugin, on this machine's GPU."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import boxforge
+from boxforge.detections import Detections
+from boxforge.doctor.sample import MODEL, scenes
+from boxforge.engine import plan_engine
+from boxforge.engine.session import EngineSession
+from boxforge.errors import first_line
+from boxforge.feeding import ImageFeeder, checked_samples
+from boxforge.native import toolchain
+from boxforge.results import Conversion, Rewrite
+from boxforge.verify import Progress
+from boxforge.verify.compare import BOUNDED, compare
+from boxforge.verify.tolerance import TOLERANCES
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+_SEEDS = range(scenes.FIRST_UNSEEN_SEED, scenes.FIRST_UNSEEN_SEED + 8)
+
+Run = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Check:
+    #: build, verify or runtime.
+    name: str
+    status: str
+    detail: str
+
+
+def self_test(progress: Progress | None = None) -> list[Check]:
+    """Raises MissingCapabilityError where no engine with the plugin can be built.
+
+    Any other fault is a failed check. Nothing is left behind but the plugin in its cache.
+    """
+    plan_engine("local", require_plugin=True)
+    with tempfile.TemporaryDirectory(prefix="boxforge-") as folder:
+        scenes.write_scenes(Path(folder), _SEEDS)
+        images, output = Path(folder, "images"), Path(folder, "out")
+        try:
+            result = boxforge.convert(
+                MODEL, images, output, precision="fp16", require_plugin=True, progress=progress
+            )
+        except boxforge.BoxforgeError as error:
+            return [Check("build", FAILED, str(error))]
+        except Exception as error:  # Finding faults of other libraries is this test's purpose.
+            return [Check("build", FAILED, first_line(error))]
+        checks = check_conversion(result)
+        if result.engine_ran:
+            checks.append(_check_runtime(result, images))
+        return checks
+
+
+def check_conversion(result: Conversion) -> list[Check]:
+    engine = result.engine
+    if engine.error or not engine.plugin_file:
+        return [Check("build", FAILED, engine.error or "no engine with the plugin was built")]
+    failures = result.failures or ["the engine did not run"] * (not result.engine_ran)
+    count = result.verdict.reference_detections
+    matched = f"the engine matches the original, on {count} detections"
+    return [
+        Check("build", PASSED, f"an FP16 engine, with {engine.plugin_file}"),
+        Check("verify", FAILED if failures else PASSED, "; ".join(failures) or matched),
+    ]
+
+
+def _check_runtime(result: Conversion, images: Path) -> Check:
+    if not toolchain.is_installed("pycuda"):
+        return Check("runtime", SKIPPED, "pycuda is not installed")
+    _log.info("Running the engine with boxforge.load")
+    try:
+        folder = result.folder
+        engine = boxforge.load(folder / str(result.engine.file))
+        assert isinstance(engine, EngineSession)
+        with engine:
+            return check_against_cpu(engine.run, result.rewrite, folder / "model.onnx", images)
+    except Exception as error:
+        return Check("runtime", FAILED, first_line(error))
+
+
+def check_against_cpu(run: Run, rewrite: Rewrite, model: Path, images: Path) -> Check:
+    """Holds `run` to the converted file `model` on the CPU, within FP16's tolerance."""
+    assert rewrite.rules
+    feeder = ImageFeeder(rewrite.model, checked_samples(rewrite.model, images))
+    on_cpu, tolerance = boxforge.load(model), TOLERANCES["fp16"]
+    matched, expected = 0, 0
+    for index, name in enumerate(feeder.names):
+        feeds = feeder.feeds([feeder.item(index)])
+        reference, found = (Detections.from_outputs(one(feeds), 0) for one in (on_cpu.run, run))
+        comparison = compare(reference, found, None, rewrite.rules, tolerance)
+        for difference in comparison.differences:
+            if difference.cause not in BOUNDED:
+                return Check("runtime", FAILED, f"{name}: {difference.cause}: {difference.detail}")
+        matched += len(comparison.pairs)
+        expected += max(len(reference), len(found))
+    is_enough = matched > (1 - tolerance.borderline_share) * expected
+    detail = f"boxforge.load matches the CPU on {matched} of {expected} detections"
+    return Check("runtime", PASSED if is_enough else FAILED, detail)
+
+
+def failures_of(checks: Sequence[Check]) -> list[str]:
+    return [f"{one.name}: {one.detail}" for one in checks if one.status == FAILED]
