@@ -13,6 +13,7 @@ _OLDEST_CMAKE = (3, 18)
 
 def _nvcc(machine: Machine) -> Iterator[Problem]:
     nvcc, gpu, supported = machine.nvcc, machine.gpu, machine.driver.cuda
+    known = machine.nvcc_architectures
     fix = f"install the CUDA {supported or '12.6 or newer'} toolkit and set CUDACXX to its nvcc"
     if machine.jetson:
         fix = "run `sudo apt install nvidia-jetpack`, and set CUDACXX to /usr/local/cuda/bin/nvcc"
@@ -32,7 +33,7 @@ def _nvcc(machine: Machine) -> Iterator[Problem]:
         yield Problem(
             "nvcc-new", ERROR, text, fix if machine.jetson else f"update the driver, or {fix}"
         )
-    elif machine.nvcc_architectures and gpu.architecture not in machine.nvcc_architectures:
+    elif nvcc.works and known and gpu.architecture not in known:
         text = f"nvcc {nvcc.version} cannot compile for the {gpu.name}, sm_{gpu.architecture}"
         yield Problem("nvcc-old", ERROR, text, fix)
 
