@@ -45,11 +45,12 @@ if(BOXFORGE_CPU)
   endif()
 endif()
 
+if(BOXFORGE_TENSORRT)
+  include(cmake/tensorrt_headers.cmake)
+endif()
+
 if(BOXFORGE_CUDA OR BOXFORGE_TENSORRT)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    # Those that both CUDA 12 and 13 know. Later GPUs compile the last one's PTX.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 86-real 87-real 89-real 90)
-  endif()
+  include(cmake/nvcc.cmake)
   enable_language(CUDA)
   add_library(boxforge_kernels OBJECT cuda/nms.cu cuda/rotated_iou.cu)
   target_link_libraries(boxforge_kernels PRIVATE boxforge_core)
@@ -62,14 +63,12 @@ if(BOXFORGE_CUDA)
 endif()
 
 if(BOXFORGE_TENSORRT)
-  find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h REQUIRED
-    HINTS ${TENSORRT_ROOT} ENV TENSORRT_ROOT PATH_SUFFIXES include)
-  # Only TensorRT's headers are needed: the library calls nothing in libnvinfer.
+  # Only TensorRT's headers are needed: the library finds libnvinfer when it is loaded.
   add_library(boxforge_plugin SHARED tensorrt/library.cpp)
   target_include_directories(boxforge_plugin SYSTEM PRIVATE
     ${TENSORRT_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_link_libraries(boxforge_plugin PRIVATE boxforge_core boxforge_kernels)
-  # Plugins outlive the registry's handle, so the code must stay mapped.
+  target_link_libraries(boxforge_plugin PRIVATE boxforge_core boxforge_kernels ${CMAKE_DL_LIBS})
+  # Creators and plugins outlive the host's handle, so the code must stay mapped.
   target_link_options(boxforge_plugin PRIVATE LINKER:-z,nodelete)
   install(TARGETS boxforge_plugin LIBRARY DESTINATION lib)
 endif()

@@ -7,11 +7,12 @@ import functools
 import logging
 from pathlib import Path
 
+from boxforge.native.architectures import check_architectures
 from boxforge.native.cache import SOURCES, cached_build, run_tool
 from boxforge.native.library import open_library
 from boxforge.native.toolchain import find_nvcc
 
-_FILE = "libboxforge_cuda.so"
+CUDA_FILE = "libboxforge_cuda.so"
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +20,12 @@ _log = logging.getLogger(__name__)
 @functools.cache
 def cuda_library(architecture: int) -> ctypes.CDLL:
     """For GPUs of one architecture: 87 for sm_87."""
+    return open_library(build_cuda_library(architecture))
+
+
+def build_cuda_library(architecture: int) -> Path:
     nvcc = find_nvcc()
+    check_architectures(nvcc, [architecture])
     options = ["-std=c++17", "-O3", f"-arch=sm_{architecture}", "--shared"]
     options += ["-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"]
     options.append(f"-L{nvcc.parents[1] / 'lib'}")  # PyPI's toolkit has no lib64.
@@ -30,6 +36,6 @@ def cuda_library(architecture: int) -> ctypes.CDLL:
         names = sorted(path.name for path in SOURCES.glob("core/*.cpp"))
         (core := folder / "core.cpp").write_text("".join(f'#include "core/{n}"\n' for n in names))
         sources = [core, *sorted(SOURCES.glob("cuda/*.cu"))]
-        run_tool(nvcc, *options, *sources, "-o", folder / _FILE)
+        run_tool(nvcc, *options, *sources, "-o", folder / CUDA_FILE)
 
-    return open_library(cached_build(_FILE, (options, run_tool(nvcc, "--version")), build))
+    return cached_build(CUDA_FILE, (options, run_tool(nvcc, "--version")), build)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from boxforge.native.architectures import check_architectures
 from boxforge.native.cache import SOURCES, cached_build, run_tool
 from boxforge.native.toolchain import find_cmake, find_gpu, find_nvcc, find_tensorrt_headers
 
@@ -16,10 +17,11 @@ _log = logging.getLogger(__name__)
 
 
 def build_plugin(architectures: Sequence[int] = ()) -> Path:
-    """The cached library. By default it is for this GPU, or without one for sm_75 and later."""
+    """The cached library. By default it is for this GPU, or without one for all that nvcc knows."""
     headers, nvcc = find_tensorrt_headers(), find_nvcc()
     if not architectures and (gpu := find_gpu()):
         architectures = [gpu.architecture]
+    check_architectures(nvcc, architectures)
     options = [
         "-DBOXFORGE_CPU=OFF",
         "-DBOXFORGE_TENSORRT=ON",
