@@ -1,12 +1,14 @@
 """The adapter under TensorRT's real lean runtime."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
 
 from boxforge.native import toolchain
 from boxforge.native.plugin import build_plugin
+from boxforge.ops import OPS
 from tests.support.builds import harness, required, run
 from tests.support.cases import (
     ROTATED,
@@ -89,6 +91,37 @@ def test_a_bad_field_is_logged_and_gives_no_plugin(field):
     assert "createPlugin gave no plugin" in done.stderr.decode()
 
 
+def check_opening_from_python(library):
+    """As Polygraphy's LoadPlugins does it, beside a TensorRT-RTX whose symbols are global."""
+    program = """
+import ctypes, importlib.util, pathlib, sys
+import tensorrt_lean
+registries = [tensorrt_lean.get_plugin_registry()]
+rtx = importlib.util.find_spec("tensorrt_rtx_libs")
+if rtx:
+    import tensorrt_rtx
+    registries.append(tensorrt_rtx.get_plugin_registry())
+    for path in pathlib.Path(rtx.origin).parent.glob("libtensorrt_rtx.so.*"):
+        ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+def ours(registry):
+    return sum(registry.get_creator(name, "1", "") is not None for name in sys.argv[2:])
+ctypes.CDLL(sys.argv[1])
+opened = ours(registries[0])
+assert registries[0].load_library(sys.argv[1])
+assert not any(map(ours, registries[1:]))
+print("creators:", opened, ours(registries[0]), "runtime:", tensorrt_lean.__version__)
+"""
+    if not toolchain.is_installed("tensorrt_lean"):
+        return
+    major = toolchain.find_tensorrt_headers().version[0]
+    printed = run(sys.executable, "-c", program, library, *OPS)
+    # Under another major version only load_library registers them, and opening says why.
+    matches = f"runtime: {major}." in printed
+    opened = len(OPS) if matches else 0
+    assert ("rebuild it" in printed) != matches
+    assert f"creators: {opened} {len(OPS)}" in printed
+
+
 def test_build_plugin_gives_a_library_that_the_runtime_loads(tmp_path, monkeypatch, capsys):
     required(toolchain.find_tensorrt_headers)
     monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path / "cache"))
@@ -98,6 +131,8 @@ def test_build_plugin_gives_a_library_that_the_runtime_loads(tmp_path, monkeypat
     cached = build_plugin([87])
     assert cached.read_bytes() == library.read_bytes()
     assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert "NODELETE" in run("readelf", "--dynamic", library)
+    check_opening_from_python(library)
 
     # Everything up to the launch works; that fails, on host memory or for want of a GPU.
     if not toolchain.find_gpu():

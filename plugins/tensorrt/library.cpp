@@ -1,14 +1,18 @@
-// A creator for each declared op, and the entry points of IPluginRegistry::loadLibrary.
+// A creator for each declared op, and the library's entry points.
 #include <deque>
 
 #include "tensorrt/plugin.hpp"
+#include "tensorrt/registration.hpp"
 
 namespace boxforge::tensorrt {
 namespace {
 
+constexpr char kLibraryName[] = "boxforge";
+
 class Creator final : public IPluginCreatorV3One {
  public:
-  explicit Creator(const OpSchema& schema) : schema_(schema) {
+  Creator(const OpSchema& schema, Registration& registration)
+      : schema_(schema), registration_(registration) {
     for (const AttributeSchema& attribute : schema.attributes) {
       fields_.push_back(plugin_field_of(
           {attribute.name.c_str(), nullptr, field_type(attribute), attribute.max_length}));
@@ -21,8 +25,12 @@ class Creator final : public IPluginCreatorV3One {
                           TensorRTPhase) noexcept override {
     Plugin* plugin = nullptr;
     logged(getPluginName(), [&] {
+      registration_.on_create_plugin();
+      if (given && (given->nbFields < 0 || (given->nbFields > 0 && !given->fields))) {
+        throw std::invalid_argument("the field collection does not hold the fields that it counts");
+      }
       std::vector<bf_field> fields;
-      for (int index = 0; given && given->fields && index < given->nbFields; ++index) {
+      for (int index = 0; given && index < given->nbFields; ++index) {
         fields.push_back(field_of(given->fields[index]));
       }
       plugin = new Plugin(std::make_shared<const Op>(schema_.name, fields));
@@ -37,6 +45,7 @@ class Creator final : public IPluginCreatorV3One {
 
  private:
   const OpSchema& schema_;
+  Registration& registration_;
   std::vector<PluginField> fields_;
   PluginFieldCollection collection_;
 };
@@ -44,24 +53,38 @@ class Creator final : public IPluginCreatorV3One {
 struct Creators {
   Creators() {
     for (const OpSchema& schema : op_schemas()) {
-      if (schema.is_plugin) pointers.push_back(&owned.emplace_back(schema));
+      if (!schema.is_plugin) continue;
+      pointers.push_back(&owned.emplace_back(schema, registration));
+      registration.add(owned.back());
     }
   }
 
+  Registration registration;
   std::deque<Creator> owned;
   std::vector<IPluginCreatorInterface*> pointers;
 };
+
+// Never destroyed: TensorRT's registry may still use them while the process exits.
+Creators& creators() {
+  static auto* all = new Creators;
+  return *all;
+}
+
+[[maybe_unused]] const int32_t opened =
+    logged(kLibraryName, [] { creators().registration.on_open(); });
 
 }  // namespace
 }  // namespace boxforge::tensorrt
 
 extern "C" BF_API void setLoggerFinder(nvinfer1::ILoggerFinder* finder) {
-  boxforge::tensorrt::logger_finder = finder;
+  using namespace boxforge::tensorrt;
+  logger_finder = finder;
+  logged(kLibraryName, [&] { creators().registration.on_set_logger_finder(finder); });
 }
 
 extern "C" BF_API nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
-  // Never destroyed: TensorRT's registry may still use them while the process exits.
-  static const auto* creators = new boxforge::tensorrt::Creators;
-  count = int32_t(creators->pointers.size());
-  return creators->pointers.data();
+  using namespace boxforge::tensorrt;
+  logged(kLibraryName, [] { creators().registration.on_get_creators(); });
+  count = int32_t(creators().pointers.size());
+  return creators().pointers.data();
 }

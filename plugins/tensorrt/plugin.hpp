@@ -106,9 +106,12 @@ class Plugin final : public IPluginV3,
   }
 
   size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t input_count,
-                          const DynamicPluginTensorDesc*, int32_t) const noexcept override {
+                          const DynamicPluginTensorDesc*, int32_t count) const noexcept override {
     size_t size = 0;
-    logged(getPluginName(), [&] { size = largest_workspace(inputs, input_count); });
+    logged(getPluginName(), [&] {
+      check_counts(input_count, count);
+      size = largest_workspace(inputs, input_count);
+    });
     return size;
   }
 

@@ -1,0 +1,71 @@
+"""What TensorRT relies on in every plugin, through its lean runtime and AddressSanitizer."""
+
+import operator
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from boxforge.ops import OPS, ROTATED_IOU
+from tests.support.builds import built_with_tensorrt, harness, run
+from tests.support.cases import assert_same
+from tests.support.plugin_calls import SIZED_CASES, run_together, start
+
+every_op = pytest.mark.parametrize("name", OPS)
+
+
+def assert_matches_the_oracle(outputs, case):
+    if case.op is ROTATED_IOU:
+        np.testing.assert_allclose(outputs, case.expected(), rtol=0, atol=1e-5)
+    else:
+        assert_same(outputs, case.expected())
+    assert outputs[0].any()
+
+
+@every_op
+def test_contexts_of_one_engine_run_different_shapes_in_the_largest_ones_workspace(name):
+    harness()
+    # The profile's largest shape has the batch of one and the other sizes of another.
+    cases = [SIZED_CASES[name](*sizes) for sizes in [(1, 6), (3, 3), (2, 4)]]
+    for outputs, case in zip(run_together(cases), cases, strict=True):
+        assert_matches_the_oracle(outputs, case)
+
+
+@every_op
+def test_an_empty_batch_is_a_clean_call(name):
+    harness()
+    case = SIZED_CASES[name](1, 3)
+    empty = replace(case, inputs=[one[:0] for one in case.inputs])
+    nothing, outputs = run_together([empty, case])
+    assert [one.shape for one in nothing] == [(0, *one.shape[1:]) for one in outputs]
+    assert_matches_the_oracle(outputs, case)
+
+
+@every_op
+def test_bad_fields_and_tensors_are_logged_or_run_cleanly(name):
+    done = start([*harness(), "misuse"], [SIZED_CASES[name](1, 3)])
+    assert done.returncode == 0, done.stderr.decode()[:4000]
+    assert name not in done.stderr.decode()  # The logger got every message.
+    refused, ran = map(int, done.stdout.split())
+    assert refused > 40 * len(OPS[name].attributes)
+    assert ran >= 3
+
+
+@every_op
+def test_the_harness_fails_when_any_one_field_is_not_serialised(name):
+    command = *harness()[:2], built_with_tensorrt("forgetful_plugin")
+    cases = [SIZED_CASES[name](1, 3)]
+    assert start(command, cases, FORGOTTEN_FIELD="").returncode == 0
+    for attribute in OPS[name].attributes:
+        done = start(command, cases, FORGOTTEN_FIELD=attribute.name)
+        assert done.returncode == 1
+        assert f"the field {attribute.name} is not serialised" in done.stderr.decode()
+
+
+def test_the_stand_in_builder_does_pythons_arithmetic():
+    program = built_with_tensorrt("shape_arithmetic")
+    pairs = [(a, b) for a in range(-7, 8) for b in (-3, -1, 1, 2, 7)]
+    operations = [operator.add, operator.mul, max, min, operator.sub, operator.eq, operator.lt]
+    operations += [operator.floordiv, lambda a, b: np.ceil(a / b)]
+    printed = run(program, *np.ravel(pairs)).split()
+    assert list(map(int, printed)) == [one(*pair) for pair in pairs for one in operations]
