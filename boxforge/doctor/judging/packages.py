@@ -72,7 +72,7 @@ def _tensorrt(machine: Machine) -> Iterator[Problem]:
         yield Problem(
             "tensorrt-old", ERROR, text, "flash JetPack 6.1 or newer" if machine.jetson else fix
         )
-    elif library.works and numbers(library.version) != numbers(package.version):
+    elif package.works and library.works and numbers(library.version) != numbers(package.version):
         yield Problem(
             "tensorrt-library",
             ERROR,
