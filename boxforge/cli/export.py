@@ -1,0 +1,58 @@
+"""The `export` commands. Their parameters are those of `boxforge.serving`, by name."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from boxforge.cli.display import show_sections
+
+export = typer.Typer(no_args_is_help=True, help="Set a converted model up in Triton or DeepStream.")
+
+Folder = Annotated[Path, Argument(help="The folder that `convert` or `build` left.")]
+
+
+@export.command()
+def triton(
+    context: typer.Context,
+    folder: Folder,
+    output: Annotated[Path, Option("--output", "-o", help="The model repository to add it to.")],
+    name: Annotated[
+        str | None, Option(help="The model's name. Default: that of the original's file.")
+    ] = None,
+    model_version: Annotated[int, Option(help="The version to write or replace.")] = 1,
+    instances: Annotated[int, Option(help="Copies of the model on each GPU.")] = 1,
+    gpus: Annotated[
+        list[int] | None, Option("--gpu", help="A GPU's id; repeatable. Default: every GPU.")
+    ] = None,
+    max_batch_size: Annotated[
+        int | None, Option(help="The most images in a batch. Default: the engine's limit.")
+    ] = None,
+    queue_delay_us: Annotated[
+        int, Option(help="Microseconds that a request may wait for others to join its batch.")
+    ] = 0,
+) -> None:
+    """Add the model to a Triton model repository, and print the line that serves it."""
+    from boxforge.serving import export_triton
+
+    show_sections(export_triton(**context.params).sections())
+
+
+@export.command()
+def deepstream(
+    context: typer.Context,
+    folder: Folder,
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    batch_size: Annotated[
+        int | None, Option(help="Frames in a batch. Default: the engine's limit.")
+    ] = None,
+    gie_id: Annotated[int, Option(help="nvinfer's gie-unique-id.")] = 1,
+    average_std: Annotated[
+        bool, Option("--average-std", help="Accept one scale for channels whose std differs.")
+    ] = False,
+) -> None:
+    """Write an nvinfer config, labels and a parser's sources, and print how to build those."""
+    from boxforge.serving import export_deepstream
+
+    show_sections(export_deepstream(**context.params).sections())
