@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -16,6 +16,9 @@ from boxforge.models import fed_inputs, open_session, read_model, run_on
 from boxforge.native.cpu import NativeOp
 from boxforge.ops.schema import DOMAIN, Op, Values
 from boxforge.subgraphs import names_read, needed_nodes, part_of
+
+if TYPE_CHECKING:
+    from boxforge.engine.session import EngineSession
 
 OpFactory = Callable[[Op, Values], Callable[[Sequence[np.ndarray]], list[np.ndarray]]]
 
@@ -61,9 +64,16 @@ class Model:
         return run_on(self._sessions[stage], tensors)
 
 
-def load(path: StrPath) -> Model:
-    """Opens an ONNX model, converted or not."""
-    return Model(read_model(Path(path)))
+def load(path: StrPath) -> Model | EngineSession:
+    """Opens an ONNX model, converted or not, for the CPU; or a TensorRT engine, for the GPU."""
+    try:
+        return Model(read_model(Path(path)))
+    except InputError:
+        from boxforge.engine import loading  # Only now, so that a model needs nothing of it.
+
+        if not loading.is_engine(Path(path)):
+            raise
+    return loading.load_engine(Path(path))
 
 
 def _stages(

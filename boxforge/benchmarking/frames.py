@@ -1,0 +1,158 @@
+"""The inputs that every side is fed, prepared before the clock starts."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from PIL import Image
+
+from boxforge.benchmarking.sides import Feeds, Side
+from boxforge.converted import Record
+from boxforge.errors import InputError
+from boxforge.feeding import ImageFeeder, PreprocessingLike, Request, find_samples
+from boxforge.feeding.request import Source
+from boxforge.feeding.slots import Slots
+from boxforge.files import StrPath
+from boxforge.models import ImageInput, sample_feeds
+
+_MOST_FRAMES, _MOST_BYTES = 64, 512 << 20
+
+
+@dataclass(frozen=True)
+class Frames:
+    #: Each is one batch, with the inputs of every side.
+    feeds: list[Feeds]
+    batch: int
+    samples: int
+    description: str
+
+    def of(self, side: Side) -> list[Feeds]:
+        names = side.input_names
+        return [{name: one[name] for name in names if name in one} for one in self.feeds]
+
+
+def prepare_frames(
+    sides: Sequence[Side],
+    images: StrPath | None,
+    batch: int | None,
+    preprocessing: PreprocessingLike,
+) -> Frames:
+    """The preprocessing is the one that a side has recorded, the converted side's first."""
+    recorded = [side for side in sides if Record.of(side.model).preprocessing]
+    model = (recorded or sides)[-1].model
+    takes_image = ImageInput.find(model) is not None
+    batch = batch or max(map(_least_batch, sides))
+    for side in sides:
+        _check_batch(side, batch)
+    with tempfile.TemporaryDirectory() as scratch:
+        if images is None and takes_image:
+            images = _synthetic_image(Path(scratch, "synthetic.png"))
+        samples = find_samples(model, images)
+        if images is not None and not samples:
+            raise InputError(f"the model takes no image, and {images} holds no .npy or .npz files")
+        feeder = ImageFeeder(model, samples, _at_built_size(preprocessing, model, sides))
+        feeds, count = _batches(feeder, batch) if samples else (_random_feeds(feeder, sides, batch))
+
+    # The feeder would set a threshold to 1, which leaves NMS nothing to do.
+    defaults = {
+        name: value
+        for side in sides
+        for name, value in side.defaults.items()
+        if name not in feeder.spec.inputs and not any(name in one.columns for one in samples)
+    }
+    unshared = _unshared(sides, feeds[0], feeder, batch)
+    feeds = [unshared | one | defaults for one in feeds]
+    return Frames(feeds, batch, count, _described(feeder, defaults))
+
+
+def _unshared(sides: Sequence[Side], shared: Feeds, feeder: ImageFeeder, batch: int) -> Feeds:
+    """The usual values for inputs that only one side has."""
+    feeds, image = Feeds(), feeder.resolved.image
+    for side in sides:
+        if missing := set(side.input_names) - set(shared):
+            own = ImageInput.find(side.model)
+            if own and own.name in missing:
+                raise InputError(
+                    f"{side.path} takes {own.name}, but the other model takes "
+                    f"{', '.join(shared)}: one is not a conversion of the other"
+                )
+            usual = sample_feeds(side.model, own, (batch, *(image.shape[1:] if image else [1] * 3)))
+            feeds |= {name: usual[name] for name in missing & set(usual)}
+    return feeds
+
+
+def _described(feeder: ImageFeeder, defaults: Feeds) -> str:
+    image = feeder.resolved.image
+    if not image or any(one.columns for one in feeder.samples):
+        return ""
+    others = {**feeder.resolved.other_inputs, **{n: one.tolist() for n, one in defaults.items()}}
+    values = map(replace(feeder.resolved, other_inputs=others).describe_input, others)
+    return "; ".join([feeder.spec.describe(*image.shape[1:]), *values])
+
+
+def _at_built_size(
+    preprocessing: PreprocessingLike, model: onnx.ModelProto, sides: Sequence[Side]
+) -> Request:
+    """Unless the user names a size, it is the one that an engine was tuned for."""
+    sources, image = Request.of(preprocessing).sources, ImageInput.find(model)
+    for side in reversed(sides):
+        tensor = side.engine.inputs.get(image.name) if side.engine and image else None
+        if image and tensor and len(tensor.opt) == 4:
+            size = [tensor.opt[axis] for axis in image.size_axes]
+            return Request((*sources, Source("as built", {"size": size})))
+    return Request(sources)
+
+
+def _least_batch(side: Side) -> int:
+    slots = Slots.of(side.model)
+    tensor = side.engine.inputs.get(slots.main) if side.engine and slots.main else None
+    if tensor and slots.by_name[tensor.name].is_batched:
+        return max(tensor.min[0], 1)
+    return slots.batch
+
+
+def _check_batch(side: Side, batch: int) -> None:
+    slots = Slots.of(side.model)
+    batched = [one for one in slots.by_name.values() if one.is_batched]
+    if batch != slots.batch and all(isinstance(one.declared[0], int) for one in batched):
+        raise InputError(
+            f"the batch cannot be {batch}: {side.path} fixes it as {slots.batch}. Export the "
+            "model with that batch, or a dynamic one"
+        )
+
+
+def _batches(feeder: ImageFeeder, batch: int) -> tuple[list[Feeds], int]:
+    """As many as fit, of samples spread over the whole set."""
+    total, first = len(feeder.samples), feeder.item(0)
+    size = batch * sum(one.nbytes for one in feeder.feeds([first] * feeder.batch).values())
+    size //= feeder.batch
+    if size > 8 * _MOST_BYTES:
+        raise InputError(f"a batch of {batch} is {size >> 30} GiB of input: give a smaller one")
+    frames = max(min(_MOST_FRAMES, _MOST_BYTES // max(size, 1), -(-total // batch)), 1)
+    count = min(frames * batch, total)
+    picks = np.resize(np.arange(count) * total // count, (frames, batch)).tolist()
+    return [feeder.feeds([feeder.item(index) for index in row]) for row in picks], count
+
+
+def _synthetic_image(path: Path) -> Path:
+    blocks = np.random.default_rng(0).integers(0, 256, (40, 40, 3), np.uint8)
+    Image.fromarray(blocks.repeat(16, 0).repeat(16, 1)).save(path)
+    return path
+
+
+def _random_feeds(
+    feeder: ImageFeeder, sides: Sequence[Side], batch: int
+) -> tuple[list[Feeds], int]:
+    rng, model = np.random.default_rng(0), sides[-1].model
+    feeds = sample_feeds(model, None, (batch, 1, 1, 1))
+    for name, array in feeds.items():
+        if array.dtype.kind == "f":
+            array[...] = rng.random(array.shape)
+        if name in feeder.spec.inputs:
+            array[...] = np.resize(feeder.spec.inputs[name], array.shape)
+    return [feeds], 1

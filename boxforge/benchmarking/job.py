@@ -1,0 +1,104 @@
+"""The command `bench`, as a function."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from json import dumps
+from numbers import Integral, Real
+from pathlib import Path
+
+from boxforge.benchmarking.frames import Frames, prepare_frames
+from boxforge.benchmarking.results import Benchmark, Timing
+from boxforge.benchmarking.sides import Side, as_plain_engine, open_side
+from boxforge.benchmarking.timing import interleaved
+from boxforge.errors import InputError
+from boxforge.feeding import PreprocessingLike, sample_files
+from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.models import model_files
+
+_DEFAULT_SECONDS = 5.0
+
+
+def bench(
+    original: StrPath,
+    converted: StrPath | None = None,
+    *,
+    images: StrPath | None = None,
+    batch: int | None = None,
+    iterations: int | None = None,
+    seconds: float | None = None,
+    warmup: int = 5,
+    json: StrPath | None = None,
+    preprocessing: PreprocessingLike = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Benchmark:
+    """Times one or two of: an ONNX model, an engine, or a folder that `convert` wrote.
+
+    A call is timed from NumPy inputs to NumPy outputs, without preprocessing. It stops at
+    `iterations` for each side or `seconds` in all, whichever comes first; by default at 5 seconds.
+    """
+    _check_numbers(batch, iterations, seconds, warmup)
+    if iterations is None and seconds is None:
+        seconds = _DEFAULT_SECONDS
+    paths = [Path(one) for one in (original, converted) if one is not None]
+    if json is not None:
+        check_output(Path(json), _files_read(paths, images))
+
+    with contextlib.ExitStack() as opened:
+        sides = [open_side(path, opened) for path in paths]
+        frames = prepare_frames(sides, images, batch, preprocessing)
+        if [side.device for side in sides] == ["cpu", "gpu"]:
+            _warmed(sides[1], frames, 0)  # Any refusal should come before the long build.
+            sides[0] = as_plain_engine(sides[0], frames.of(sides[0])[0], opened)
+        calls = [_warmed(side, frames, warmup) for side in sides]
+        times = interleaved(calls, iterations, seconds, progress)
+
+    roles = ("original", "converted") if len(sides) == 2 else ("model",)
+    timings = tuple(
+        Timing(role, one.path, one.device, one.hardware, one.runtime, frames.batch, tuple(spent))
+        for role, one, spent in zip(roles, sides, times, strict=True)
+    )
+    notes = tuple(dict.fromkeys(note for side in sides for note in side.notes))
+    samples = min(frames.samples, len(times[0]) * frames.batch)
+    result = Benchmark(timings, samples, images is None, frames.description, int(warmup), notes)
+    if json is not None:
+        write_atomically(Path(json), (dumps(result.to_json(), indent=2) + "\n").encode())
+    return result
+
+
+def _check_numbers(batch: object, iterations: object, seconds: object, warmup: object) -> None:
+    counts = [("batch", batch, 1), ("iterations", iterations, 1), ("warmup", warmup, 0)]
+    for name, value, least in counts:
+        is_fine = isinstance(value, Integral) and int(value) >= least
+        if not is_fine and (value is not None or name == "warmup"):
+            raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    if seconds is not None and not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
+        raise InputError(f"seconds must be a positive number, not {seconds!r}")
+
+
+def _files_read(paths: Sequence[Path], images: StrPath | None) -> Iterator[Path]:
+    for path in paths:
+        folder = path if path.is_dir() else path.parent
+        yield from (folder / "manifest.json", *folder.glob("libboxforge_*.so"))
+        for file in path.glob("model.*") if path.is_dir() else [path]:
+            with contextlib.suppress(InputError):  # An engine has no other files.
+                yield from model_files(file)
+    if images is not None:
+        yield from sample_files(Path(images))
+
+
+def _warmed(side: Side, frames: Frames, warmup: int) -> Callable[[int], object]:
+    """The first call is never timed, since it opens sessions and loads kernels."""
+    feeds, run = frames.of(side), side.run
+
+    def call(index: int) -> object:
+        return run(feeds[index % len(feeds)])
+
+    try:
+        for index in range(1 + warmup):
+            call(index)
+    except InputError as error:
+        raise InputError(f"{side.path}: {error}") from None
+    return call

@@ -1,0 +1,133 @@
+"""Every call into pycuda. All but `check_available` and `current` belong inside `current()`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from boxforge.errors import BoxforgeError, MissingCapabilityError, first_line
+
+_INSTALL = "run `pip install pycuda` with nvcc on PATH, or install conda-forge's"
+
+
+def _driver() -> Any:
+    try:
+        return importlib.import_module("pycuda.driver")
+    except ImportError as error:
+        problem = f"running an engine needs pycuda ({first_line(error)})"
+        raise MissingCapabilityError(f"{problem}: {_INSTALL}") from None
+
+
+@functools.cache
+def _primary_context(driver: Any) -> Any:
+    """The one that TensorRT, the plugin and PyTorch use.
+
+    It is never let go: pycuda would push it to release it, and leave it on the thread's stack.
+    """
+    try:
+        driver.init()
+        return driver.Device(0).retain_primary_context()
+    except driver.Error as error:
+        raise MissingCapabilityError(
+            f"pycuda cannot open the GPU ({first_line(error)}): run `boxforge doctor`"
+        ) from None
+
+
+def check_available() -> None:
+    _primary_context(_driver())
+
+
+@contextlib.contextmanager
+def current() -> Iterator[None]:
+    """On any thread. Whatever context was current there is so again afterwards."""
+    driver = _driver()
+    context = _primary_context(driver)
+    try:
+        context.push()
+        try:
+            yield
+        finally:
+            driver.Context.pop()
+    except driver.MemoryError as error:
+        raise MissingCapabilityError(f"the GPU is out of memory: {first_line(error)}") from None
+    except driver.Error as error:
+        raise BoxforgeError(f"CUDA failed: {first_line(error)}") from None
+
+
+def wait_for_all_streams() -> None:
+    _driver().Context.synchronize()
+
+
+def _free_with(owner: object, allocation: Any) -> None:
+    """On a thread that did not open the context, pycuda's own destructor warns and leaks."""
+    driver = _driver()
+    context = _primary_context(driver)
+
+    def free() -> None:
+        # After a fault every call fails, and the memory goes with the process.
+        with contextlib.suppress(driver.Error):
+            context.push()
+            try:
+                allocation.free()
+            finally:
+                driver.Context.pop()
+
+    weakref.finalize(owner, free).atexit = False
+
+
+def page_locked(size: int) -> np.ndarray:
+    """Bytes that live as long as any view of them."""
+    array = _driver().pagelocked_empty(max(size, 1), np.uint8)
+    _free_with(array, array.base)
+    return array
+
+
+class DeviceMemory:
+    """Aligned to 256 bytes, as TensorRT needs, and freed with its last reference."""
+
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 1)
+        allocation = _driver().mem_alloc(self.size)
+        self.address = int(allocation)
+        _free_with(self, allocation)
+
+
+class Stream:
+    """A blocking stream: its work keeps its order with that of CUDA's default stream."""
+
+    def __init__(self) -> None:
+        self._driver = _driver()
+        self._stream = self._driver.Stream()
+        self.handle: int = self._stream.handle
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        self._driver.memcpy_htod_async(address, array, self._stream)
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        self._driver.memcpy_dtoh_async(array, address, self._stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._driver.memcpy_dtod_async(target, source, size, self._stream)
+
+    def copy_rows(
+        self, target: int, source: int, size: int, rows: int, target_pitch: int, source_pitch: int
+    ) -> None:
+        copy = self._driver.Memcpy2D()
+        copy.set_dst_device(target)
+        copy.set_src_device(source)
+        copy.width_in_bytes, copy.height = size, rows
+        copy.dst_pitch, copy.src_pitch = target_pitch, source_pitch
+        # Only this form takes any pitch. It runs on the default stream.
+        copy(aligned=False)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+    def close(self) -> None:
+        self._stream = None
