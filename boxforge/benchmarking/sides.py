@@ -119,7 +119,9 @@ def _inputs_of(engine: EngineSession) -> onnx.ModelProto:
     """At the shapes that it was tuned for, but with an open batch where it takes several."""
     model = onnx.ModelProto()
     for name, one in engine.inputs.items():
-        shape = ("batch", *one.opt[1:]) if one.shape[:1] == (-1,) else one.opt
+        shape = list[int | str](one.opt)
+        if one.shape[:1] == (-1,):
+            shape[0] = "batch"
         dtype = helper.np_dtype_to_tensor_dtype(one.dtype)
         model.graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
     return model
