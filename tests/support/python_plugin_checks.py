@@ -53,7 +53,7 @@ CASES = {
     "decode-half": cases.random_case(2, cases.UPRIGHT, dtype=np.float16),
     **{
         family: replace(family_case(family, dtype=np.float16), channel_last=True)
-        for family in FAMILIES
+        for family in (FAMILIES if driver else ["yolov5"])
     },
     "nms": cases.nms_case(1, cases.UPRIGHT, count=60),
     "nms-inputs": cases.nms_case(1, PER_CLASS, 60, dtype="f2").with_threshold_inputs(0.8, 0.4),
