@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from boxforge.arrays import nms, rotated_iou
+    from boxforge.benchmarking import bench
     from boxforge.detecting import detect
     from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
+    from boxforge.finishing import build
     from boxforge.native.cpu import set_num_threads
     from boxforge.pipeline import calibrate, convert, rewrite
     from boxforge.runtime import load
@@ -19,6 +21,8 @@ __all__ = [
     "BoxforgeError",
     "InputError",
     "MissingCapabilityError",
+    "bench",
+    "build",
     "calibrate",
     "convert",
     "detect",
@@ -35,6 +39,8 @@ _HOMES = {
     "BoxforgeError": "errors",
     "InputError": "errors",
     "MissingCapabilityError": "errors",
+    "bench": "benchmarking",
+    "build": "finishing",
     "calibrate": "pipeline",
     "convert": "pipeline",
     "rewrite": "pipeline",

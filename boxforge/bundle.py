@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,19 @@ from boxforge import __version__
 from boxforge.calib.cache import CALIBRATION_FILE
 from boxforge.converted import Record
 from boxforge.engine import ENGINE_FILES
-from boxforge.engine.stored import MANIFEST_FORMAT
+from boxforge.engine.manifest import MANIFEST_FORMAT, is_as_recorded, read_manifest
+from boxforge.errors import InputError
+from boxforge.files import sha256_of
 from boxforge.models import class_names, declared_shape, element_type
+from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.report import html_page
 from boxforge.results import Conversion, Rewrite
+from boxforge.verify.verdict import ENGINE_SIDE
 
+ENGINE_PARTS = (*ENGINE_FILES.values(), PLUGIN_FILE, CUDA_FILE)
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
-FILES = (
-    "model.onnx",
-    *ENGINE_FILES.values(),
-    PLUGIN_FILE,
-    "report.json",
-    "report.html",
-    "manifest.json",
-)
+FILES = ("model.onnx", *ENGINE_PARTS, "report.json", "report.html", "manifest.json")
 
 
 def files_of(result: Rewrite, folder: Path, read: Path | None) -> tuple[str, ...]:
@@ -39,6 +37,32 @@ def files_of(result: Rewrite, folder: Path, read: Path | None) -> tuple[str, ...
     if not (calibration and calibration.model) or (read and path.exists() and path.samefile(read)):
         return FILES
     return (CALIBRATION_FILE, *FILES)
+
+
+def earlier_extras(folder: Path) -> list[str]:
+    """The other files that an earlier run left there, such as a bundle's, and nobody changed."""
+    with contextlib.suppress(InputError):
+        manifest = read_manifest(folder)
+        extras = [name for name in manifest["files"] if name not in (CALIBRATION_FILE, *FILES)]
+        return [name for name in extras if is_as_recorded(folder, name, manifest)]
+    return []
+
+
+def check_replaceable(folder: Path, entries: Iterable[str], ours: Sequence[str]) -> None:
+    """These files and subfolders have common names, so they may well be the user's own."""
+    for entry in (folder / name for name in entries):
+        for path in entry.rglob("*") if entry.is_dir() and not entry.is_symlink() else [entry]:
+            is_there = path.is_symlink() or path.is_file()
+            if is_there and path.relative_to(folder).as_posix() not in ours:
+                raise InputError(
+                    f"{path} is in the bundle's way, and is not as boxforge wrote it: "
+                    "move it, or choose another output"
+                )
+
+
+def files_in(folder: Path) -> list[str]:
+    found = sorted(path for path in folder.rglob("*") if path.is_file())
+    return [path.relative_to(folder).as_posix() for path in found]
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
@@ -70,16 +94,18 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
     names, found = class_names(rewrite.model), rewrite.found
     record = Record.of(rewrite.model)
     spec = record.preprocessing
-    written = CALIBRATION_FILE, *FILES
+    target, own_failures = result.target, result.rewrite.plan.failures + result.verdict.failures
     return {
         "format": MANIFEST_FORMAT,
         "boxforge": __version__,
-        "source": {"file": rewrite.source.name, "sha256": _sha256(rewrite.source)},
-        "files": {name: _sha256(folder / name) for name in written if (folder / name).exists()},
+        "source": {"file": rewrite.source.name, "sha256": sha256_of(rewrite.source)},
+        "files": {name: sha256_of(folder / name) for name in files_in(folder)},
+        "target": {"name": target.name, "architecture": target.architecture} if target else {},
         "inputs": {one.name: declared_shape(one) for one in graph.input},
         "input_types": {one.name: element_type(one).name for one in graph.input},
         "box_units": record.box_units,
         "outputs": {one.name: declared_shape(one) for one in graph.output},
+        "output_types": {one.name: element_type(one).name for one in graph.output},
         "classes": [
             names.get(index, str(index)) for index in range(found.class_count if found else 0)
         ],
@@ -89,9 +115,6 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         "dequantised": record.dequantised,
         "max_drop": record.max_drop,
         **{key: report[key] for key in ("rules", "precision", "preprocessing", "engine", "passed")},
+        "model_passed": not [one for one in own_failures if not one.startswith(ENGINE_SIDE)],
         "preprocessing_spec": spec.to_dict() if spec else None,
     }
-
-
-def _sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()

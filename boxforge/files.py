@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import shutil
 import uuid
@@ -34,6 +35,14 @@ def check_outputs(paths: Sequence[Path], inputs: Callable[[], Iterable[Path]]) -
         check_output(path, inputs())
 
 
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with staged(path.parent, [path.name]) as staging:
         (staging / path.name).write_bytes(content)
@@ -44,7 +53,7 @@ def staged(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """A scratch folder whose files move into `folder`, in the order of `names`, if all goes well.
 
     Those of `names` that were not written are removed from `folder`, as they would be stale.
-    Any other file there is left alone.
+    Any other file there is left alone. `names` is read at the end, and may lead into subfolders.
     """
     staging = _nearest_existing(folder) / f".boxforge-{uuid.uuid4().hex}"
     staging.mkdir()
@@ -53,11 +62,20 @@ def staged(folder: Path, names: Sequence[str]) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         for name in names:
             if (staging / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).replace(folder / name)
             else:
-                (folder / name).unlink(missing_ok=True)
+                _remove(folder, Path(name))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _remove(folder: Path, name: Path) -> None:
+    """With the subfolders that this leaves empty."""
+    (folder / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        for subfolder in list(name.parents)[:-1]:
+            (folder / subfolder).rmdir()
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -18,6 +18,7 @@ from boxforge.rules import NmsRules
 
 if TYPE_CHECKING:
     from boxforge.engine import Engine
+    from boxforge.engine.targets import Target
     from boxforge.verify.verdict import SideTotals, Verdict
 
 #: A heading and its lines.
@@ -118,6 +119,7 @@ class Conversion:
     engine: Engine
     verdict: Verdict
     folder: Path
+    target: Target | None = None
 
     @property
     def failures(self) -> list[str]:
@@ -133,9 +135,7 @@ class Conversion:
 
     @property
     def engine_ran(self) -> bool:
-        return self.engine.runs_here and any(
-            side.name == "TensorRT engine" and not side.error for side in self.verdict.sides
-        )
+        return self.engine.runs_here and self.verdict.engine_ran
 
     def sections(self) -> list[Section]:
         engine = [("Engine", list(self.engine.notes))]

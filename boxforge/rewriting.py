@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,14 @@ from boxforge.calib.own_quantisers import float_biases
 from boxforge.calib.precision import set_precision
 from boxforge.converted import Record, checked_overrides, default_thresholds
 from boxforge.errors import BoxforgeError, InputError, first_line
-from boxforge.feeding import PreprocessingLike, Request, resolve_preprocessing
+from boxforge.feeding import (
+    PreprocessingLike,
+    Request,
+    Sample,
+    checked_samples,
+    resolve_preprocessing,
+    sample_files,
+)
 from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.graph_rewrite import Interface, Recognition, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
@@ -29,7 +36,7 @@ from boxforge.models import copy_of, model_files
 from boxforge.ops.nodes import with_min_opset
 from boxforge.results import Rewrite
 
-__all__ = ["PRECISIONS", "Choices", "rewrite_model"]
+__all__ = ["PRECISIONS", "Choices", "files_read", "rewrite_model", "samples_if_given"]
 
 
 @dataclass(frozen=True)
@@ -140,6 +147,17 @@ def rewrite_model(
         source, model, prepared, found, rules, choices.overrides, choices.precision, plan.pinned,
         tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because, resolved, plan,
     )  # fmt: skip
+
+
+def samples_if_given(model: onnx.ModelProto, place: StrPath | None) -> list[Sample] | None:
+    return None if place is None else checked_samples(model, place)
+
+
+def files_read(model: Path, calibration: StrPath | None, *places: StrPath | None) -> Iterator[Path]:
+    yield from model_files(model)
+    yield from [Path(calibration)] if calibration else []
+    for place in filter(None, places):
+        yield from sample_files(Path(place))
 
 
 def _check_needs_no_detector(choices: Choices, unrecognised_because: str | None) -> None:

@@ -38,6 +38,16 @@ class Model:
         #: What the first stage hands on: `finish` needs these and the inputs.
         self.frontier = self._stages[0]
 
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees onnxruntime's memory, so that a model and an engine can be used alike."""
+        self._sessions.clear()
+
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Every output, by name. A threshold that is left out takes the converted value."""
         inputs = {**self._defaults, **inputs}

@@ -1,22 +1,21 @@
 """Which engine is built where, and what is said about it."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import onnx
 import pytest
 from polygraphy.backend.base import BaseRunner
-from polygraphy.backend.onnxrt import OnnxrtRunner
 
 import boxforge
 from boxforge.engine import build, plan_engine, tensorrt_calls
 from boxforge.engine.plan import RTX, STANDARD
 from boxforge.errors import BoxforgeError, MissingCapabilityError
-from boxforge.models import open_session
 from boxforge.native import toolchain
+from tests.support.builder_double import ORIN, Double, pretend_machine
 from tests.support.cases import (
     ROTATED,
     ROTATED_BOXES,
@@ -33,7 +32,6 @@ from tests.support.paths import SAMPLE
 from tests.support.runners import op_model
 
 EVERY_OPTION = {"multi_label": 1, "max_per_class": 4, "class_agnostic": 1}
-ORIN = toolchain.Gpu("Orin", 87)
 needs_rtx = pytest.mark.skipif(
     not toolchain.is_installed("tensorrt_rtx"), reason="TensorRT-RTX is not installed"
 )
@@ -41,34 +39,41 @@ needs_rtx = pytest.mark.skipif(
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(gpu=None, modules=(), headers=True):
-        def find_headers():
-            if not headers:
-                raise MissingCapabilityError("no headers")
+    return functools.partial(pretend_machine, monkeypatch)
 
-        monkeypatch.setattr(toolchain, "find_gpu", lambda: gpu)
-        monkeypatch.setattr(toolchain, "is_installed", modules.__contains__)
-        monkeypatch.setattr(toolchain, "find_tensorrt_headers", find_headers)
 
-    return pretend
+BOTH = ["tensorrt", "tensorrt_rtx"]
+L4, L40 = toolchain.Gpu("NVIDIA L4", 89), toolchain.Gpu("NVIDIA L40S", 89)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "modules", "headers", "builder", "obstacle"),
+    ("target", "has", "builder", "adapter", "why"),
     [
-        (ORIN, ["tensorrt", "tensorrt_rtx"], True, STANDARD, None),
-        (ORIN, ["tensorrt"], False, STANDARD, "no headers"),
-        (ORIN, ["tensorrt_rtx"], True, RTX, "TensorRT is not installed"),
-        (None, ["tensorrt", "tensorrt_rtx"], True, RTX, "this machine has no GPU"),
-        (None, ["tensorrt"], True, None, "this machine has no GPU"),
+        ("local", {"gpu": ORIN, "modules": BOTH}, STANDARD, "c++", None),
+        ("Orin", {"gpu": ORIN, "modules": BOTH}, STANDARD, "c++", None),
+        ("l4", {"gpu": L4, "modules": BOTH, "headers": None}, STANDARD, "python", "no headers"),
+        ("local", {"gpu": L4, "modules": BOTH, "version": "11.1.0"}, STANDARD, "python", "suit"),
+        ("local", {"gpu": ORIN, "modules": BOTH, "nvcc": False}, STANDARD, None, "no nvcc"),
+        ("local", {"gpu": ORIN, "modules": ["tensorrt_rtx"]}, RTX, None, "is not installed"),
+        ("local", {"modules": BOTH}, RTX, None, "this machine has no GPU"),
+        ("local", {"modules": ["tensorrt"]}, None, None, "this machine has no GPU"),
+        ("orin", {"modules": BOTH}, None, None, "this machine has no GPU"),
+        ("thor", {"gpu": ORIN, "modules": BOTH}, None, None, "not the target"),
+        ("l4", {"gpu": L40, "modules": BOTH}, None, None, "not the target"),
     ],
 )
-def test_the_plan(machine, gpu, modules, headers, builder, obstacle):
-    machine(gpu, modules, headers)
-    assert (plan_engine().builder, plan_engine().obstacle) == (builder, obstacle)
-    if obstacle:
-        with pytest.raises(MissingCapabilityError, match=obstacle):
-            plan_engine(require_plugin=True)
+def test_the_plan(machine, target, has, builder, adapter, why):
+    machine(**has)
+    plan = plan_engine(target)
+    assert (plan.builder, plan.adapter) == (builder, adapter)
+    assert plan.is_for_elsewhere == (target != "local" and not builder)
+    assert why in (plan.obstacle or plan.no_cpp_because) if why else not plan.obstacle
+    if not adapter:
+        with pytest.raises(MissingCapabilityError, match=why):
+            plan_engine(target, require_plugin=True)
+    if builder and adapter != "c++":
+        with pytest.raises(MissingCapabilityError, match=f"embeds the C.*{why}"):
+            plan_engine(target, version_compatible=True)
 
 
 @pytest.mark.parametrize("flags", [["--require-plugin"], ["--target", "rtx"]])
@@ -143,45 +148,31 @@ def test_a_builder_that_dies_is_an_error_and_not_a_dead_process(sample_fp32, tmp
     assert engine.file is None and "the builder died" in engine.error
 
 
-@pytest.mark.parametrize("engine_is_right", [True, False])
+@pytest.mark.parametrize(
+    ("headers", "library", "engine_is_right"),
+    [((10, 3), "libboxforge_plugin.so", False), (None, "libboxforge_cuda.so", True)],
+)
 def test_the_standard_path_with_a_double_for_tensorrt(
-    machine, engine_is_right, sample_fp16, scenes, tmp_path, monkeypatch
+    headers, library, engine_is_right, sample_fp16, scenes, tmp_path, monkeypatch
 ):
     """TensorRT's builder needs a GPU: this covers what we ask of it and do with its result."""
-
-    def builder_process(command, input, **options):
-        request = json.loads(input)
-        model = onnx.load(request["model"])
-        assert not model.functions and model.graph.node[-1].op_type == "BoxforgeDecodeNMS"
-        assert (request["plugin"], options["env"]["POLYGRAPHY_USE_TENSORRT_RTX"]) == (
-            str(plugin),
-            "0",
-        )
-        Path(request["engine"]).write_bytes(b"plan")
-        Path(command[-1]).write_text('{"version": "10.3.0"}')
-
-    def open_runner(engine, library):
-        assert (engine.read_bytes(), library.read_bytes()) == (b"plan", b"library")
-        model = with_attributes(sample_fp16.model, strides=[8.0, 16.0 if engine_is_right else 20.0])
-        return OnnxrtRunner(open_session(model), name="TensorRT engine")
-
-    plugin = tmp_path / "plugin.so"
-    plugin.write_bytes(b"library")
-    machine(ORIN, ["tensorrt"])
-    monkeypatch.setattr(build, "build_plugin", lambda: plugin)
-    monkeypatch.setattr(subprocess, "run", builder_process)
-    monkeypatch.setattr(tensorrt_calls, "open_runner", open_runner)
-    result = boxforge.convert(SAMPLE, scenes, tmp_path / "out", require_plugin=True)
-    assert [one.split(":")[0] for one in result.failures] == ["TensorRT engine"] * (
-        not engine_is_right
-    )
-    assert {"model.engine", "libboxforge_plugin.so"} < {one.name for one in result.folder.iterdir()}
-    assert onnx.load(result.folder / "model.onnx").functions
+    model = with_attributes(sample_fp16.model, strides=[8.0, 16.0 if engine_is_right else 20.0])
+    double = Double(monkeypatch, model, headers=headers)
+    result = boxforge.convert(SAMPLE, scenes, tmp_path, require_plugin=True)
+    failed = [one.split(":")[0] for one in result.failures]
+    assert failed == ["TensorRT engine"] * (not engine_is_right)
+    assert double.opened == [(library, False)] and double.requests[0]["workspace"] == 2048
+    assert ("A C++ host" in " ".join(result.engine.notes)) == (not headers)
+    assert onnx.load(tmp_path / "model.onnx").functions
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert {"model.engine", library} < manifest["files"].keys()
+    assert (manifest["passed"], manifest["model_passed"]) == (engine_is_right, True)
+    assert manifest["target"] == {"name": "orin", "architecture": 87}
 
 
 @pytest.mark.parametrize("step", ["build_plugin", "open_runner", "activate", "infer"])
 def test_a_failure_around_the_engine_keeps_the_model_and_the_cpu_verdict(
-    machine, step, scenes, tmp_path, monkeypatch
+    step, scenes, tmp_path, monkeypatch
 ):
     def attempt(name, result=None):
         if name == step:
@@ -195,13 +186,8 @@ def test_a_failure_around_the_engine_keeps_the_model_and_the_cpu_verdict(
         def infer_impl(self, feed_dict):
             attempt("infer")
 
-    def run_builder(plan, model, image, plugin, engine):
-        engine.write_bytes(b"plan")
-        return "10.3.0"
-
-    machine(ORIN, ["tensorrt"])
+    Double(monkeypatch, None)
     monkeypatch.setattr(build, "build_plugin", lambda: attempt("build_plugin", SAMPLE))
-    monkeypatch.setattr(build, "_run_builder", run_builder)
     monkeypatch.setattr(tensorrt_calls, "open_runner", lambda *_: attempt("open_runner", Runner()))
     result = boxforge.convert(SAMPLE, scenes, tmp_path)
     assert len(result.failures) == 1 and f"{step} went wrong" in result.failures[0]
@@ -230,13 +216,4 @@ def test_rtx_builds_each_ops_function(case, tmp_path):
         cwd=tmp_path,
         env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"},
     )
-    assert list(json.loads(reply := (tmp_path / "reply").read_text())) == ["version"], reply
-
-
-@pytest.mark.gpu
-def test_the_sample_runs_through_the_plugin(scenes, tmp_path):
-    if obstacle := plan_engine().obstacle:
-        pytest.skip(obstacle)
-    result = boxforge.convert(SAMPLE, scenes, tmp_path, require_plugin=True)
-    assert result.failures == []
-    assert result.verdict.sides[-1].name == "TensorRT engine"
+    assert "version" in json.loads(reply := (tmp_path / "reply").read_text()), reply

@@ -9,18 +9,16 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from polygraphy.backend.onnxrt import OnnxrtRunner
 
 import boxforge
 from boxforge.detections import Detections
-from boxforge.engine import build, plan, tensorrt_calls
-from boxforge.models import open_session
 from boxforge.native import toolchain
 from boxforge.rules import NmsRules
 from boxforge.verify import verify
 from boxforge.verify.compare import compare
 from boxforge.verify.tolerance import TOLERANCES
 from examples.sample.scenes import write_scenes
+from tests.support.builder_double import Double
 from tests.support.families import FLAGS, Detector
 from tests.support.models import command, with_edited_tensor
 from tests.support.paths import ROOT, SAMPLE
@@ -46,20 +44,7 @@ def files(tmp_path_factory):
 
 
 def pretend_to_have_tensorrt(patch, model):
-    """No builder runs here, so onnxruntime stands in for the engine's runner."""
-
-    def run_builder(plan, model, profile, plugin, engine):
-        engine.write_bytes(b"ftrt plan")
-        return "10.3.0"
-
-    def open_runner(engine, plugin):
-        return OnnxrtRunner(open_session(onnx.load(model)), name="TensorRT engine")
-
-    patch.setattr(toolchain, "find_gpu", lambda: toolchain.Gpu("Orin", 87))
-    patch.setattr(toolchain, "is_installed", lambda module: module == "tensorrt")
-    patch.setattr(plan, "_plugin_obstacle", lambda: "of the test")
-    patch.setattr(build, "_run_builder", run_builder)
-    patch.setattr(tensorrt_calls, "open_runner", open_runner)
+    Double(patch, model, nvcc=False)
 
 
 @pytest.mark.parametrize(

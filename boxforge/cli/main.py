@@ -13,9 +13,13 @@ import typer
 from typer import Option
 
 from boxforge import __version__
+from boxforge.cli import build as engine_flags
 from boxforge.cli import options
+from boxforge.cli.bench import bench
 from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
+from boxforge.cli.doctor import doctor
+from boxforge.cli.export import export
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.cli.verify import verify
 from boxforge.errors import BoxforgeError, InputError
@@ -47,12 +51,8 @@ def convert(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
     images: options.Images = None,
     precision: options.Precision = "fp16",
-    target: Annotated[
-        str, Option(metavar="local|rtx", help="This machine's best engine, or TensorRT-RTX.")
-    ] = "local",
-    require_plugin: Annotated[
-        bool, Option("--require-plugin", help="Exit 3 unless the engine can hold the plugin.")
-    ] = False,
+    target: engine_flags.Target = "local",
+    require_plugin: engine_flags.RequirePlugin = False,
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
     keep_outputs: options.KeepOutputs = False,
@@ -77,12 +77,21 @@ def convert(
     labels: options.Labels = None,
     tolerance: options.Tolerance = None,
     layers: options.Layers = False,
+    min_shapes: engine_flags.MinShapes = None,
+    opt_shapes: engine_flags.OptShapes = None,
+    max_shapes: engine_flags.MaxShapes = None,
+    max_batch: engine_flags.MaxBatch = None,
+    workspace: engine_flags.Workspace = None,
+    timing_cache: engine_flags.TimingCache = None,
+    optimization_level: engine_flags.OptimizationLevel = None,
+    version_compatible: engine_flags.VersionCompatible = False,
+    rebuild: engine_flags.Rebuild = False,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
     from boxforge import pipeline
 
     with progress_bar() as progress:
-        result = pipeline.convert(**context.params, progress=progress)
+        result = pipeline.convert(**context.params, progress=progress, build_progress=progress)
     show_sections([*result.sections(), ("Wrote", [str(output)])])
     show_outcome(result.failures)
     raise typer.Exit(0 if result.passed else 1)
@@ -162,8 +171,12 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
     show_sections(inspection.inspect(model, head=head, dump=dump))
 
 
+app.command()(engine_flags.build)
 app.command()(verify)
 app.command()(detect)
+app.command()(bench)
+app.add_typer(export, name="export")
+app.command()(doctor)
 
 
 @app.command("build-plugin")

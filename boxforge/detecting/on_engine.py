@@ -13,6 +13,7 @@ import numpy as np
 from boxforge.converted import Record
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detecting.units import pixel_at_the_op, scale_after_the_op
+from boxforge.engine.profiles import image_sizes
 from boxforge.engine.stored import StoredEngine
 from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.feeding import PreprocessingLike, Request, Resolved, resolve_preprocessing
@@ -31,6 +32,7 @@ class EngineBackend:
         self, path: Path, preprocessing: PreprocessingLike, overrides: Mapping[str, Any]
     ) -> None:
         stored = StoredEngine.at(path)
+        self._least_rows = {name: one.min[0] for name, one in stored.profile.items() if one.min}
         self.model, self.notes = stored.model, list[str]()
         built = _built_rules(stored)
         self.description = f"a TensorRT engine in {stored.precision.upper()}"
@@ -64,10 +66,14 @@ class EngineBackend:
             self._opened = opened.pop_all()
 
     def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+        given = {
+            name: np.resize(one, (self._least_rows[name], *one.shape[1:]))
+            if one.ndim and len(one) < self._least_rows.get(name, 0)
+            else one
+            for name, one in with_rules(feeds, self._fed, self.rules).items()
+        }
         with _engine_errors():
-            results = self._runner.infer(
-                with_rules(feeds, self._fed, self.rules), check_inputs=False
-            )
+            results = self._runner.infer(given, check_inputs=False)
         # TensorRT's runner reuses its buffers.
         outputs = {
             one.name: np.array(results[one.name]) for one in DETECTIONS if one.name in results
@@ -98,17 +104,21 @@ def _built_rules(stored: StoredEngine) -> NmsRules:
 
 
 def _resolved(stored: StoredEngine, preprocessing: PreprocessingLike) -> Resolved:
-    """At the one size that the engine takes."""
+    """At a size that the engine takes."""
     image = ImageInput.of(stored.model)
-    if not stored.input_shape:
+    if limits := image_sizes(stored.profile, image):
+        resolved = resolve_preprocessing(stored.model, preprocessing)
+    elif stored.input_shape:
+        size = [stored.input_shape[axis] for axis in image.size_axes]
+        request = Request((*Request.of(preprocessing).sources, Source("as built", {"size": size})))
+        resolved, limits = resolve_preprocessing(stored.model, request), [tuple(size)] * 2
+    else:
         return resolve_preprocessing(stored.model, preprocessing)
-    height, width = size = [stored.input_shape[axis] for axis in image.size_axes]
-    request = Request((*Request.of(preprocessing).sources, Source("as built", {"size": size})))
-    resolved = resolve_preprocessing(stored.model, request)
-    if resolved.spec.size != (height, width):
+    if not (np.clip(resolved.spec.size or (), *limits) == resolved.spec.size).all():
+        sizes = " to ".join(dict.fromkeys(f"{width}x{height}" for height, width in limits))
         raise InputError(
-            f"the engine takes only {width}x{height}: for another size, convert with "
-            "--input-size, or give its model.onnx"
+            f"the engine takes only {sizes}: for another size, convert with --input-size, or give "
+            "its model.onnx"
         )
     return resolved
 

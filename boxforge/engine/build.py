@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import importlib.metadata
 import json
-import os
-import re
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from boxforge.engine import tensorrt_calls
-from boxforge.engine.plan import ENGINE_FILES, RTX, STANDARD, EnginePlan
-from boxforge.errors import BoxforgeError
+from boxforge.engine import builder_process, built_precision, tensorrt_calls
+from boxforge.engine.builder_process import BuildProgress
+from boxforge.engine.manifest import is_as_recorded, read_manifest
+from boxforge.engine.options import BuildOptions
+from boxforge.engine.plan import CPP, ENGINE_FILES, PYTHON, RTX, STANDARD, EnginePlan
+from boxforge.engine.profiles import Profile
+from boxforge.errors import BoxforgeError, InputError
+from boxforge.files import sha256_of, write_atomically
 from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
+from boxforge.native import toolchain
+from boxforge.native.cuda import CUDA_FILE, build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
+from boxforge.ops import DOMAIN
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import without_functions
 
@@ -39,9 +46,23 @@ class Engine:
     builder_version: str | None = None
     gpus: str | None = None
     plugin_file: str | None = None
+    #: The shape of its largest input that it is tuned for.
     input_shape: tuple[int, ...] | None = None
     #: Why a build that should have worked did not.
     error: str | None = None
+    #: These four also tell what a later `build` is to do.
+    profile: Profile = field(default_factory=dict)
+    workspace: int | None = None
+    optimization_level: int | None = None
+    version_compatible: bool = False
+    adapter: str | None = None
+    architecture: int | None = None
+    #: Its convolutions and matrix products by precision: as parsed, and as built.
+    parsed_layers: Mapping[str, int] = field(default_factory=dict)
+    built_layers: Mapping[str, int] = field(default_factory=dict)
+    #: A hash of all that it depends on, and whether an earlier engine with that hash was kept.
+    key: str | None = None
+    reused: bool = False
 
     @property
     def runs_here(self) -> bool:
@@ -53,93 +74,166 @@ def build_engine(
     model: onnx.ModelProto,
     folder: Path,
     feeds: Mapping[str, np.ndarray] | None = None,
+    *,
+    options: BuildOptions | None = None,
+    profile: Profile | None = None,
+    earlier: Path | None = None,
+    progress: BuildProgress | None = None,
 ) -> Engine:
     """Writes the engine, and the plugin library if it needs one, into `folder`.
 
-    It takes inputs of the shapes of `feeds`, by default the model's usual ones.
+    Without a `profile`, it takes the shapes of `feeds`, by default the model's usual ones. If the
+    folder `earlier` holds the same engine, that is copied.
     """
+    options = options or BuildOptions()
+    if profile is None:
+        feeds = feeds or sample_feeds(model, ImageInput.find(model))
+        profile = options.shapes.profile_for(model, feeds)
+    asked = Engine(
+        None, (), plan.builder, profile=profile, version_compatible=options.version_compatible,
+        workspace=options.workspace or plan.target.workspace,
+        optimization_level=options.optimization_level,
+    )  # fmt: skip
     if plan.builder is None:
-        return Engine(None, (f"No engine was built: {plan.obstacle}.", plan.advice()))
-    file, feeds = ENGINE_FILES[plan.builder], feeds or sample_feeds(model, ImageInput.find(model))
-    largest = max(feeds, key=lambda name: feeds[name].size)
-    dynamic = [
-        one.name
-        for one in fed_inputs(model)
-        if not all(isinstance(dim, int) for dim in declared_shape(one))
-    ]
-    profile = {name: feeds[name].shape for name in [largest, *dynamic]}
+        return replace(asked, notes=(f"No engine was built: {plan.obstacle}.", plan.advice()))
+    path = folder / ENGINE_FILES[plan.builder]
     try:
-        plugin = None if plan.obstacle else build_plugin()
-        version = _run_builder(plan, model, profile, plugin, folder / file)
+        plugin = _library(plan, model)
+        key = _key(plan, model, plugin, asked)
+        answer = None if options.rebuild else _reuse(earlier, key, path)
+        answer = answer or _run_builder(plan, model, plugin, asked, path, options, progress)
     except BoxforgeError as error:
-        (folder / file).unlink(missing_ok=True)
-        return Engine(None, (), plan.builder, error=f"the engine did not build: {error}")
-
-    if plan.gpu:
-        gpus = f"{plan.gpu.name} (sm_{plan.gpu.architecture})"
-        notes = [f"{file} was built with TensorRT {version} for {gpus}."]
-    else:
-        gpus = _RTX_GPUS
-        notes = [
-            f"{file} was built but not run, with TensorRT-RTX {version}.",
-            f"It is for {gpus}, and does not load on a Jetson or in standard TensorRT.",
-            "It holds no plugin: our ops are standard layers, from their ONNX functions.",
-        ]
+        path.unlink(missing_ok=True)
+        return replace(asked, error=f"the engine did not build: {error}")
     if plugin:
-        shutil.copy(plugin, folder / PLUGIN_FILE)
-        notes.append(f"It holds the plugin layer: load {PLUGIN_FILE} before the engine.")
-    else:
-        notes += [
-            f"Those layers cannot take more than {TOP_K_LIMIT} candidates an image.",
-            plan.advice(),
-        ]
-    if dynamic:
-        shapes = " and ".join(str(list(profile[name])) for name in dynamic)
-        notes.append(f"The model is dynamic, but the engine takes only {shapes}.")
-    plugin_file = PLUGIN_FILE if plugin else None
-    return Engine(file, tuple(notes), plan.builder, version, gpus, plugin_file, profile[largest])
+        shutil.copy(plugin, folder / _library_name(plan))
+    gpu = plan.gpu
+    engine = replace(
+        asked, file=path.name, builder_version=answer["version"], key=key,
+        gpus=f"{gpu.name} (sm_{gpu.architecture})" if gpu else _RTX_GPUS,
+        architecture=gpu.architecture if gpu else None, reused=answer.get("reused", False),
+        plugin_file=_library_name(plan) if plugin else None,
+        adapter=plan.adapter if plugin else None,
+        input_shape=max((one.opt for one in profile.values()), key=np.prod),
+        parsed_layers=answer["parsed"], built_layers=answer["built"],
+        error=built_precision.precision_fault(answer["parsed"], answer["built"]),
+    )  # fmt: skip
+    return replace(engine, notes=(*answer.get("notes", ()), *_notes(plan, engine, model)))
 
 
 def engine_runner(engine: Engine, folder: Path) -> Any:
     """A Polygraphy runner for an engine that runs here."""
     plugin = folder / engine.plugin_file if engine.plugin_file else None
-    return tensorrt_calls.open_runner(folder / str(engine.file), plugin)
+    return tensorrt_calls.open_runner(folder / str(engine.file), plugin, engine.version_compatible)
+
+
+def _library(plan: EnginePlan, model: onnx.ModelProto) -> Path | None:
+    if not plan.adapter or all(node.domain != DOMAIN for node in model.graph.node):
+        return None
+    if plan.adapter == PYTHON and plan.gpu:
+        return build_cuda_library(plan.gpu.architecture)
+    return build_plugin()
+
+
+def _library_name(plan: EnginePlan) -> str:
+    return PLUGIN_FILE if plan.adapter == CPP else CUDA_FILE
+
+
+def _key(plan: EnginePlan, model: onnx.ModelProto, plugin: Path | None, asked: Engine) -> str:
+    version = toolchain.tensorrt_version() if plan.builder == STANDARD else _rtx_version()
+    settings = [asdict(asked), version, plan.gpu and asdict(plan.gpu), plugin and sha256_of(plugin)]
+    content = json.dumps(settings).encode() + model.SerializeToString(deterministic=True)
+    return hashlib.sha256(content).hexdigest()
+
+
+def _rtx_version() -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("tensorrt-rtx")
+    return None
+
+
+def _reuse(earlier: Path | None, key: str, path: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(InputError, KeyError, TypeError):
+        manifest = read_manifest(earlier) if earlier else {}
+        before = manifest["engine"]
+        if earlier and before["key"] == key and is_as_recorded(earlier, path.name, manifest):
+            parsed, built = dict(before["parsed_layers"]), dict(before["built_layers"])
+            shutil.copyfile(earlier / path.name, path)
+            note = "Nothing has changed, so the earlier engine stays. --rebuild builds it anew."
+            answer = {"version": before["builder_version"], "parsed": parsed, "built": built}
+            return answer | {"reused": True, "notes": [note]}
+    return None
 
 
 def _run_builder(
     plan: EnginePlan,
     model: onnx.ModelProto,
-    profile: Mapping[str, tuple[int, ...]],
     plugin: Path | None,
+    asked: Engine,
     engine: Path,
-) -> str:
-    is_rtx = plan.builder == RTX
-    with tempfile.TemporaryDirectory() as scratch:
-        source, reply = Path(scratch, "model.onnx"), Path(scratch, "reply.json")
+    options: BuildOptions,
+    progress: BuildProgress | None,
+) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
         onnx.save(without_functions(model) if plugin else model, source)
+        if cache := options.timing_cache:
+            timings.write_bytes(cache.read_bytes() if cache.exists() else b"")
         request = {
             "model": str(source),
             "engine": str(engine.absolute()),
-            "profile": profile,
+            "profile": {name: asdict(asked.profile[name]) for name in dynamic_inputs(model)},
             "plugin": str(plugin.absolute()) if plugin else None,
-            "rtx_architectures": _RTX_ARCHITECTURES if is_rtx else (),
+            "rtx_architectures": _RTX_ARCHITECTURES if plan.builder == RTX else (),
+            "workspace": asked.workspace,
+            "optimization_level": asked.optimization_level,
+            "timing_cache": str(timings) if cache else None,
+            "version_compatible": asked.version_compatible,
         }
-        done = subprocess.run(
-            [sys.executable, "-m", tensorrt_calls.__name__, str(reply)],
-            input=json.dumps(request),
-            env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(is_rtx))},
-            cwd=scratch,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        answer = json.loads(reply.read_text()) if reply.exists() else {}
-    if "version" in answer:
-        return answer["version"]
-    log = done.stdout.strip().splitlines()
-    logged = next((line for line in log if line.startswith("[E]")), "".join(log[-1:]))
-    if parsing := re.search(r"While parsing node number \d+ \[(\w+) -> (.*)\]", done.stdout):
-        logged = f"at the {parsing[1]} node that makes {parsing[2]}: {logged}"
-    problem = answer.get("error", f"the builder died with status {done.returncode}")
-    raise BoxforgeError(f"{problem} {logged[:400]}".strip())
+        answer = builder_process.run_builder(request, Path(folder), progress)
+        if cache and answer["cache_fits"]:
+            write_atomically(cache, timings.read_bytes())
+        elif cache:
+            answer["notes"] = [
+                f"{cache} is no timing cache of this TensorRT and GPU, and was left as it is."
+            ]
+    return answer | {"built": built_precision.count_built(answer.get("layers", ""))}
+
+
+def dynamic_inputs(model: onnx.ModelProto) -> list[str]:
+    shapes = {one.name: declared_shape(one) for one in fed_inputs(model)}
+    return [name for name, dims in shapes.items() if not all(isinstance(n, int) for n in dims)]
+
+
+def _notes(plan: EnginePlan, engine: Engine, model: onnx.ModelProto) -> list[str]:
+    file, version = engine.file, engine.builder_version
+    if plan.gpu:
+        notes = [f"{file} was built with TensorRT {version} for {engine.gpus}."]
+    else:
+        notes = [
+            f"{file} was built but not run, with TensorRT-RTX {version}.",
+            f"It is for {engine.gpus}, and does not load on a Jetson or in standard TensorRT.",
+            "It holds no plugin: our ops are standard layers, from their ONNX functions.",
+        ]
+    if counts := engine.built_layers or engine.parsed_layers:
+        stage = "built" if engine.built_layers else "parsed"
+        notes.append(f"Its convolutions, as {stage}: {built_precision.describe(counts)}.")
+    if plan.obstacle:
+        notes += [
+            f"Its NMS cannot take more than {TOP_K_LIMIT} candidates an image.",
+            plan.advice(),
+        ]
+    elif engine.version_compatible:
+        notes.append("It embeds its runtime and plugin: the host must allow an engine's host code.")
+    elif engine.adapter == CPP:
+        notes.append(f"It holds the plugin layer: load {PLUGIN_FILE} before the engine.")
+    elif engine.adapter:
+        notes += [
+            f"It holds the plugin layer, through the Python adapter: {plan.no_cpp_because}.",
+            "boxforge.load runs it. A C++ host, such as Triton, DeepStream or trtexec, needs "
+            f"{PLUGIN_FILE} from `boxforge build-plugin`.",
+        ]
+    if dynamic := dynamic_inputs(model):
+        ranges = " and ".join(engine.profile[name].describe() for name in dynamic)
+        notes.append(f"The model is dynamic, and the engine takes {ranges}.")
+    return notes

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
+from boxforge.engine import targets
+from boxforge.engine.targets import Target, target_named, target_of
 from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.native import toolchain
 from boxforge.native.toolchain import Gpu
 
 STANDARD, RTX = "tensorrt", "tensorrt-rtx"
 ENGINE_FILES = {STANDARD: "model.engine", RTX: "model.rtx.engine"}
-TARGETS = ("local", "rtx")
+#: What joins the kernels to TensorRT.
+CPP, PYTHON = "c++", "python"
+TARGETS = tuple(targets.TARGETS)
 
 _INSTALL_STANDARD = (
     'on the machine with the GPU, install TensorRT 10.3 or newer (`pip install ".[tensorrt]"`; '
-    "JetPack 6.1 or newer has it) and convert there"
+    "JetPack 6.1 or newer has it) and convert there, or name it with --target"
 )
 _INSTALL_RTX = '`pip install ".[rtx]"` in the boxforge folder'
 
@@ -26,44 +31,87 @@ class EnginePlan:
     gpu: Gpu | None = None
     #: Why the engine will hold no plugin, or None if it will.
     obstacle: str | None = None
+    #: Why the C++ plugin cannot be compiled, where the Python adapter takes its place.
+    no_cpp_because: str | None = None
+    target: Target = targets.TARGETS["local"]
+
+    @property
+    def adapter(self) -> str | None:
+        return None if self.obstacle else PYTHON if self.no_cpp_because else CPP
+
+    @property
+    def is_for_elsewhere(self) -> bool:
+        """Whether the result is a bundle, for the target itself to finish."""
+        return self.builder is None and self.target.architecture is not None
 
     def advice(self) -> str:
         if self.builder == STANDARD:
             return f"It holds no plugin, only standard layers, because {self.obstacle}."
+        if self.is_for_elsewhere:
+            return (
+                f"Copy the folder to {self.target.description}, and run `boxforge build FOLDER` "
+                "there. Without Python, run its build.sh."
+            )
         advice = f"For an engine with the CUDA plugin, {_INSTALL_STANDARD}."
         if self.builder is None:
             advice += f" For one that builds without a GPU, for RTX cards, run {_INSTALL_RTX}."
         return advice
 
 
-def plan_engine(target: str = "local", require_plugin: bool = False) -> EnginePlan:
+def plan_engine(
+    target: str = "local", require_plugin: bool = False, version_compatible: bool = False
+) -> EnginePlan:
     """Raises MissingCapabilityError rather than settle for less than was asked for."""
-    if target not in TARGETS:
-        raise InputError(f"the target must be one of {', '.join(TARGETS)}, not {target!r}")
-    has_rtx = toolchain.is_installed("tensorrt_rtx")
-    if target == "rtx":
-        if require_plugin:
-            raise InputError("a TensorRT-RTX engine cannot hold the plugin")
-        if not has_rtx:
-            raise MissingCapabilityError(f"TensorRT-RTX is not installed: run {_INSTALL_RTX}")
-        return EnginePlan(RTX, obstacle="the target is rtx")
-
-    gpu = toolchain.find_gpu()
-    if gpu and toolchain.is_installed("tensorrt"):
-        plan = EnginePlan(STANDARD, gpu, _plugin_obstacle())
-    else:
-        obstacle = "TensorRT is not installed" if gpu else "this machine has no GPU"
-        plan = EnginePlan(RTX if has_rtx else None, obstacle=obstacle)
+    wanted = target_named(target)
+    plan = _for_rtx(require_plugin, version_compatible) if wanted.name == "rtx" else _best(wanted)
     if require_plugin and plan.obstacle:
         raise MissingCapabilityError(f"cannot build an engine with the plugin: {plan.obstacle}")
+    if version_compatible and not plan.is_for_elsewhere and plan.adapter != CPP:
+        raise MissingCapabilityError(
+            "a version-compatible engine embeds the C++ plugin, which cannot be built: "
+            f"{plan.obstacle or plan.no_cpp_because}"
+        )
     return plan
+
+
+def _for_rtx(require_plugin: bool, version_compatible: bool) -> EnginePlan:
+    if require_plugin or version_compatible:
+        raise InputError("a TensorRT-RTX engine cannot hold the plugin")
+    if not toolchain.is_installed("tensorrt_rtx"):
+        raise MissingCapabilityError(f"TensorRT-RTX is not installed: run {_INSTALL_RTX}")
+    return EnginePlan(RTX, obstacle="the target is rtx", target=targets.TARGETS["rtx"])
+
+
+def _best(wanted: Target) -> EnginePlan:
+    gpu, is_local = toolchain.find_gpu(), wanted.name == "local"
+    if not gpu:
+        obstacle = "this machine has no GPU"
+    elif not (is_local or wanted.is_met_by(gpu)):
+        obstacle = f"this machine has {gpu.name} (sm_{gpu.architecture}), which is not the target"
+    elif not toolchain.is_installed("tensorrt"):
+        obstacle = "TensorRT is not installed"
+    else:
+        return EnginePlan(STANDARD, gpu, _plugin_obstacle(), _cpp_obstacle(), target_of(gpu))
+    builder = RTX if is_local and toolchain.is_installed("tensorrt_rtx") else None
+    return EnginePlan(builder, obstacle=obstacle, target=wanted)
 
 
 def _plugin_obstacle() -> str | None:
     try:
-        toolchain.find_tensorrt_headers()
         toolchain.find_nvcc()
+    except MissingCapabilityError as error:
+        return str(error)
+    return None
+
+
+def _cpp_obstacle() -> str | None:
+    try:
+        headers = toolchain.find_tensorrt_headers()
         toolchain.find_cmake()
     except MissingCapabilityError as error:
         return str(error)
+    version = toolchain.tensorrt_version()
+    runtime = tuple(map(int, re.findall(r"\d+", version or "")[:2])) or headers.version
+    if runtime[0] != headers.version[0] or runtime < headers.version:
+        return f"the headers in {headers.folder} do not suit TensorRT {version}"
     return None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
-from dataclasses import dataclass
+import re
+import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,25 @@ from onnx import helper
 
 from boxforge.converted import Record, checked_overrides
 from boxforge.engine import tensorrt_calls
+from boxforge.engine.manifest import (
+    MANIFEST_FILE,
+    MANIFEST_FORMAT,
+    damage_named,
+    is_as_recorded,
+    profile_in,
+    read_manifest,
+)
 from boxforge.engine.plan import RTX
+from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError, MissingCapabilityError
+from boxforge.files import sha256_of
 from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
 
-MANIFEST_FORMAT = 1
+__all__ = ["MANIFEST_FORMAT", "StoredEngine", "is_engine", "read_manifest"]
 
 
 def is_engine(path: Path) -> bool:
@@ -41,58 +52,79 @@ class StoredEngine:
     precision: str
     builder: str | None
     plugin: Path | None
-    #: The one shape of its largest input that it takes.
+    #: The shape of its largest input that it is tuned for. Without a profile it takes no other.
     input_shape: tuple[int, ...] | None
+    profile: Profile = field(default_factory=dict)
+    version_compatible: bool = False
+    #: What built it, where the manifest tells.
+    builder_version: str | None = None
+    architecture: int | None = None
 
     @classmethod
     def at(cls, path: Path) -> StoredEngine:
-        file = path.with_name("manifest.json")
+        folder, file = path.parent, path.with_name(MANIFEST_FILE)
         if not file.is_file():
             raise InputError(f"{path} needs the manifest.json that `convert` wrote beside it")
-        try:
-            manifest = json.loads(file.read_text("utf-8-sig"))
-            if manifest["format"] > MANIFEST_FORMAT:
-                raise InputError(
-                    f"{file} has format {manifest['format']}: it needs a newer boxforge"
-                )
-            engine, hashes = manifest["engine"], manifest["files"]
-            if _sha256(path) != hashes.get(engine["file"]):
+        manifest = read_manifest(folder)
+        with damage_named(folder):
+            engine = manifest["engine"]
+            if sha256_of(path) != manifest["files"].get(engine["file"]):
                 raise InputError(f"{path} is not the engine that {file} describes")
-            if manifest["precision"] not in ("fp32", "fp16", "int8"):
-                raise ValueError
-            source = path.with_name("model.onnx")
-            has_source = source.is_file() and _sha256(source) == hashes["model.onnx"]
+            has_source = is_as_recorded(folder, "model.onnx", manifest)
+            named = re.search(r"\(sm_(\d+)\)$", engine.get("gpus") or "")
             return cls(
                 path,
-                read_model(source) if has_source else _interface(manifest),
+                read_model(folder / "model.onnx") if has_source else _interface(manifest),
                 manifest["rules"] and NmsRules(**checked_overrides(manifest["rules"])),
                 str(manifest["precision"]),
                 engine["builder"],
-                engine["plugin_file"] and path.with_name(engine["plugin_file"]),
+                engine["plugin_file"] and folder / engine["plugin_file"],
                 engine["input_shape"] and tuple(engine["input_shape"]),
+                profile_in(manifest),
+                engine.get("version_compatible") is True,
+                engine.get("builder_version") and str(engine["builder_version"]),
+                int(named[1]) if named else None,
             )
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise InputError(f"{file} is damaged") from None
 
     def check_runs_here(self) -> None:
-        problem = None
+        gpu, problem = toolchain.find_gpu(), None
         if self.builder == RTX:
             problem = "boxforge builds TensorRT-RTX engines, but cannot run them"
-        elif not toolchain.find_gpu():
+        elif not gpu:
             problem = "this machine has no GPU"
         elif not toolchain.is_installed("tensorrt"):
             problem = "TensorRT is not installed"
-        if problem:
+        if problem or not gpu:
             raise MissingCapabilityError(f"cannot run {self.path}: {problem}. Give its model.onnx")
-        if self.plugin and not self.plugin.is_file():
+        if mismatch := self._other_gpu(gpu) or self._other_tensorrt():
+            raise MissingCapabilityError(
+                f"cannot run {self.path}: {mismatch}. Rebuild the engine and its plugin here: "
+                f"boxforge build {shlex.quote(str(self.path.parent))} --target local"
+            )
+        if self.plugin and not self.version_compatible and not self.plugin.is_file():
             raise InputError(f"{self.path} needs {self.plugin.name} beside it")
 
     def runner(self) -> Any:
         """A Polygraphy runner."""
         self.check_runs_here()
-        return tensorrt_calls.open_runner(self.path, self.plugin)
+        return tensorrt_calls.open_runner(self.path, self.plugin, self.version_compatible)
+
+    def _other_gpu(self, gpu: toolchain.Gpu) -> str | None:
+        if self.architecture in (None, gpu.architecture):
+            return None
+        return f"it is for sm_{self.architecture}, and this is {gpu.name} (sm_{gpu.architecture})"
+
+    def _other_tensorrt(self) -> str | None:
+        if not self.builder_version or not (version := toolchain.tensorrt_version()):
+            return None
+        built, here = (
+            [int(part) for part in re.findall(r"\d+", one)[:3]]
+            for one in (self.builder_version, version)
+        )
+        # Whether a later release still takes a version-compatible engine is for TensorRT to say.
+        if built == here or (self.version_compatible and built < here):
+            return None
+        return f"TensorRT {self.builder_version} built it, and this machine has {version}"
 
 
 def _interface(manifest: dict[str, Any]) -> onnx.ModelProto:
@@ -113,11 +145,3 @@ def _interface(manifest: dict[str, Any]) -> onnx.ModelProto:
         box_units=units and (float(units[0]), float(units[1])),
     ).write(model)
     return model
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -1,22 +1,28 @@
-"""Every call into TensorRT. `python -m` on this module builds one engine, as build.py asks.
+"""The calls into TensorRT that build and open an engine.
 
-Polygraphy picks TensorRT or TensorRT-RTX from the environment when it is first imported, and a
-builder may abort, so each build has a process of its own.
+`python -m` on this module builds one, as builder_process.py asks.
 """
 
 from __future__ import annotations
 
+import ctypes
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from boxforge.engine.phases import Phases
 from boxforge.errors import BoxforgeError
 from boxforge.native.toolchain import OLDEST_TENSORRT, in_cuda_wheels
 from boxforge.ops import OPS
+
+PROGRESS_MARK = "boxforge-progress"
+#: For each input: its one shape, or its "min", "opt" and "max".
+Shapes = Mapping[str, Sequence[int] | Mapping[str, Sequence[int]]]
 
 
 def _tensorrt() -> Any:
@@ -26,30 +32,68 @@ def _tensorrt() -> Any:
 
 
 def load_plugin(path: Path) -> None:
-    registry = _tensorrt().get_plugin_registry()
+    """Registers the ops of the C++ plugin, or those of the CUDA library through Python."""
+    trt = _tensorrt()
+    registry = trt.get_plugin_registry()
+
+    def missing() -> list[str]:
+        keys = [(op.name, str(op.version), "") for op in OPS.values()]
+        return [key[0] for key in keys if registry.get_creator(*key) is None]
+
+    if not missing():
+        return
     # Polygraphy's LoadPlugins only opens the file, and load_library fails without a word.
-    registry.load_library(str(path))
-    for op in OPS.values():
-        if registry.get_creator(op.name, str(op.version), "") is None:
-            raise BoxforgeError(f"TensorRT did not register {op.name} from {path}")
+    if b"getCreators\0" in path.read_bytes():
+        registry.load_library(str(path.absolute()))
+    else:
+        from boxforge.engine import python_plugin
+        from boxforge.native.library import open_library
+
+        python_plugin.register(trt, open_library(path.absolute()))
+    if names := missing():
+        raise BoxforgeError(f"TensorRT did not register {names[0]} from {path}{_why_not(path)}")
+
+
+def _why_not(library: Path) -> str:
+    try:
+        ctypes.CDLL(str(library.absolute()))
+    except OSError as error:
+        return f": {error}"
+    return ""
 
 
 def _load_cuda_runtime() -> None:
     """Polygraphy searches LD_LIBRARY_PATH, but not the folder of CUDA 13's wheels."""
     from polygraphy import cuda
 
-    folders = [os.environ.get("LD_LIBRARY_PATH"), *in_cuda_wheels("lib")]
+    folders = [os.environ.get("LD_LIBRARY_PATH"), *in_cuda_wheels("lib"), "/usr/local/cuda/lib64"]
     with mock.patch.dict(os.environ, LD_LIBRARY_PATH=":".join(map(str, filter(None, folders)))):
         cuda.wrapper()
 
 
-def open_runner(engine: Path, plugin: Path | None) -> Any:
-    from polygraphy.backend.trt import TrtRunner, engine_from_bytes
+def deserialise(engine: Path, plugin: Path | None, version_compatible: bool = False) -> Any:
+    """An ICudaEngine. Only a version-compatible one may run host code that it carries."""
+    from polygraphy.backend.trt import get_trt_logger
+
+    trt = _tensorrt()
+    if plugin and not version_compatible:
+        load_plugin(plugin)
+    trt.init_libnvinfer_plugins(get_trt_logger(), "")
+    runtime = trt.Runtime(get_trt_logger())
+    runtime.engine_host_code_allowed = version_compatible
+    if (loaded := runtime.deserialize_cuda_engine(engine.read_bytes())) is None:
+        raise BoxforgeError(
+            f"TensorRT {trt.__version__} cannot load {engine}. An engine only suits the TensorRT "
+            "and the GPU that built it: run `boxforge build` on its folder here"
+        )
+    return loaded
+
+
+def open_runner(engine: Path, plugin: Path | None, version_compatible: bool = False) -> Any:
+    from polygraphy.backend.trt import TrtRunner
 
     _load_cuda_runtime()
-    if plugin:
-        load_plugin(plugin)
-    return TrtRunner(engine_from_bytes(engine.read_bytes()), name="TensorRT engine")
+    return TrtRunner(deserialise(engine, plugin, version_compatible), name="TensorRT engine")
 
 
 def check_plugin_layer(network: Any) -> None:
@@ -58,42 +102,109 @@ def check_plugin_layer(network: Any) -> None:
         raise BoxforgeError("TensorRT parsed the model without the plugin layer")
 
 
-def build(
-    model: str,
-    engine: str,
-    profile: dict[str, Sequence[int]],
-    plugin: str | None,
-    rtx_architectures: Sequence[int],
-) -> str:
-    """Writes a plain plan, and returns the builder's version."""
+def _count_parsed(network: Any) -> dict[str, int]:
+    """The convolutions and matrix products, by the precision that the graph gives them."""
+    trt, layers = _tensorrt(), list(map(network.get_layer, range(network.num_layers)))
+    kinds, counts = trt.LayerType, Counter[str]()
+    quantised = {one.get_output(0).name for one in layers if one.type == kinds.DEQUANTIZE}
+    for layer in layers:
+        if layer.type in (kinds.CONVOLUTION, kinds.DECONVOLUTION, kinds.MATRIX_MULTIPLY):
+            operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
+            if len(operands) == 2 and all(one and one.name in quantised for one in operands):
+                counts["int8"] += 1
+            else:
+                counts["fp16" if operands[0].dtype == trt.float16 else "fp32"] += 1
+    return dict(counts)
+
+
+def _monitor() -> Any:
+    trt = _tensorrt()
+    phases = Phases(lambda percent: print(PROGRESS_MARK, percent, flush=True))
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+        phase_start, phase_finish = phases.phase_start, phases.phase_finish
+        step_complete = phases.step_complete
+
+    return Monitor()
+
+
+def _configuration(profile: Shapes, rtx_architectures: Sequence[int], **options: Any) -> Any:
     from polygraphy.backend import trt as backend
 
-    version = str(_tensorrt().__version__)
-    options = {"profiles": [backend.Profile()]}
-    for name, shape in profile.items():
-        options["profiles"][0].add(name, min=shape, opt=shape, max=shape)
+    shapes = backend.Profile()
+    for name, one in profile.items():
+        ends = one if isinstance(one, Mapping) else dict.fromkeys(("min", "opt", "max"), one)
+        shapes.add(name, **ends)
+    options |= {"profiles": [shapes], "progress_monitor": _monitor()}
     if rtx_architectures:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
         capabilities = [divmod(architecture, 10) for architecture in rtx_architectures]
-        config = CreateConfigRTX(compute_capabilities=capabilities, **options)
-    elif tuple(map(int, version.split(".")[:2])) < OLDEST_TENSORRT:
-        raise BoxforgeError(f"TensorRT is {version}; boxforge needs 10.3 or newer")
-    else:
-        config = backend.CreateConfig(**options)
+        return CreateConfigRTX(compute_capabilities=capabilities, **options)
+    if tuple(map(int, _tensorrt().__version__.split(".")[:2])) < OLDEST_TENSORRT:
+        raise BoxforgeError(f"TensorRT is {_tensorrt().__version__}; boxforge needs 10.3 or newer")
+    return backend.CreateConfig(**options)
 
+
+def _use_timing_cache(config: Any, content: bytes) -> bool:
+    # A builder may take any file for an empty cache, and it would then be overwritten.
+    if content and content[:4] != bytes(config.get_timing_cache().serialize())[:4]:
+        return False
+    cache = config.create_timing_cache(content)
+    return cache is not None and config.set_timing_cache(cache, ignore_mismatch=False)
+
+
+def build_and_inspect(
+    model: str,
+    engine: str,
+    profile: Shapes,
+    plugin: str | None,
+    rtx_architectures: Sequence[int],
+    workspace: int | None = None,
+    optimization_level: int | None = None,
+    timing_cache: str | None = None,
+    version_compatible: bool = False,
+) -> dict[str, Any]:
+    """Writes a plain plan. `workspace` is in MiB, and `timing_cache` is updated in place."""
+    from polygraphy.backend import trt as backend
+
+    trt = _tensorrt()
     if plugin:
         load_plugin(Path(plugin))
-    builder, network, parser = backend.network_from_onnx_path(model, strongly_typed=True)
+    parsed = builder, network, _ = backend.network_from_onnx_path(model, strongly_typed=True)
     if plugin:
         check_plugin_layer(network)
-    Path(engine).write_bytes(backend.engine_bytes_from_network((builder, network, parser), config))
-    return version
+    config = _configuration(
+        profile,
+        rtx_architectures,
+        memory_pool_limits={trt.MemoryPoolType.WORKSPACE: workspace << 20} if workspace else None,
+        builder_optimization_level=optimization_level,
+        version_compatible=version_compatible,
+    )(builder, network)
+    if plugin and version_compatible:
+        config.plugins_to_serialize = [plugin]
+    result = {"version": str(trt.__version__), "parsed": _count_parsed(network)}
+    if timing_cache:
+        result["cache_fits"] = _use_timing_cache(config, Path(timing_cache).read_bytes())
+    Path(engine).write_bytes(backend.engine_bytes_from_network(parsed, config))
+    if timing_cache and result["cache_fits"]:
+        Path(timing_cache).write_bytes(config.get_timing_cache().serialize())
+    if not rtx_architectures:  # Those engines are only finished on the GPU that runs them.
+        inspector = deserialise(Path(engine), None, version_compatible).create_engine_inspector()
+        result["layers"] = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+    return result
+
+
+def build(
+    model: str, engine: str, profile: Shapes, plugin: str | None, rtx_architectures: Sequence[int]
+) -> str:
+    """Writes a plain plan, and returns the builder's version."""
+    return build_and_inspect(model, engine, profile, plugin, rtx_architectures)["version"]
 
 
 if __name__ == "__main__":
     try:
-        reply = {"version": build(**json.load(sys.stdin))}
+        reply = build_and_inspect(**json.load(sys.stdin))
     except Exception as failure:
         reply = {"error": " ".join(str(failure).split())[:600] or type(failure).__name__}
     Path(sys.argv[1]).write_text(json.dumps(reply))

@@ -10,8 +10,8 @@ from typing import Any
 
 import onnx
 
-from boxforge.calib import precision_of
-from boxforge.converted import Record, op_nodes
+from boxforge.converted import Record
+from boxforge.engine.profiles import Profile
 from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.evaluation import Labels
@@ -26,17 +26,12 @@ from boxforge.feeding import (
 from boxforge.files import StrPath, check_outputs
 from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
 from boxforge.graph_rewrite.head_spec import load_head_spec
-from boxforge.graph_rewrite.overlaps import compare_on_random_boxes
 from boxforge.graph_rewrite.prepare import find_detector
-from boxforge.models import class_names, model_files, open_session, run_on
-from boxforge.ops import ROTATED_IOU
-from boxforge.preprocessing import Preprocessing
-from boxforge.verify import tensors
+from boxforge.models import class_names, model_files
 from boxforge.verify.accuracy import labels_for
-from boxforge.verify.layers import trace_layers
+from boxforge.verify.no_detector import verify_tensors
 from boxforge.verify.pairing import Given, paired
 from boxforge.verify.run import Progress, Run, verify_models
-from boxforge.verify.runners import cpu_sides
 from boxforge.verify.settings import Settings
 from boxforge.verify.sides import is_results
 from boxforge.verify.verdict import Verdict
@@ -89,7 +84,10 @@ def verify_files(
     if settings.layers and not (len(given) == 2 and all(one.is_model for one in given)):
         raise InputError("--layers needs two ONNX models: an engine or saved results show no layer")
     spec = load_head_spec(str(head)) if head else None
-    if [(one.is_original, one.is_model) for one in given] == [(True, True), (False, True)]:
+    kinds, engine = [(one.is_original, one.is_model) for one in given], given[-1].engine
+    # An engine that gives no detections is one more way to run the model beside it.
+    is_plain_engine = engine and not engine.rules and engine.model.graph.node
+    if kinds == [(True, True), (False, not is_plain_engine)]:
         source, result = (one.model for one in given)
         record = Record.of(result)
         resolved = resolve_preprocessing(source, preprocessing, record)
@@ -102,6 +100,7 @@ def verify_files(
             source, prepared, found, result, samples, preprocessing=resolved.spec,
             progress=progress, settings=settings, files=[one.path.name for one in given],
             labels=None if labels is None else labels_for(labels, source, count, samples),
+            open_engine=engine and engine.runner, profile=engine and engine.profile,
         )  # fmt: skip
 
     sides = paired(given, images, preprocessing, spec, settings)
@@ -149,11 +148,13 @@ def verify_prepared(
     labels: Labels | None = None,
     settings: Settings | None = None,
     files: Sequence[str] = ("", "", ""),
+    profile: Profile | None = None,
 ) -> Verdict:
     record, settings = Record.of(converted), settings or Settings()
     resolved = resolve_preprocessing(prepared.model, preprocessing, record)
     if not found:
-        verdict = _verify_tensors(prepared.model, converted, images, resolved.spec, settings)
+        arguments = prepared.model, converted, images, resolved.spec, settings
+        verdict = verify_tensors(*arguments, open_engine, profile)
         return _with_what_both_share(verdict, prepared, found)
     quantised = None
     if prepared.dequantised:
@@ -172,6 +173,7 @@ def verify_prepared(
         labels=labels,
         settings=settings,
         files=files,
+        profile=profile,
     )
     return _with_what_both_share(verdict, prepared, found)
 
@@ -184,51 +186,4 @@ def _with_what_both_share(
         verdict.reference += ", with the same head spec, which is thus not checked independently"
     elif found and found.assumptions:
         verdict.reference += ", with the same assumptions, which are thus not checked independently"
-    return verdict
-
-
-def _verify_tensors(
-    original: onnx.ModelProto,
-    converted: onnx.ModelProto,
-    images: Sequence[Sample | Path],
-    preprocessing: Preprocessing | None,
-    settings: Settings,
-) -> Verdict:
-    """For a model that is no detector. Its engine is not run."""
-    if settings.save_reference or settings.save_results:
-        raise InputError("only detections can be saved, and this model gives none")
-    if settings.sizes:
-        raise InputError("--size needs a detector, and this model gives no detections")
-    precision = precision_of(converted, original)
-    verdict = Verdict(precision, None, "the original in onnxruntime", "generated boxes", [], [])
-    verdict.tolerance = settings.tolerance_for(precision)
-    function, native = cpu_sides(converted)
-
-    def run_native(feeds: Any) -> Any:
-        return native.run(function.run(feeds) | feeds)
-
-    with function.runner, native.runner:
-        if not images and any(one.op is ROTATED_IOU for one in op_nodes(converted)):
-            verdict.tensors = tensors.totals(
-                one
-                for run in (function.run, run_native)
-                for one in compare_on_random_boxes(original, converted, run)
-            )
-        if not images:
-            return verdict
-        feeder, session = ImageFeeder(original, images, preprocessing), open_session(original)
-        share = verdict.limit.for_outliers().overlap
-        for index in range(len(feeder.names)):
-            feeds = feeder.feeds([feeder.item(index)] * feeder.batch)
-            sides = [function.run(feeds), run_native(feeds)]
-            compared = [
-                tensors.compare_tensor(name, due, outputs.get(name), share)
-                for name, due in run_on(session, feeds).items()
-                for outputs in sides
-            ]
-            verdict.tensors = tensors.totals(verdict.tensors + compared)
-    if settings.layers:
-        feeds = feeder.feeds([feeder.item(0)] * feeder.batch)
-        verdict.layers = trace_layers(original, converted, [feeds], precision)
-    verdict.images, verdict.preprocessing = len(feeder.names), feeder.description
     return verdict

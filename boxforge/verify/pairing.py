@@ -157,10 +157,9 @@ def _source(
         return given.saved
     if engine := given.engine:
         if not engine.rules:
-            raise InputError(f"{name} gives no detections: verify its model.onnx")
-        return EngineSource(
-            engine.runner, engine.model, engine.rules, engine.precision, found, name, units
-        )
+            raise InputError(f"{name} gives no detections: compare it with its original")
+        facts = engine.rules, engine.precision, found, name, units, engine.profile
+        return EngineSource(engine.runner, engine.model, *facts)
     runner = "native" if settings.runner == "both" and not earlier else settings.runner
     return ConvertedSource(given.model, found, file=name, runner=runner, units=units)
 

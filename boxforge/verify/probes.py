@@ -64,8 +64,12 @@ class Probes:
             yield from (Check.skipped(SIZES, name, obstacle) for name in source.names)
             return
         assert isinstance(feeder, ImageFeeder)
-        for height, width in asked or _usual_sizes(feeder):
+        limited = [one for one in (source, reference) if one.size_limits]
+        for height, width in asked or (limited[0].size_limits if limited else _usual_sizes(feeder)):
             where = f"at {width}x{height}"
+            if not all(_takes(one, height, width) for one in limited):
+                yield Check.skipped(SIZES, None, f"the engine was not built to run {where}")
+                continue
             group = group_of(feeder.resized((height, width), self.busiest), [0])
             try:
                 due = reference.observe(group, as_reference=True)[-1][0]
@@ -96,6 +100,11 @@ class Probes:
         if failure := next(totals.faults(limit), None):
             return Check.failed(check, side, f"{where}, {failure}")
         return Check.passed(check, side, f"{where}, {totals.matched} detections match")
+
+
+def _takes(source: Source, height: int, width: int) -> bool:
+    least, most = source.size_limits
+    return least[0] <= height <= most[0] and least[1] <= width <= most[1]
 
 
 def _why_one_size(reference: Source, source: Source, feeder: Feeder) -> str | None:

@@ -14,6 +14,7 @@ import onnx
 
 from boxforge.calib import precision_of
 from boxforge.converted import Record
+from boxforge.engine.profiles import Profile
 from boxforge.errors import BoxforgeError, first_line
 from boxforge.evaluation import Labels
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample, resolve_preprocessing
@@ -60,11 +61,12 @@ def verify_models(
     labels: Labels | None = None,
     settings: Settings | None = None,
     files: Sequence[str] = ("", "", ""),
+    profile: Profile | None = None,
 ) -> Verdict:
     """`open_engine` gives a Polygraphy runner. If that fails, the other sides are still judged.
 
     `quantised` is the model that `original` was dequantised from. `files` names the original, the
-    converted model and the engine.
+    converted model and the engine. `profile` holds the shapes that the engine takes.
     """
     check_same_input(found.image, converted)
     settings, record = settings or Settings(), Record.of(converted)
@@ -73,8 +75,8 @@ def verify_models(
     rules, space = second.facts.rules, second.facts.anchor_space
     others: list[Source] = [second]
     if open_engine:
-        precision = second.facts.precision
-        others.append(EngineSource(open_engine, converted, rules, precision, found, files[2]))
+        facts = rules, second.facts.precision, found, files[2]
+        others.append(EngineSource(open_engine, converted, *facts, profile=profile))
     resolved = resolve_preprocessing(original, preprocessing, record)
     feeder = feeder_for(original, found, rules, images, resolved.spec)
     first = OriginalSource(original, found, rules, file=files[0], anchor_space=space)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 REPORT_FORMAT = 1
 BEFORE_NMS = "before NMS"
+ENGINE_SIDE = "TensorRT engine"
 _EXAMPLES_PER_CAUSE = 5
 _LARGEST_JSON = sys.float_info.max
 
@@ -200,6 +201,10 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def engine_ran(self) -> bool:
+        return any(side.name == ENGINE_SIDE and not side.error for side in self.sides)
 
     @property
     def failures(self) -> list[str]:

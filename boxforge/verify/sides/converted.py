@@ -13,6 +13,7 @@ import onnx
 from boxforge.calib import precision_of
 from boxforge.converted import Record, default_thresholds
 from boxforge.detections import Detections
+from boxforge.engine.profiles import Profile, image_sizes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
 from boxforge.models import ImageInput, declared_shape, fed_inputs
@@ -36,6 +37,7 @@ from boxforge.verify.sides.source import (
     tensors_of,
     this_cpu,
 )
+from boxforge.verify.verdict import ENGINE_SIDE
 
 RUNNERS = ("both", "function", "native")
 _OUR_OUTPUTS = (*(one.name for one in NMS.outputs), "det_extras")
@@ -173,7 +175,7 @@ class ConvertedSource(Source):
 class EngineSource(Source):
     """It shows nothing ahead of NMS."""
 
-    names, may_fail = ("TensorRT engine",), True
+    names, may_fail = (ENGINE_SIDE,), True
 
     def __init__(
         self,
@@ -184,6 +186,7 @@ class EngineSource(Source):
         found: Recognition | None = None,
         file: str = "",
         units: Units = None,
+        profile: Profile | None = None,
     ) -> None:
         """`model` is the one that it was built from, or only its interface."""
         self._open_runner, self._outputs = open_runner, _Outputs(model, rules, found, units)
@@ -191,6 +194,14 @@ class EngineSource(Source):
         self.batch = image.shape[0] if image else 1
         if found and isinstance(found.batch, int):
             self.batch = found.batch
+        self._most_images = self.batch
+        if image and profile and image.name in profile:
+            least, self._most_images = profile[image.name].min[0], profile[image.name].max[0]
+            # The checks of a free batch take one, two and three images.
+            is_free = least == 1 and self._most_images > 2
+            self.batch = None if is_free else max(least, min(self._most_images, 2))
+            self.size_limits = image_sizes(profile, image)
+            self.is_resizable = bool(self.size_limits)
         runs_on = f"TensorRT, {gpu.name} (sm_{gpu.architecture})" if gpu else "TensorRT"
         self.facts = Facts(file, "the engine", runs_on, precision, rules, model)
 
@@ -198,8 +209,8 @@ class EngineSource(Source):
         self.sides = [Side.of(active.enter_context(self._open_runner()), self.facts.interface)]
 
     def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
-        observations = []
-        for feeds, batch, count in group.batches(self.batch):
+        observations, size = [], self.batch or min(len(group.items), self._most_images)
+        for feeds, batch, count in group.batches(size):
             outputs = self.sides[0].run(self._outputs.completed(feeds))
             observations += [self._outputs.read(outputs, image, batch) for image in range(count)]
         return [observations]

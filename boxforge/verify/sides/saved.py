@@ -135,6 +135,14 @@ class SavedSource(Source):
                 f"{absent[0]}: images are matched by content"
             )
 
+    def detection_counts(self) -> dict[str, int]:
+        """By the images' keys."""
+        with self._reading(), zipfile.ZipFile(self._path) as self._archive:
+            return {
+                key: len(np.load(io.BytesIO(self._member(f"{number}.npz")))["detections.scores"])
+                for key, number in self._numbers.items()
+            }
+
     def open(self, active: contextlib.ExitStack) -> None:
         with self._reading():
             self._archive = active.enter_context(zipfile.ZipFile(self._path))

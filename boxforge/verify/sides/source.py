@@ -82,6 +82,8 @@ class Source(ABC):
     batch: int | None = 1
     #: Whether it can be run on other images than the run's own, and at other sizes.
     is_live, is_resizable = True, False
+    #: The least and the greatest height and width that it takes, if it has limits.
+    size_limits: Sequence[tuple[int, ...]] = ()
     #: Whether a failure to run is a verdict, and not an error.
     may_fail = False
     sides: Sequence[Side] = ()

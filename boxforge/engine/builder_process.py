@@ -1,0 +1,70 @@
+"""Runs TensorRT's builder in a process of its own, and follows its progress.
+
+Polygraphy picks TensorRT or TensorRT-RTX when it is first imported, and a builder may abort.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from boxforge.engine import tensorrt_calls
+from boxforge.errors import BoxforgeError
+
+#: Called with the percentage done, and 100.
+BuildProgress = Callable[[int, int], None]
+_LINES_KEPT = 2000
+
+
+def run_builder(
+    request: Mapping[str, Any], scratch: Path, progress: BuildProgress | None = None
+) -> dict[str, Any]:
+    """`request` holds the arguments of `tensorrt_calls.build_and_inspect`. Returns its result."""
+    asked, reply = scratch / "request.json", scratch / "reply.json"
+    asked.write_text(json.dumps(request))
+    is_rtx, log = bool(request["rtx_architectures"]), deque[str](maxlen=_LINES_KEPT)
+    with (
+        asked.open() as given,
+        subprocess.Popen(
+            [sys.executable, "-m", tensorrt_calls.__name__, str(reply)],
+            stdin=given,
+            env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(is_rtx))},
+            cwd=scratch,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process,
+    ):
+        try:
+            for line in process.stdout or ():
+                if not (step := re.search(rf"{tensorrt_calls.PROGRESS_MARK} (\d+)$", line)):
+                    log.append(line.strip())
+                elif progress:
+                    progress(int(step[1]), 100)
+        except BaseException:
+            process.kill()
+            raise
+    if progress:
+        progress(100, 100)
+    answer = json.loads(reply.read_text()) if reply.exists() else {}
+    if "version" in answer:
+        return answer
+    problem = answer.get("error", f"the builder died with status {process.returncode}")
+    if process.returncode == -9:
+        problem += ", perhaps out of memory: try a smaller --workspace or --optimization-level"
+    raise BoxforgeError(f"{problem} {_cause([one for one in log if one])[:400]}".strip())
+
+
+def _cause(log: list[str]) -> str:
+    logged = next((line for line in log if line.startswith("[E]")), "".join(log[-1:]))
+    if parsing := re.search(r"While parsing node number \d+ \[(\w+) -> (.*)\]", "\n".join(log)):
+        return f"at the {parsing[1]} node that makes {parsing[2]}: {logged}"
+    return logged

@@ -1,0 +1,44 @@
+"""Holds the precision of a built engine's convolutions against what the model asked for."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+#: The finest last.
+_PRECISIONS = ("int8", "fp16", "fp32")
+#: TensorRT's graph compiler calls a convolution a correlation.
+_WEIGHTED = re.compile("conv|correlation|gemm|matrixmultiply", re.IGNORECASE)
+#: The inspector's words differ between kinds of layer, and between releases.
+_TYPE_WORDS = {"int8": "int8", "fp16": "fp16", "half": "fp16", "fp32": "fp32", "float": "fp32"}
+
+
+def count_built(engine_information: str) -> dict[str, int]:
+    """The convolutions and matrix products in the inspector's JSON, by their input's type."""
+    counts = Counter[str]()
+    try:
+        for layer in json.loads(engine_information)["Layers"]:
+            if _WEIGHTED.search(layer["LayerType"]) and layer["Inputs"]:
+                first = layer["Inputs"][0]
+                words = re.findall(r"\w+", first.get("Datatype") or first["Format/Datatype"])
+                counts.update({_TYPE_WORDS[w] for w in map(str.lower, words) if w in _TYPE_WORDS})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}
+    return dict(counts)
+
+
+def describe(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{counts[one]} in {one.upper()}" for one in _PRECISIONS if counts.get(one))
+
+
+def precision_fault(parsed: Mapping[str, int], built: Mapping[str, int]) -> str | None:
+    """Layers fuse, so the counts need not match. But a precision must not vanish."""
+    lowest = next((one for one in _PRECISIONS if parsed.get(one)), None)
+    if not built or lowest is None or built.get(lowest):
+        return None
+    return (
+        f"the model has layers in {lowest.upper()}, but TensorRT built none: "
+        f"the engine has {describe(built)}"
+    )

@@ -1,0 +1,59 @@
+"""The cmake and trtexec lines that finish a bundle on a machine without Python."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from boxforge.engine.build import Engine
+from boxforge.engine.plan import ENGINE_FILES, STANDARD
+from boxforge.engine.targets import Target
+from boxforge.native.plugin import PLUGIN_FILE
+
+#: The model without our functions, which TensorRT before 10.7 would prefer to the plugin.
+PLUGIN_MODEL = "model.plugin.onnx"
+PLUGIN_SOURCES, SCRIPT = "plugins", "build.sh"
+
+
+def commands(engine: Engine, dynamic_inputs: Sequence[str]) -> list[str]:
+    """To run in the bundle. The same flags serve TensorRT 10.3 to 11."""
+    library = f"build/{PLUGIN_FILE}"
+    flags = [f"--onnx={PLUGIN_MODEL}", f"--saveEngine={ENGINE_FILES[STANDARD]}"]
+    flags += ["--stronglyTyped", "--noTF32", f"--dynamicPlugins={library}"]
+    for end in ("min", "opt", "max") if dynamic_inputs else ():
+        sizes = {name: getattr(engine.profile[name], end) for name in dynamic_inputs}
+        shapes = ",".join(f"{name}:{'x'.join(map(str, one))}" for name, one in sizes.items())
+        flags.append(f"--{end}Shapes={shapes}")
+    if engine.workspace:
+        flags.append(f"--memPoolSize=workspace:{engine.workspace}")
+    if engine.optimization_level is not None:
+        flags.append(f"--builderOptimizationLevel={engine.optimization_level}")
+    if engine.version_compatible:
+        flags += ["--versionCompatible", f"--setPluginsToSerialize={library}"]
+    return [
+        f"cmake -S {PLUGIN_SOURCES} -B build",
+        "cmake --build build --parallel 2",
+        shlex.join(["trtexec", *flags]),
+        f"cp {library} .",
+    ]
+
+
+def script(target: Target, lines: Sequence[str]) -> str:
+    head = [
+        "#!/bin/sh",
+        f"# Builds the plugin and the engine on {target.description}.",
+        "# Unlike `boxforge build`, it does not check the engine's detections.",
+        "set -eu",
+        'cd "$(dirname "$0")"',
+        'PATH="$PATH:/usr/local/cuda/bin:/usr/src/tensorrt/bin"',
+    ]
+    return "\n".join([*head, *lines, ""])
+
+
+def cmake_defaults(target: Target) -> str:
+    return (
+        f"# For {target.description}.\n"
+        'set(BOXFORGE_CPU OFF CACHE BOOL "")\n'
+        'set(BOXFORGE_TENSORRT ON CACHE BOOL "")\n'
+        f'set(CMAKE_CUDA_ARCHITECTURES {target.architecture} CACHE STRING "")\n'
+    )

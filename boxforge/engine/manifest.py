@@ -1,0 +1,59 @@
+"""Reads a folder's manifest.json. docs/outputs.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from boxforge.engine.profiles import Profile, ShapeRange
+from boxforge.errors import InputError
+from boxforge.files import sha256_of
+
+MANIFEST_FILE, MANIFEST_FORMAT = "manifest.json", 1
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    file = folder / MANIFEST_FILE
+    if not file.is_file():
+        raise InputError(f"{folder} is not a folder that `convert` wrote: it has no {file.name}")
+    with damage_named(folder):
+        manifest = json.loads(file.read_text("utf-8-sig"))
+        if manifest["format"] > MANIFEST_FORMAT:
+            raise InputError(f"{file} has format {manifest['format']}: it needs a newer boxforge")
+        engine = manifest["engine"]
+        names = [*manifest["files"].keys(), *filter(None, [engine["file"], engine["plugin_file"]])]
+        if manifest["precision"] not in ("fp32", "fp16", "int8") or not all(map(_is_inside, names)):
+            raise ValueError
+        return manifest
+
+
+@contextlib.contextmanager
+def damage_named(folder: Path) -> Iterator[None]:
+    """Around code that reads the manifest's entries."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise InputError(f"{folder / MANIFEST_FILE} is damaged") from None
+
+
+def profile_in(manifest: Mapping[str, Any]) -> Profile:
+    """Empty for a folder of the first release."""
+    stored = manifest["engine"].get("profile", {})
+    return {name: ShapeRange.from_dict(one) for name, one in stored.items()}
+
+
+def is_as_recorded(folder: Path, name: str, manifest: Mapping[str, Any]) -> bool:
+    path = folder / name
+    return path.is_file() and sha256_of(path) == manifest["files"].get(name)
+
+
+def _is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return (
+        bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
+    )

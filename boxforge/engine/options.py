@@ -1,0 +1,65 @@
+"""What a user may ask of the builder."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+
+from boxforge.engine.profiles import AskedShapes, ShapesLike
+from boxforge.errors import InputError
+from boxforge.files import StrPath, check_output
+
+_LEVELS = range(6)
+_MOST_MIB = 1 << 24
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    shapes: AskedShapes = field(default_factory=AskedShapes)
+    #: In MiB. None is the target's.
+    workspace: int | None = None
+    timing_cache: Path | None = None
+    #: None is TensorRT's default.
+    optimization_level: int | None = None
+    version_compatible: bool = False
+    #: Whether to build even if the folder holds the same engine.
+    rebuild: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        min_shapes: ShapesLike = None,
+        opt_shapes: ShapesLike = None,
+        max_shapes: ShapesLike = None,
+        max_batch: int | None = None,
+        workspace: int | str | None = None,
+        timing_cache: StrPath | None = None,
+        optimization_level: int | None = None,
+        version_compatible: bool = False,
+        rebuild: bool = False,
+    ) -> BuildOptions:
+        level = optimization_level
+        if level is not None and (not isinstance(level, Integral) or level not in _LEVELS):
+            raise InputError(f"--optimization-level must be from 0 to 5, not {level!r}")
+        cache = None if timing_cache is None else Path(timing_cache)
+        if cache:
+            check_output(cache)
+        return cls(
+            AskedShapes.checked(min_shapes, opt_shapes, max_shapes, max_batch),
+            None if workspace is None else _mebibytes(workspace),
+            cache,
+            None if level is None else int(level),
+            bool(version_compatible),
+            bool(rebuild),
+        )
+
+
+def _mebibytes(size: int | str) -> int:
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([MG])(?:I?B)?)?", str(size).upper())
+    count = round(float(found[1]) * (1024 if found[2] == "G" else 1)) if found else 0
+    if not 0 < count <= _MOST_MIB:
+        raise InputError(f"--workspace takes a size such as 2G, or a number of MiB, not {size!r}")
+    return count

@@ -1,0 +1,54 @@
+"""What TensorRT's ONNX parser will refuse, told before a model is carried to another machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+
+from boxforge.ops import DOMAIN
+from boxforge.ops.nodes import standard_opset
+
+_NEVER = (999, 0)
+_ABSENT = (
+    "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im "
+    "Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear MatMulInteger "
+    "MaxRoiPool MaxUnpool Multinomial Optional OptionalGetElement OptionalHasElement QLinearConv "
+    "QLinearMatMul SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert "
+    "SequenceLength SequenceMap SplitToSequence Unique"
+)
+#: The first release with each operator, by the parser's operator table and TensorRT's changelog.
+_SINCE = dict.fromkeys(_ABSENT.split(), _NEVER) | {
+    "BlackmanWindow": (10, 4),
+    "HammingWindow": (10, 4),
+    "HannWindow": (10, 4),
+    "STFT": (10, 5),
+    "Attention": (10, 14),
+    "RMSNormalization": (10, 15),
+    "RotaryEmbedding": (10, 15),
+    "TensorScatter": (10, 15),
+    "Swish": (11, 0),
+}
+
+
+def parser_warnings(model: onnx.ModelProto, oldest: tuple[int, int]) -> list[str]:
+    """For a target that may have any TensorRT from `oldest` on."""
+    since = _SINCE | ({"GroupNormalization": (10, 9)} if standard_opset(model) >= 21 else {})
+    local = {(one.domain, one.name) for one in model.functions}
+    bodies = [one for one in model.functions if one.domain != DOMAIN]
+    warnings = []
+    for node in _nodes(model.graph, *bodies):
+        if node.domain not in ("", "ai.onnx"):
+            if node.domain != DOMAIN and (node.domain, node.op_type) not in local:
+                warnings.append(f"{node.op_type} is a custom op, and needs a plugin of its own")
+        elif (first := since.get(node.op_type, oldest)) == _NEVER:
+            warnings.append(f"TensorRT's parser is not known to take {node.op_type}")
+        elif first > oldest:
+            warnings.append(f"{node.op_type} needs TensorRT {first[0]}.{first[1]} or newer")
+    return list(dict.fromkeys(warnings))
+
+
+def _nodes(*graphs: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    for node in (node for graph in graphs for node in graph.node):
+        yield node
+        yield from _nodes(*(one.g for one in node.attribute if one.HasField("g")))

@@ -1,0 +1,209 @@
+"""The command `build`: makes the engine of a converted folder on this machine, and verifies it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from boxforge import bundle, portable
+from boxforge.engine import Engine, EnginePlan, build_engine, plan_engine
+from boxforge.engine.builder_process import BuildProgress
+from boxforge.engine.manifest import (
+    MANIFEST_FILE,
+    damage_named,
+    is_as_recorded,
+    profile_in,
+    read_manifest,
+)
+from boxforge.engine.options import BuildOptions
+from boxforge.engine.plan import STANDARD
+from boxforge.engine.profiles import Profile, check_holds_image
+from boxforge.engine.targets import target_named
+from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
+from boxforge.feeding import checked_samples
+from boxforge.files import StrPath, check_output, sha256_of, staged
+from boxforge.models import ImageInput, read_model, sample_feeds
+from boxforge.report import html_page
+from boxforge.results import Section, verdict_sections
+from boxforge.verify import Progress, Settings, Verdict, verify_files
+
+REPORTS = ("engine-report.json", "engine-report.html")
+_WRITTEN = (*bundle.ENGINE_PARTS, *REPORTS, MANIFEST_FILE)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Build:
+    engine: Engine
+    #: None for an engine that cannot run here.
+    verdict: Verdict | None
+    folder: Path
+    #: Whether the model passed its checks when it was converted.
+    model_passed: bool
+
+    @property
+    def failures(self) -> list[str]:
+        converted = ["the model failed its checks in `convert`: see report.html"]
+        own = [*filter(None, [self.engine.error]), *(self.verdict.failures if self.verdict else [])]
+        if self.verdict and not (own or self.verdict.engine_ran):
+            own.append("the engine was not run: give --images with tensors of shapes that it takes")
+        return own + converted * (not self.model_passed)
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def sections(self) -> list[Section]:
+        compared = verdict_sections(self.verdict) if self.verdict else []
+        return [("Engine", list(self.engine.notes)), *compared]
+
+
+def build(
+    folder: StrPath,
+    images: StrPath | None = None,
+    *,
+    original: StrPath | None = None,
+    target: str | None = None,
+    require_plugin: bool = False,
+    tolerance: str | Sequence[str] | Mapping[str, float] | None = None,
+    progress: Progress | None = None,
+    build_progress: BuildProgress | None = None,
+    **build_options: Any,
+) -> Build:
+    """Adds the engine to a `folder` that `convert` wrote.
+
+    The target and `build_options`, those of `BuildOptions.checked`, default to what `convert` was
+    given. The engine is held to the bundle's reference results. On other `images` it is held to
+    the `original`, or else to the converted model.
+    """
+    folder, settings = Path(folder), Settings.checked(tolerance)
+    options = BuildOptions.checked(**build_options)
+    manifest = read_manifest(folder)
+    check_output(folder, is_folder=True)
+    _check_is_whole(folder, manifest)
+    model = read_model(folder / "model.onnx")
+    with damage_named(folder):
+        target, options, profile = _as_converted(manifest, model, target, options)
+        model_passed = manifest.get("model_passed", manifest["passed"]) is True
+    check_holds_image(profile, ImageInput.find(model))
+    plan = _plan(target, require_plugin, options)
+    reference, images = _reference(folder, manifest, images)
+    if original is not None:
+        read_model(reference := Path(original))
+    if plan.builder == STANDARD:
+        if reference == folder / "model.onnx" and "num_dets" not in manifest["outputs"]:
+            raise InputError("only the original can judge this engine: name it with --original")
+        checked_samples(model, images)
+
+    with staged(folder, _WRITTEN) as staging:
+        _log.info("Building the engine with %s", plan.builder)
+        engine = build_engine(
+            plan, model, staging, options=options, profile=profile, earlier=folder,
+            progress=build_progress,
+        )  # fmt: skip
+        if not engine.file:
+            raise BoxforgeError(str(engine.error))
+        result = Build(engine, None, folder, model_passed)
+        _write_manifest(manifest, result, staging)
+        if engine.runs_here:
+            _log.info("Comparing the engine with %s", reference.name)
+            (staging / "model.onnx").symlink_to((folder / "model.onnx").absolute())
+            sides = reference, staging / engine.file
+            verdict = verify_files(*sides, images, None, progress, None, None, settings)[1]
+            result = replace(result, verdict=verdict)
+            _write_reports(result, verdict, staging)
+            _write_manifest(manifest, result, staging)
+    return result
+
+
+def _check_is_whole(folder: Path, manifest: Mapping[str, Any]) -> None:
+    read = ("model.onnx", portable.REFERENCE, portable.ORIGINAL, portable.SAMPLES)
+    for name in ["model.onnx", *(one for one in manifest["files"] if one.split("/")[0] in read)]:
+        if not is_as_recorded(folder, name, manifest):
+            state = "has changed" if (folder / name).exists() else "is missing"
+            raise InputError(f"{folder / name} {state}: copy the folder again, or convert again")
+
+
+def _as_converted(
+    manifest: Mapping[str, Any], model: onnx.ModelProto, target: str | None, options: BuildOptions
+) -> tuple[str, BuildOptions, Profile]:
+    """Fills in what the user left open."""
+    before, own = manifest["engine"], target_named(manifest.get("target", {}).get("name", "local"))
+    workspace = before.get("workspace")
+    stored = BuildOptions.checked(
+        workspace=None if workspace == own.workspace else workspace,
+        optimization_level=before.get("optimization_level"),
+    )
+    level = options.optimization_level
+    options = replace(
+        options,
+        workspace=options.workspace or stored.workspace,
+        optimization_level=stored.optimization_level if level is None else level,
+        version_compatible=options.version_compatible or before.get("version_compatible") is True,
+    )
+    feeds, profile = sample_feeds(model, ImageInput.find(model)), profile_in(manifest)
+    if options.shapes or profile.keys() != feeds.keys():
+        if not ImageInput.find(model):  # Its usual shapes are known only from the manifest.
+            feeds |= {name: np.broadcast_to(0, one.opt) for name, one in profile.items()}
+            if before["input_shape"]:
+                main = max(feeds, key=lambda name: (feeds[name].ndim, feeds[name].size))
+                feeds[main] = np.broadcast_to(0, before["input_shape"])
+        profile = options.shapes.profile_for(model, feeds)
+    return target or own.name, options, profile
+
+
+def _plan(target: str, require_plugin: bool, options: BuildOptions) -> EnginePlan:
+    plan = plan_engine(target, require_plugin, options.version_compatible)
+    if plan.is_for_elsewhere:
+        raise MissingCapabilityError(
+            f"the engine is to be built on {plan.target.description}, but {plan.obstacle}. "
+            "For this machine's best engine, give --target local"
+        )
+    if not plan.builder:
+        raise MissingCapabilityError(f"cannot build an engine: {plan.obstacle}. {plan.advice()}")
+    return plan
+
+
+def _reference(
+    folder: Path, manifest: Mapping[str, Any], images: StrPath | None
+) -> tuple[Path, StrPath | None]:
+    """What to hold the engine to, and on what. Saved results only know the bundle's images."""
+    files = manifest["files"]
+    has_samples = any(name.startswith(f"{portable.SAMPLES}/") for name in files)
+    own = folder / portable.SAMPLES if has_samples else None
+    if portable.ORIGINAL in files:
+        return folder / portable.ORIGINAL, own if images is None else images
+    if portable.REFERENCE in files and images is None:
+        return folder / portable.REFERENCE, own
+    return folder / "model.onnx", images
+
+
+def _engine_entry(result: Build) -> dict[str, Any]:
+    return asdict(result.engine) | {"ran": bool(result.verdict and result.verdict.engine_ran)}
+
+
+def _write_reports(result: Build, verdict: Verdict, folder: Path) -> None:
+    outcome = {"passed": result.passed, "failures": result.failures}
+    report = verdict.to_json() | outcome | {"engine": _engine_entry(result)}
+    page = html_page(str(result.engine.file), verdict, result.sections(), report)
+    (folder / REPORTS[0]).write_bytes(bundle.json_bytes(report))
+    (folder / REPORTS[1]).write_text(page, encoding="utf-8", errors="replace")
+
+
+def _write_manifest(before: Mapping[str, Any], result: Build, folder: Path) -> None:
+    files = {name: one for name, one in before["files"].items() if name not in _WRITTEN}
+    files |= {name: sha256_of(folder / name) for name in _WRITTEN[:-1] if (folder / name).exists()}
+    changes = {
+        "files": files,
+        "engine": _engine_entry(result),
+        "passed": result.passed,
+        "model_passed": result.model_passed,
+    }
+    (folder / MANIFEST_FILE).write_bytes(bundle.json_bytes({**before, **changes}))

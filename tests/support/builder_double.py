@@ -1,0 +1,69 @@
+"""Standard TensorRT needs a GPU. These stand in for its builder's process and its runner."""
+
+import json
+from pathlib import Path
+
+import onnx
+from polygraphy.backend.onnxrt import OnnxrtRunner
+
+from boxforge.engine import build, builder_process, tensorrt_calls
+from boxforge.engine.profiles import ShapeRange
+from boxforge.errors import MissingCapabilityError
+from boxforge.models import open_session
+from boxforge.native import toolchain
+from boxforge.ops.nodes import DOMAIN
+
+ORIN = toolchain.Gpu("Orin", 87)
+
+
+def pretend_machine(patch, gpu=None, modules=(), headers=(10, 3), nvcc=True, version="10.3.0"):
+    def finder(found, what):
+        def find():
+            if not found:
+                raise MissingCapabilityError(f"no {what}")
+            return found
+
+        return find
+
+    found = headers and toolchain.TensorRtHeaders(Path("include"), headers)
+    patch.setattr(toolchain, "find_gpu", lambda: gpu)
+    patch.setattr(toolchain, "is_installed", modules.__contains__)
+    patch.setattr(toolchain, "find_tensorrt_headers", finder(found, "headers"))
+    patch.setattr(toolchain, "find_nvcc", finder(nvcc, "nvcc"))
+    patch.setattr(toolchain, "tensorrt_version", lambda: version)
+
+
+class Double:
+    """Its "engine" is the request, which onnxruntime runs as `model`, within the profile only."""
+
+    def __init__(self, patch, model, **machine):
+        self.model, self.requests, self.fed, self.opened = model, [], [], []
+        self.answer = {"parsed": {"fp16": 3}}
+        pretend_machine(patch, **{"gpu": ORIN, "modules": ["tensorrt"]} | machine)
+        patch.setattr(build, "build_plugin", lambda: Path(__file__))
+        patch.setattr(build, "build_cuda_library", lambda architecture: Path(__file__))
+        patch.setattr(builder_process, "run_builder", self._run_builder)
+        patch.setattr(tensorrt_calls, "open_runner", self._open_runner)
+
+    def _run_builder(self, request, scratch, progress):
+        functions = [one for one in onnx.load(request["model"]).functions if one.domain == DOMAIN]
+        assert not (functions and request["plugin"]), "TensorRT 10.3 would prefer the function"
+        self.requests.append(request)
+        Path(request["engine"]).write_bytes(b"ftrt" + json.dumps(request["profile"]).encode())
+        return {"version": toolchain.tensorrt_version()} | self.answer
+
+    def _open_runner(self, engine, plugin, version_compatible):
+        assert not plugin or version_compatible or plugin.is_file()
+        self.opened.append((plugin and plugin.name, version_compatible))
+        profile, fed = json.loads(engine.read_bytes()[4:]), self.fed
+
+        class Runner(OnnxrtRunner):
+            def infer(self, feed_dict, **options):
+                for name, shapes in profile.items():
+                    assert ShapeRange.from_dict(shapes).holds(feed_dict[name].shape)
+                    fed.append(feed_dict[name].shape)
+                return super().infer(feed_dict, **options)
+
+        is_model = isinstance(self.model, onnx.ModelProto)
+        model = self.model if is_model else onnx.load(self.model)
+        return Runner(open_session(model), name="TensorRT engine")
