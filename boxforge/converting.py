@@ -114,7 +114,7 @@ def _built_and_verified(
 ) -> Conversion:
     model, found = rewritten.model, rewritten.found
     feeds = found.feeds if found else next(Samples.choices(original)).usual()
-    profile = job.building.shapes.profile_for(model, default_thresholds(model) | feeds)
+    profile = job.building.shapes.profile_for(model, {**default_thresholds(model), **feeds})
     if plan.builder:
         _log.info("Building the engine with %s", plan.builder)
     engine = build_engine(

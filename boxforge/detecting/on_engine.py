@@ -13,7 +13,7 @@ import numpy as np
 from boxforge.converted import Record
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detecting.units import pixel_at_the_op, scale_after_the_op
-from boxforge.engine.profiles import image_sizes
+from boxforge.engine.profiles import ShapeRange, image_sizes
 from boxforge.engine.stored import StoredEngine
 from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.feeding import PreprocessingLike, Request, Resolved, resolve_preprocessing
@@ -114,7 +114,8 @@ def _resolved(stored: StoredEngine, preprocessing: PreprocessingLike) -> Resolve
         resolved, limits = resolve_preprocessing(stored.model, request), [tuple(size)] * 2
     else:
         return resolve_preprocessing(stored.model, preprocessing)
-    if not (np.clip(resolved.spec.size or (), *limits) == resolved.spec.size).all():
+    least, most = limits
+    if not ShapeRange(least, least, most).holds(resolved.spec.size or ()):
         sizes = " to ".join(dict.fromkeys(f"{width}x{height}" for height, width in limits))
         raise InputError(
             f"the engine takes only {sizes}: for another size, convert with --input-size, or give "

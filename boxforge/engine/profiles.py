@@ -105,7 +105,7 @@ def _parsed(flag: str, given: ShapesLike) -> dict[str, Dims]:
             shapes[name.strip("'")] = None if name.strip("'") in shapes else dims
     for dims in shapes.values():
         is_list = isinstance(dims, (list, tuple))
-        if not is_list or not all(isinstance(size, Integral) and size > 0 for size in dims):
+        if not is_list or not all(isinstance(size, Integral) and int(size) > 0 for size in dims):
             raise InputError(
                 f"{flag} takes one shape for an input, such as images:8x3x640x640, not {given!r}"
             )

@@ -183,7 +183,7 @@ def build_and_inspect(
     )(builder, network)
     if plugin and version_compatible:
         config.plugins_to_serialize = [plugin]
-    result = {"version": str(trt.__version__), "parsed": _count_parsed(network)}
+    result: dict[str, Any] = {"version": str(trt.__version__), "parsed": _count_parsed(network)}
     if timing_cache:
         result["cache_fits"] = _use_timing_cache(config, Path(timing_cache).read_bytes())
     Path(engine).write_bytes(backend.engine_bytes_from_network(parsed, config))

@@ -100,7 +100,7 @@ def verify_files(
             source, prepared, found, result, samples, preprocessing=resolved.spec,
             progress=progress, settings=settings, files=[one.path.name for one in given],
             labels=None if labels is None else labels_for(labels, source, count, samples),
-            open_engine=engine and engine.runner, profile=engine and engine.profile,
+            open_engine=engine.runner if engine else None, profile=engine.profile if engine else {},
         )  # fmt: skip
 
     sides = paired(given, images, preprocessing, spec, settings)
