@@ -107,7 +107,7 @@ def test_the_host_code_compiles_for_aarch64(tmp_path):
         shutil.copy(header, tmp_path)
     cuda = required(toolchain.find_nvcc).resolve().parents[1] / "include"
     if not (cuda / "cuda_runtime_api.h").is_file():
-        cuda = ROOT / "tests/native/executor"
+        cuda = ROOT / "plugins/executor"
     sources = [SOURCES / "tensorrt/library.cpp", *sorted(SOURCES.glob("core/*.cpp"))]
     (unity := tmp_path / "host.cpp").write_text("".join(f'#include "{one}"\n' for one in sources))
     run(

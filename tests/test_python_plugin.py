@@ -44,7 +44,7 @@ def test_called_from_cpp_beside_the_cpp_adapter(bindings, tmp_path):
     driver = tmp_path / "driver.so"
     sources = [ROOT / "tests/native/python_plugin_driver.cpp", *ROOT.glob("plugins/tensorrt/*.cpp")]
     includes = [
-        f"-I{ROOT / one}" for one in ("plugins", "plugins/include", "tests/native/executor")
+        f"-I{ROOT / one}" for one in ("plugins", "plugins/include", "plugins/executor")
     ]
     options = "-std=c++17", "-shared", "-fPIC", "-isystem", headers.folder, *includes
     run("c++", *options, *sources, kernels, f"-Wl,-rpath,{kernels.parent}", "-ldl", "-o", driver)

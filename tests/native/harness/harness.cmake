@@ -26,7 +26,7 @@ if(TENSORRT_INCLUDE_DIR)
   target_include_directories(forgetful_plugin BEFORE PRIVATE ${CMAKE_BINARY_DIR}/forgetful_source)
 
   add_executable(shape_arithmetic ${CMAKE_CURRENT_LIST_DIR}/arithmetic.cpp)
-  target_include_directories(shape_arithmetic SYSTEM PRIVATE ${TENSORRT_INCLUDE_DIR} executor)
+  target_include_directories(shape_arithmetic SYSTEM PRIVATE ${TENSORRT_INCLUDE_DIR} ${plugins}/executor)
 
   find_package(Threads REQUIRED)
   add_executable(plugin_harness ${CMAKE_CURRENT_LIST_DIR}/main.cpp)
