@@ -17,6 +17,7 @@ from boxforge.oracle.overlap import polygon_iou, prob_iou
 from boxforge.rules import ExportQuirks, NmsRules
 
 _FLOAT32_STEP = 2.0**-23
+_ROWS_IN_A_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Hypothesis:
     def judge_pairs(self, first: Detections, second: Detections) -> tuple[np.ndarray, np.ndarray]:
         if self.rules.overlap == "probiou":
             overlap = prob_iou(first.boxes, second.boxes, self.quirks.epsilon)
+        elif first.boxes.shape[1] == 4:
+            overlap = _upright_iou(first.boxes, second.boxes)
         else:
             overlap = polygon_iou(first.boxes, second.boxes)
         return overlap, np.maximum(self.margins(first), self.margins(second))
@@ -51,14 +54,15 @@ class Trial:
         doubtful = np.append(False, -np.diff(found.scores) < 3e-7)[: len(found)]
         measured = (one for one in hypotheses if one.rules.suppression != "none")
         for key in dict.fromkeys(map(_measure_of, measured)):
-            matrices[key] = overlaps(found, found, key.rules, key.quirks)
-            margin = np.maximum.outer(key.margins(found), key.margins(found))
-            close = (np.abs(matrices[key] - key.rules.iou_threshold) < margin) & (matrices[key] > 0)
-            doubtful |= np.triu(close, 1).any(axis=0)
+            matrix = matrices[key] = _overlaps_with_later(found, key)
+            margins, threshold = key.margins(found), key.rules.iou_threshold
+            rows, columns = np.nonzero(matrix > max(threshold - 2 * margins.max(initial=0), 0))
+            margin = np.maximum(margins[rows], margins[columns])
+            doubtful[columns[np.abs(matrix[rows, columns] - threshold) < margin]] = True
         sure = np.flatnonzero(~np.isin(anchors, anchors[doubtful]))
         self.scene = scene.take(~np.isin(scene.anchors, anchors[doubtful]))
         self._candidates, self._maker = found.take(sure), maker
-        self._matrices = {key: matrix[np.ix_(sure, sure)] for key, matrix in matrices.items()}
+        self._matrices, self._sure = matrices, sure
 
     def expected(self, hypothesis: Hypothesis) -> Detections:
         rules, found = hypothesis.rules, self._candidates
@@ -69,9 +73,10 @@ class Trial:
         entering = entering[within_caps(found.take(entering), rules, hypothesis.quirks)]
 
         matrix = self._matrices.get(_measure_of(hypothesis), np.zeros((0, 0)))
+        rows = self._sure[entering]
 
         def with_later(index: int) -> np.ndarray:
-            return matrix[entering[index], entering[index + 1 :]]
+            return matrix[rows[index]].take(rows[index + 1 :])
 
         return found.take(entering[suppress(found.classes[entering], with_later, rules)])
 
@@ -89,6 +94,24 @@ class Trial:
             close &= (extras == np.asarray(observed.extras)[columns]).all(axis=1)
         matched = min(len(set(rows[close])), len(set(columns[close])))
         return len(expected) + len(observed) - 2 * matched
+
+
+def _upright_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Only for making scenes, which takes hundreds of calls. The oracle judges them."""
+    sides = np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])
+    shared = sides.clip(0).prod(axis=1)
+    areas = sum((one[:, 2:] - one[:, :2]).prod(axis=1) for one in (first, second))
+    return shared / (areas - shared)
+
+
+def _overlaps_with_later(found: Detections, measure: Hypothesis) -> np.ndarray:
+    """The matrix of overlaps above its diagonal, and zero elsewhere."""
+    matrix = np.zeros((len(found), len(found)))
+    for top in range(0, len(found) - 1, _ROWS_IN_A_BLOCK):
+        rows, later = slice(top, top + _ROWS_IN_A_BLOCK), slice(top + 1, None)
+        block = overlaps(found.take(rows), found.take(later), measure.rules, measure.quirks)
+        matrix[rows, later] = np.triu(block)
+    return matrix
 
 
 def _measure_of(hypothesis: Hypothesis) -> Hypothesis:
