@@ -98,19 +98,24 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
 def open_session(
     model: onnx.ModelProto, optimise: bool = True, fuse_quantisers: bool = True
 ) -> onnxruntime.InferenceSession:
+    try:
+        return _load_session(model.SerializeToString(), optimise, fuse_quantisers)
+    except Exception as error:  # onnxruntime's errors have no common base.
+        raise InputError(f"onnxruntime cannot load the model: {first_line(error)}") from None
+
+
+def _load_session(
+    content: bytes, optimise: bool, fuse_quantisers: bool, threads: int = 0
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
     # Several sessions take turns, and an idle one should not keep a core busy.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not fuse_quantisers:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        content = model.SerializeToString()
-        return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors have no common base.
-        raise InputError(f"onnxruntime cannot load the model: {first_line(error)}") from None
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
 def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,12 +1,19 @@
+import ctypes
+import gc
+
 import pytest
 from PIL import Image
 
 import boxforge
 from examples.sample.scenes import make_scene
 from tests.support.paths import SAMPLE
+from tests.support.reuse import reuse_recognitions, reuse_sessions
 
 #: The slowest first, so that no worker ends the run alone with a long file.
-SLOW_FILES = ["executor", "nvcc", "decode_nms", "nms", "verify", "recognise"]
+SLOW_FILES = [
+    "executor", "nvcc", "verify", "recognise", "decode_nms", "nms", "selections", "families",
+    "overlaps", "torch", "calibration", "faults", "int8", "sides", "head_codings", "polygraphy",
+]  # fmt: skip
 
 
 def pytest_configure(config):
@@ -17,6 +24,24 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         ranks = {f"test_{name}": rank for rank, name in enumerate(SLOW_FILES)}
         items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch and every test's parameters.
+    # glibc would hand each large array back to the kernel, and fault the next one in.
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 25)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def work_is_not_repeated(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        # The workers fill the cores.
+        reuse_sessions(patch, threads=1 if hasattr(pytestconfig, "workerinput") else 0)
+        reuse_recognitions(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

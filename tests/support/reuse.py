@@ -1,0 +1,52 @@
+"""Many tests open or recognise the same bytes. That is deterministic, so it is done once."""
+
+import copy
+from collections import OrderedDict
+from hashlib import sha256
+from importlib import import_module
+
+import onnxruntime
+
+#: The public models would fill the memory.
+_LARGEST_KEPT = 4_000_000
+
+
+class _Recent:
+    def __init__(self, size):
+        self._size, self._results = size, OrderedDict()
+
+    def result(self, content, settings, compute):
+        if len(content) > _LARGEST_KEPT:
+            return compute()
+        key = sha256(content).digest(), settings
+        found = self._results[key] = self._results.pop(key, None) or compute()
+        if len(self._results) > self._size:
+            self._results.popitem(last=False)
+        return found
+
+
+def reuse_sessions(patch, threads):
+    """Those that `open_session` makes. 0 threads is onnxruntime's own choice."""
+    models, recent = import_module("boxforge.models"), _Recent(40)
+    load = models._load_session
+
+    def load_once(content, optimise, fuse_quantisers):
+        settings = optimise, fuse_quantisers, getattr(onnxruntime, "InferenceSession", None)
+        return recent.result(
+            content, settings, lambda: load(content, optimise, fuse_quantisers, threads)
+        )
+
+    patch.setattr(models, "_load_session", load_once)
+
+
+def reuse_recognitions(patch):
+    """Those of the commands. A test that calls `recognise` itself always gets a new one."""
+    prepare, recent = import_module("boxforge.graph_rewrite.prepare"), _Recent(16)
+    recognise = prepare.recognise
+
+    def recognise_once(model, described=None):
+        if described:
+            return recognise(model, described)
+        return copy.deepcopy(recent.result(model.SerializeToString(), (), lambda: recognise(model)))
+
+    patch.setattr(prepare, "recognise", recognise_once)
