@@ -1,6 +1,5 @@
 """What nvcc makes of the kernels."""
 
-import functools
 import re
 import tempfile
 from pathlib import Path
@@ -9,10 +8,9 @@ import numpy as np
 import pytest
 
 from boxforge.errors import BoxforgeError
-from boxforge.native import toolchain
+from boxforge.native import cuda, toolchain
 from boxforge.native.cache import SOURCES
 from boxforge.native.cpu import NativeOp
-from boxforge.native.cuda import cuda_library
 from boxforge.ops import ROTATED_IOU
 from tests.support.builds import built_with_nvcc, run
 from tests.support.cases import UPRIGHT, random_case
@@ -21,28 +19,57 @@ from tests.support.runners import start_program
 
 #: Every instruction of the FP64 unit, and every conversion to or from its type.
 FP64 = re.compile(r"^D(ADD|MUL|FMA|SETP|MNMX|MMA)\b|\.F64\b|64H\b")
+STRICT = "-Xptxas=-v", "-Werror=all-warnings"
 both_chips = pytest.mark.parametrize("architecture", [87, 90])
 without_a_gpu = pytest.mark.skipif(bool(toolchain.find_gpu()), reason="this machine has a GPU")
 
 
-@functools.cache
+def opcodes_of(cubin):
+    """Without the padding."""
+    listing = run(toolchain.in_cuda_wheels("bin/nvdisasm")[0], "--print-code", cubin)
+    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ +)?([A-Z][\w.]*)", listing)
+    return [opcode for opcode in opcodes if opcode != "NOP"]
+
+
 def compiled(source, architecture):
-    """ptxas's report, and the opcodes without the padding."""
+    """ptxas's report, and the opcodes."""
     with tempfile.TemporaryDirectory() as folder:
         report = run(
             *(toolchain.find_nvcc(), "-std=c++17", "-O3", f"-arch=sm_{architecture}", "-cubin"),
-            *("-Xptxas=-v", "-Werror=all-warnings", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"),
+            *(*STRICT, f"-I{SOURCES}", f"-I{SOURCES / 'include'}"),
             *(source, "-o", cubin := Path(folder, "kernels.cubin")),
         )
-        listing = run(toolchain.in_cuda_wheels("bin/nvdisasm")[0], "--print-code", cubin)
-    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ +)?([A-Z][\w.]*)", listing)
-    return report, [opcode for opcode in opcodes if opcode != "NOP"]
+        return report, opcodes_of(cubin)
+
+
+@pytest.fixture(scope="module")
+def library_build(tmp_path_factory):
+    """The product's own build for sm_90: the library, ptxas's report and the folder of cubins."""
+    folder, reports = tmp_path_factory.mktemp("cuda"), []
+
+    def run_and_keep(*command):
+        kept = (*STRICT, "--keep", "--keep-dir", folder) if "--shared" in command else ()
+        reports.append(run(*command, *kept))
+        return reports[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BOXFORGE_CACHE", str(folder / "cache"))
+        patch.setattr(cuda, "run_tool", run_and_keep)
+        return cuda.cuda_library.__wrapped__(90), reports[-1], folder
 
 
 @both_chips
 @pytest.mark.parametrize(("name", "kernels"), [("nms", 8), ("rotated_iou", 6)])
-def test_no_kernel_has_a_stack_a_spill_or_fp64(name, kernels, architecture):
-    report, opcodes = compiled(SOURCES / f"cuda/{name}.cu", architecture)
+def test_no_kernel_has_a_stack_a_spill_or_fp64(name, kernels, architecture, request):
+    if architecture == 90:
+        _, whole, folder = request.getfixturevalue("library_build")
+        (cubin,) = folder.glob(f"{name}.*cubin")
+        kernel = re.search(r"\.entry (\w+)", (folder / f"{name}.ptx").read_text())[1]
+        # Each file's report starts with the size of its global memory.
+        (report,) = (part for part in whole.split("bytes gmem") if kernel in part)
+        opcodes = opcodes_of(cubin)
+    else:
+        report, opcodes = compiled(SOURCES / f"cuda/{name}.cu", architecture)
     assert report.count("Compiling entry function") == kernels
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
     assert len(opcodes) > 1000
@@ -70,7 +97,6 @@ def test_the_gpu_runner_links_and_its_kernels_only_launch_and_clear():
 
 
 @without_a_gpu
-def test_the_cuda_library_builds_and_gets_as_far_as_the_launch(tmp_path, monkeypatch):
-    monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
+def test_the_cuda_library_builds_and_gets_as_far_as_the_launch(library_build):
     with pytest.raises(BoxforgeError, match="CUDA: "):
-        NativeOp(ROTATED_IOU, {}, cuda_library(90))([np.ones((1, 2, 5), np.float32)] * 2)
+        NativeOp(ROTATED_IOU, {}, library_build[0])([np.ones((1, 2, 5), np.float32)] * 2)

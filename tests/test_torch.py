@@ -1,5 +1,6 @@
 """boxforge.torch."""
 
+import gc
 import subprocess
 import sys
 
@@ -14,13 +15,20 @@ from tests.support.cases import ROTATED, assert_same, clustered_boxes, random_ca
 from tests.support.paths import ROOT
 from tests.support.runners import executor
 
-torch = pytest.importorskip("torch", reason="the torch extra is not installed")
 pytestmark = pytest.mark.torch
 
-from boxforge import torch as ours  # noqa: E402
-from boxforge.native import tensors  # noqa: E402
-
 A, B = np.split(clustered_boxes(np.random.default_rng(0), (2, 24), side=30), 2, axis=1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported():
+    """Every worker collects this file, but only the one that runs it should wait for torch."""
+    global torch, ours, tensors
+    torch = pytest.importorskip("torch", reason="the torch extra is not installed")
+    from boxforge import torch as ours
+    from boxforge.native import tensors
+
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", "cuda-executor", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -48,8 +56,9 @@ def test_values_and_gradients(device, aligned, form):
     np.testing.assert_allclose([a.grad.cpu(), b.grad.cpu()], expected, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_types_and_views(device, dtype):
+    dtype = getattr(torch, dtype)
     columns = torch.tensor(A[0].T.copy(), dtype=dtype, device=device, requires_grad=True)
     loss = ours.RotatedIouLoss()(columns.T, torch.tensor(B[0], device=device))
     rounded = columns.detach().T.float().cpu().numpy()
@@ -104,15 +113,14 @@ def test_the_op_keeps_torchs_contract_and_compiles():
     assert gradients[0].any() and torch.equal(*gradients)
 
 
-class Matcher(torch.nn.Module):
-    def forward(self, a, b):
-        both_ways = ours.rotated_iou(a, b) + ours.rotated_iou(b, a).transpose(0, 1)
-        return both_ways, ours.rotated_iou(a, a * 1.05, aligned=True)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_export_gives_our_op_and_runs_at_other_sizes(dynamo, tmp_path):
+    class Matcher(torch.nn.Module):
+        def forward(self, a, b):
+            both_ways = ours.rotated_iou(a, b) + ours.rotated_iou(b, a).transpose(0, 1)
+            return both_ways, ours.rotated_iou(a, a * 1.05, aligned=True)
+
     sizes = {"a": {0: "rows"}, "b": {0: "columns"}}
     options = {"dynamic_shapes" if dynamo else "dynamic_axes": sizes, "input_names": ["a", "b"]}
     example = torch.tensor(A[0, :4]), torch.tensor(B[0, :7])

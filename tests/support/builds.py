@@ -40,7 +40,8 @@ def _build(target, flavour, *options):
     with FileLock(folder / "lock"):
         _configure(folder, *options)
         run(cmake, "--build", folder, "--target", target, "--parallel", 2)
-    return next(path for path in (folder / target, folder / f"lib{target}.so") if path.exists())
+    names = target, f"lib{target}.so", f"lib{target}.a"
+    return next(folder / name for name in names if (folder / name).exists())
 
 
 def built(target):
@@ -55,7 +56,8 @@ def built_for_gpu(target):
 def built_with_nvcc(target, architecture):
     compiler = f"-DCMAKE_CUDA_COMPILER={toolchain.find_nvcc()}"
     for_chip = f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"
-    return _build(target, f"tests-sm{architecture}", "-DBOXFORGE_GPU=ON", compiler, for_chip)
+    core = f"-DBOXFORGE_CORE={built('core')}"
+    return _build(target, f"tests-sm{architecture}", "-DBOXFORGE_GPU=ON", compiler, for_chip, core)
 
 
 def tool(name, package):
