@@ -155,13 +155,15 @@ def test_the_spatial_index_misses_nothing_in_any_layout(layout, count):
 
 def test_a_million_boxes_take_linear_memory():
     script = """
-import resource, numpy as np, boxforge
+import numpy as np, boxforge
+def peak():  # ru_maxrss would start at the parent's.
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 boxes = np.random.default_rng(0).random((10**6, 5), np.float32)
 boxes *= np.float32([1e4, 1e4, 30, 30, 3])
 scores = boxes[:, 4].copy()
 boxforge.nms(boxes[:9], scores[:9], 0.5)
-before = resource.getrusage(0).ru_maxrss
-print(len(boxforge.nms(boxes, scores, 0.5)), (resource.getrusage(0).ru_maxrss - before) // 1000)
+before = peak()
+print(len(boxforge.nms(boxes, scores, 0.5)), (peak() - before) // 1000)
 """
     kept, bytes_a_box = map(int, run(sys.executable, "-c", script).split())
     assert 500_000 < kept < 10**6 and bytes_a_box < 150
