@@ -7,6 +7,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/defaults.cmake OPTIONAL)
 option(BOXFORGE_CPU "Build libboxforge_cpu" ON)
 option(BOXFORGE_CUDA "Build libboxforge_cuda" OFF)
 option(BOXFORGE_TENSORRT "Build the TensorRT plugin, libboxforge_plugin" OFF)
+set(BOXFORGE_USER_OPS ${CMAKE_CURRENT_LIST_DIR}/user_ops CACHE PATH "What boxforge generated for your ops")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,7 +22,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # Field checks, shapes and workspace. A backend supplies the launch functions that it calls.
 add_library(boxforge_core OBJECT
   core/attributes.cpp core/c_interface.cpp core/nms.cpp core/nms_inputs.cpp core/op.cpp
-  core/rotated_iou.cpp core/signature.cpp)
+  core/own_ops.cpp core/plan.cpp core/rotated_iou.cpp core/signature.cpp)
 set_target_properties(boxforge_core PROPERTIES UNITY_BUILD ON)  # Its headers take the time.
 target_include_directories(boxforge_core PUBLIC . include)
 target_compile_options(boxforge_core PUBLIC $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
@@ -52,7 +53,8 @@ endif()
 if(BOXFORGE_CUDA OR BOXFORGE_TENSORRT)
   include(cmake/nvcc.cmake)
   enable_language(CUDA)
-  add_library(boxforge_kernels OBJECT cuda/nms.cu cuda/rotated_iou.cu)
+  file(GLOB user_sources ${BOXFORGE_USER_OPS}/*.cu)
+  add_library(boxforge_kernels OBJECT cuda/nms.cu cuda/rotated_iou.cu ${user_sources})
   target_link_libraries(boxforge_kernels PRIVATE boxforge_core)
 endif()
 

@@ -12,7 +12,13 @@ from boxforge.errors import InputError
 from boxforge.native.library import field_array
 from boxforge.ops.schema import Attribute, Op, Values
 
-_FIELD_TYPES = {"int": "INT32", "float": "FLOAT32", "floats": "FLOAT32", "choice": "CHAR"}
+_FIELD_TYPES = {
+    "int": "INT32",
+    "float": "FLOAT32",
+    "ints": "INT32",
+    "floats": "FLOAT32",
+    "choice": "CHAR",
+}
 
 
 class Fields:
@@ -60,7 +66,7 @@ def _value(trt: Any, attribute: Attribute, field: Any) -> Any:
     if attribute.kind == "choice":
         return data.tobytes().removesuffix(b"\0").decode(errors="replace")
     numbers = data.tolist()
-    return numbers if attribute.kind == "floats" or len(numbers) > 1 else numbers[0]
+    return numbers if attribute.kind in ("ints", "floats") or len(numbers) > 1 else numbers[0]
 
 
 def _data(trt: Any, field: Any) -> np.ndarray:

@@ -15,11 +15,12 @@ from boxforge.engine import python_fields
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.native.library import CompiledOp, Plan
 from boxforge.ops import OPS
+from boxforge.ops.dimensions import evaluate
 from boxforge.ops.schema import Op, Slot
 
 _NAMESPACE = ""
 #: TensorRT's name for each of NumPy's types.
-_DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32"}
+_DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32", "int8": "INT8"}
 
 _Object = TypeVar("_Object")
 
@@ -69,9 +70,13 @@ def _formats(trt: Any, slot: Slot) -> dict[tuple[Any, Any], tuple[str, bool]]:
     }
 
 
-def _expression(dim: int | str, symbols: Mapping[int | str, Any], builder: Any) -> Any:
+def _expression(trt: Any, dim: Any, symbols: Mapping[Any, Any], builder: Any) -> Any:
     """A declared dimension as an IDimensionExpr."""
-    return builder.constant(dim) if isinstance(dim, int) else symbols[dim]
+    return evaluate(
+        dim,
+        lambda leaf: builder.constant(leaf) if isinstance(leaf, int) else symbols[leaf],
+        lambda name, *operands: builder.operation(getattr(trt.DimensionOperation, name), *operands),
+    )
 
 
 class _Creator:
@@ -95,6 +100,9 @@ class _Node:
         self.inputs = self.op.input_slots(compiled.values)
         self.outputs = self.op.output_slots(compiled.values)
         self.formats = [_formats(trt, slot) for slot in (*self.inputs, *self.outputs)]
+        #: The tensors that share a type, by their positions.
+        self.tied = [n for n, one in enumerate(self.inputs + self.outputs) if one.dtype == "float"]
+        self.tied *= any(one.dtype == "float" for one in self.outputs)
         self.fields = python_fields.serialised_fields(trt, self.op, compiled.values)
 
     def new_plugin(self) -> _Plugin:
@@ -154,22 +162,32 @@ class _Plugin:
         return self._node.fields.collection
 
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-        self._node.check_counts(len(input_types))
-        return [_data_type(self._node.trt, slot.dtype) for slot in self._node.outputs]
+        node = self._node
+        node.check_counts(len(input_types))
+        return [
+            input_types[node.tied[0]] if slot.dtype == "float" else _data_type(node.trt, slot.dtype)
+            for slot in node.outputs
+        ]
 
     def get_output_shapes(
         self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any
     ) -> list[Any]:
         node = self._node
         node.check_counts(len(inputs))
-        symbols: dict[int | str, Any] = {}
+        symbols: dict[Any, Any] = {}
         for slot, shape in zip(node.inputs, inputs, strict=True):
-            if len(shape) != len(slot.dims):
+            if not slot.fits_rank(len(shape)):
                 raise InputError(f"{slot.name} must have rank {len(slot.dims)}")
-            for axis, dim in enumerate(slot.dims):
-                symbols.setdefault(dim, shape[axis])
+            sizes, split = [shape[axis] for axis in range(len(shape))], len(shape) - len(slot.dims)
+            if slot.has_leading_axes:
+                symbols.setdefault(..., sizes[:split])
+            for dim, size in zip(slot.dims, sizes[split:], strict=True):
+                symbols.setdefault(dim, size)
         return [
-            node.trt.DimsExprs([_expression(dim, symbols, builder) for dim in slot.dims])
+            node.trt.DimsExprs(
+                (symbols[...] if slot.has_leading_axes else [])
+                + [_expression(node.trt, dim, symbols, builder) for dim in slot.dims]
+            )
             for slot in node.outputs
         ]
 
@@ -183,6 +201,9 @@ class _Plugin:
         # Inputs of one type share a layout, or there would be more combinations than are tried.
         earlier = [one.desc for one in tensors[:position]] if position < input_count else []
         if any(one.type == desc.type and one.format != desc.format for one in earlier):
+            return False
+        tied = self._node.tied
+        if position in tied and tensors[tied[0]].desc.type != desc.type:
             return False
         return (desc.type, desc.format) in self._node.formats[position]
 
@@ -217,9 +238,9 @@ class _Plugin:
     ) -> None:
         node = self._node
         plan = node.plan(input_descs, [desc.dims for desc in input_descs])
-        for slot, formats, desc, (shape, _) in zip(
+        for slot, formats, desc, (shape, dtype) in zip(
             node.outputs, node.formats[len(inputs) :], output_descs, plan.outputs, strict=True
         ):
-            if tuple(desc.dims) != shape or (desc.type, desc.format) not in formats:
-                raise InputError(f"{slot.name} must be linear {slot.dtype} of shape {list(shape)}")
+            if tuple(desc.dims) != shape or formats.get((desc.type, desc.format)) != (dtype, False):
+                raise InputError(f"{slot.name} must be linear {dtype} of shape {list(shape)}")
         plan.run([*inputs, *outputs], workspace, stream)

@@ -41,6 +41,9 @@ def cached_build(name: str, settings: object, build: Callable[[Path], None]) -> 
 def run_tool(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
-        last_lines = (done.stderr or done.stdout).strip().splitlines()[-20:]
-        raise BoxforgeError("\n".join(["the CUDA code did not compile:", *last_lines]))
+        lines = (done.stderr or done.stdout).strip().splitlines()
+        # The first error is the cause of the others.
+        first = next((n for n, line in enumerate(lines) if "error" in line.lower()), len(lines))
+        shown = lines[max(min(first - 1, len(lines) - 20), 0) :][:20]
+        raise BoxforgeError("\n".join(["the CUDA code did not compile:", *shown]))
     return done.stdout

@@ -5,12 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from boxforge.native.architectures import check_architectures
 from boxforge.native.cache import SOURCES, cached_build, run_tool
 from boxforge.native.library import open_library
 from boxforge.native.toolchain import find_nvcc
+from boxforge.native.user_sources import generated_sources, write_sources
+from boxforge.ops.schema import Op
 
 CUDA_FILE = "libboxforge_cuda.so"
 
@@ -23,19 +26,25 @@ def cuda_library(architecture: int) -> ctypes.CDLL:
     return open_library(build_cuda_library(architecture))
 
 
-def build_cuda_library(architecture: int) -> Path:
+def build_cuda_library(architecture: int, user_ops: Sequence[Op] = ()) -> Path:
     nvcc = find_nvcc()
     check_architectures(nvcc, [architecture])
     options = ["-std=c++17", "-O3", f"-arch=sm_{architecture}", "--shared"]
     options += ["-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"]
     options.append(f"-L{nvcc.parents[1] / 'lib'}")  # PyPI's toolkit has no lib64.
 
+    generated = generated_sources(user_ops)
+
     def build(folder: Path) -> None:
         _log.info("Compiling the CUDA kernels for sm_%d", architecture)
         # As one file, since the core's headers take most of its time.
         names = sorted(path.name for path in SOURCES.glob("core/*.cpp"))
         (core := folder / "core.cpp").write_text("".join(f'#include "core/{n}"\n' for n in names))
-        sources = [core, *sorted(SOURCES.glob("cuda/*.cu"))]
+        sources = [
+            core,
+            *sorted(SOURCES.glob("cuda/*.cu")),
+            *write_sources(generated, folder / "user"),
+        ]
         run_tool(nvcc, *options, *sources, "-o", folder / CUDA_FILE)
 
-    return cached_build(CUDA_FILE, (options, run_tool(nvcc, "--version")), build)
+    return cached_build(CUDA_FILE, (options, run_tool(nvcc, "--version"), generated), build)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from boxforge.errors import BoxforgeError, InputError
 from boxforge.ops.schema import Op, Values
 
 #: The values of bf_type.
-TYPE_CODES = {np.dtype(name): code for code, name in enumerate(["f4", "f2", "i4", "u1"])}
-_MAX_RANK = 8
+TYPE_CODES = {
+    np.dtype(name): n for n, name in {0: "f4", 1: "f2", 2: "i4", 3: "u1", 5: "i1"}.items()
+}
+_OTHER_TYPE, _MAX_RANK, _MAX_STEPS = 4, 8, 16
 _PLANS_KEPT = 256
 
 
@@ -37,6 +39,53 @@ class _Tensor(ctypes.Structure):
         ("rank", ctypes.c_int32),
         ("dims", ctypes.c_int64 * _MAX_RANK),
     )
+
+
+class Tiling(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("count", "grid", "block", "per_block", "offset")
+    )
+
+
+class Scratch(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("offset", ctypes.c_size_t),
+        ("size", ctypes.c_size_t),
+        ("first_launch", ctypes.c_int32),
+        ("last_launch", ctypes.c_int32),
+    )
+
+
+class _Prepared(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_char_p),
+        ("workspace_size", ctypes.c_size_t),
+        ("launch_count", ctypes.c_int32),
+        ("scratch_count", ctypes.c_int32),
+        ("launches", Tiling * _MAX_STEPS),
+        ("scratch", Scratch * _MAX_STEPS),
+    )
+
+
+_AfterLaunch = ctypes.CFUNCTYPE(None, ctypes.c_int32)
+
+
+class _RunOptions(ctypes.Structure):
+    _fields_ = (
+        ("general_only", ctypes.c_int32),
+        ("scratch", ctypes.POINTER(ctypes.c_void_p)),
+        ("after_launch", _AfterLaunch),
+    )
+
+
+class Prepared(NamedTuple):
+    """What an op's `prepare` worked out."""
+
+    #: "general", or the name of the fast kernel.
+    kernel: str
+    launches: list[Tiling]
+    scratch: list[Scratch]
 
 
 def field_array(value: Any) -> np.ndarray:
@@ -62,6 +111,14 @@ def last_error(library: ctypes.CDLL) -> str:
     return library.bf_last_error().decode(errors="replace")
 
 
+def holds_op(library: ctypes.CDLL, op: Op) -> bool:
+    handle = ctypes.c_void_p()
+    if library.bf_op_create(op.name.encode(), None, 0, ctypes.byref(handle)) != 0:
+        return not last_error(library).startswith("unknown op")
+    library.bf_op_destroy(handle)
+    return True
+
+
 def address_of(array: np.ndarray) -> int:
     try:  # Three times as quick as `array.ctypes`, which matters in a call of 40 microseconds.
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
@@ -80,10 +137,8 @@ class Plan:
         self, op: CompiledOp, inputs: Sequence[Spec], channel_last: Sequence[bool]
     ) -> None:
         shapes: list[Any] = op.declared.output_shapes(op.values, [shape for shape, _ in inputs])
-        slots = op.declared.output_slots(op.values)
-        self.outputs: list[Spec] = [
-            (tuple(shape), slot.dtype) for shape, slot in zip(shapes, slots, strict=True)
-        ]
+        dtypes = op.declared.output_dtypes(op.values, [dtype for _, dtype in inputs])
+        self.outputs: list[Spec] = list(zip(map(tuple, shapes), dtypes, strict=True))
         self._library, self._handle, self._input_count = op.library, op.handle, len(inputs)
         self._tensors = _describe([*inputs, *self.outputs])
         for tensor, is_channel_last in zip(self._tensors, channel_last, strict=False):
@@ -102,6 +157,40 @@ class Plan:
         inputs = tensors, self._input_count
         outputs = ctypes.byref(tensors[self._input_count]), len(self.outputs)
         if self._library.bf_op_run(self._handle, *inputs, *outputs, workspace, stream) != 0:
+            raise BoxforgeError(last_error(self._library))
+
+    def prepared(self, general_only: bool = False) -> Prepared:
+        """For tensors that are aligned to 16 bytes. Others get the general kernel."""
+        found, inputs = _Prepared(), (self._tensors, self._input_count)
+        if self._library.bf_op_prepare(self._handle, *inputs, general_only, ctypes.byref(found)):
+            raise InputError(last_error(self._library))
+        launches, scratch = (
+            found.launches[: found.launch_count],
+            found.scratch[: found.scratch_count],
+        )
+        return Prepared(found.kernel.decode(), launches, scratch)
+
+    def run_observed(
+        self,
+        addresses: Sequence[int],
+        workspace: int,
+        *,
+        general_only: bool = False,
+        scratch: Sequence[int] | None = None,
+        after_launch: Callable[[int], None] | None = None,
+    ) -> None:
+        """For checks. `scratch` gives each buffer an address of its own, outside the workspace."""
+        tensors = type(self._tensors).from_buffer_copy(self._tensors)
+        for tensor, address in zip(tensors, addresses, strict=True):
+            tensor.data = address
+        options = _RunOptions(general_only)
+        if scratch is not None:
+            options.scratch = (ctypes.c_void_p * len(scratch))(*scratch)
+        if after_launch:
+            options.after_launch = _AfterLaunch(after_launch)
+        outputs = ctypes.byref(tensors[self._input_count]), len(self.outputs)
+        arguments = tensors, self._input_count, *outputs, ctypes.c_void_p(workspace), None
+        if self._library.bf_op_run_with(self._handle, *arguments, ctypes.byref(options)) != 0:
             raise BoxforgeError(last_error(self._library))
 
 
@@ -135,7 +224,7 @@ class CompiledOp:
 
 def _describe(specs: Sequence[Spec]) -> ctypes.Array[_Tensor]:
     def describe(shape: tuple[int, ...], dtype: Any) -> _Tensor:
-        type_code = TYPE_CODES.get(np.dtype(dtype), len(TYPE_CODES))
+        type_code = TYPE_CODES.get(np.dtype(dtype), _OTHER_TYPE)
         return _Tensor(None, type_code, 0, len(shape), (ctypes.c_int64 * _MAX_RANK)(*shape))
 
     return (_Tensor * len(specs))(*(describe(*spec) for spec in specs))

@@ -10,13 +10,15 @@ from pathlib import Path
 from boxforge.native.architectures import check_architectures
 from boxforge.native.cache import SOURCES, cached_build, run_tool
 from boxforge.native.toolchain import find_cmake, find_gpu, find_nvcc, find_tensorrt_headers
+from boxforge.native.user_sources import generated_sources, write_sources
+from boxforge.ops.schema import Op
 
 PLUGIN_FILE = "libboxforge_plugin.so"
 
 _log = logging.getLogger(__name__)
 
 
-def build_plugin(architectures: Sequence[int] = ()) -> Path:
+def build_plugin(architectures: Sequence[int] = (), user_ops: Sequence[Op] = ()) -> Path:
     """The cached library. By default it is for this GPU, or without one for all that nvcc knows."""
     headers, nvcc = find_tensorrt_headers(), find_nvcc()
     if not architectures and (gpu := find_gpu()):
@@ -31,9 +33,21 @@ def build_plugin(architectures: Sequence[int] = ()) -> Path:
     if architectures:
         options.append("-DCMAKE_CUDA_ARCHITECTURES=" + ";".join(map(str, architectures)))
 
+    generated = generated_sources(user_ops)
+
     def build(folder: Path) -> None:
+        write_sources(generated, folder / "user")
         _log.info("Compiling the plugin for TensorRT %d.%d", *headers.version)
-        run_tool(find_cmake(), "-S", SOURCES.resolve(), "-B", folder, *options)
+        run_tool(
+            find_cmake(),
+            "-S",
+            SOURCES.resolve(),
+            "-B",
+            folder,
+            *options,
+            f"-DBOXFORGE_USER_OPS={folder / 'user'}",
+        )
         run_tool(find_cmake(), "--build", folder, "--parallel", os.cpu_count() or 1)
 
-    return cached_build(PLUGIN_FILE, (options, headers.version, run_tool(nvcc, "--version")), build)
+    settings = options, headers.version, run_tool(nvcc, "--version"), generated
+    return cached_build(PLUGIN_FILE, settings, build)

@@ -3,7 +3,7 @@
 from boxforge.ops.decode_nms import DECODE_NMS
 from boxforge.ops.nms import NMS
 from boxforge.ops.rotated_iou import ROTATED_IOU, ROTATED_IOU_GRADIENT
-from boxforge.ops.schema import DOMAIN, Op
+from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op
 
 OPS: dict[str, Op] = {op.name: op for op in [DECODE_NMS, NMS, ROTATED_IOU]}
 #: The libraries also have the gradient, which is neither a node nor a plugin.
@@ -17,5 +17,6 @@ __all__ = [
     "OPS",
     "ROTATED_IOU",
     "ROTATED_IOU_GRADIENT",
+    "USER_DOMAIN",
     "Op",
 ]

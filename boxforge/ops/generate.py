@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from boxforge.ops import DOMAIN, NATIVE_OPS, OPS
-from boxforge.ops.schema import Attribute, ByChoice, Dim, Multiple, Op, Symbol, Tensor
+from boxforge.ops.cpp_schema import cpp_schema
+from boxforge.ops.schema import ByChoice, Multiple, Op, Symbol, Tensor
 
 _NOTICE = "Generated from boxforge/ops by `make generate`. Do not edit."
 _TYPE_TEXTS = {"float": "float16, float32", "map": "float16 (also `kHWC8`), float32"}
@@ -19,61 +19,12 @@ def generated_files() -> dict[str, str]:
     return {"plugins/core/schemas.inc": _cpp_schemas(), "docs/ops.md": _reference_page()}
 
 
-def _braces(items: Iterable[object]) -> str:
-    return "{" + ", ".join(str(item) for item in items) + "}"
-
-
-def _cpp_attribute(attribute: Attribute) -> str:
-    default = attribute.default
-    if attribute.kind == "choice" and default is not None:
-        default = attribute.choices.index(default)
-    defaults = [] if default is None else default if attribute.kind == "floats" else [default]
-    return _braces(
-        [
-            json.dumps(attribute.name),
-            f"AttributeKind::k{attribute.kind.title()}",
-            _braces(defaults),
-            attribute.low,
-            attribute.high,
-            _braces(map(json.dumps, attribute.choices)),
-            attribute.max_length,
-        ]
-    )
-
-
-def _cpp_dim(dim: Dim) -> str:
-    if isinstance(dim, Symbol):
-        kind, name, numbers = "EntrySymbol" if dim.per_entry else "Symbol", dim.name, []
-    elif isinstance(dim, Multiple):
-        kind, name, numbers = "Multiple", dim.attribute, [dim.factor]
-    elif isinstance(dim, ByChoice):
-        kind, name, numbers = "ByChoice", dim.attribute, list(dim.sizes)
-    else:
-        kind, name, numbers = "Fixed", "", [dim]
-    return _braces([f"DimKind::k{kind}", json.dumps(name), _braces(numbers)])
-
-
-def _cpp_tensor(tensor: Tensor) -> str:
-    texts = map(json.dumps, [tensor.each, *(tensor.when or ("", ""))])
-    dims = _braces(map(_cpp_dim, tensor.dims))
-    return _braces([json.dumps(tensor.name), f"TypeRule::k{tensor.dtype.title()}", dims, *texts])
-
-
 def _cpp_schemas() -> str:
-    lines = [f"// {_NOTICE}"]
-    for op in NATIVE_OPS:
-        lines.append(f'{{"{op.name}", "{op.version}", {json.dumps(op.name in OPS)},')
-        for entries in (
-            map(_cpp_attribute, op.attributes),
-            map(_cpp_tensor, op.inputs),
-            map(_cpp_tensor, op.outputs),
-        ):
-            lines += ["  {", *(f"    {entry}," for entry in entries), "  },"]
-        lines.append("},")
-    return "\n".join(lines) + "\n"
+    entries = (f"{cpp_schema(op, is_plugin=op.name in OPS)},\n" for op in NATIVE_OPS)
+    return "".join([f"// {_NOTICE}\n", *entries])
 
 
-def _dim_text(dim: Dim) -> str:
+def _dim_text(dim: object) -> str:
     if isinstance(dim, Symbol):
         return dim.name + ("_i" if dim.per_entry else "")
     if isinstance(dim, Multiple):

@@ -26,7 +26,7 @@ def make_node(
     op: Op, values: Values, inputs: Sequence[str], outputs: Sequence[str]
 ) -> onnx.NodeProto:
     attributes = op.node_attributes(values)
-    return helper.make_node(op.name, inputs, outputs, name=op.name, domain=DOMAIN, **attributes)
+    return helper.make_node(op.name, inputs, outputs, name=op.name, domain=op.domain, **attributes)
 
 
 def read_node(op: Op, node: onnx.NodeProto) -> dict[str, Any]:

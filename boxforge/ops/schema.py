@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
 from boxforge.errors import InputError
+from boxforge.ops.dimensions import LARGEST_SIZE, Expression, combined, evaluate, leaves
+from boxforge.ops.dimensions import ByChoice as ByChoice
+from boxforge.ops.dimensions import Dim as Dim
+from boxforge.ops.dimensions import Multiple as Multiple
+from boxforge.ops.dimensions import Symbol as Symbol
 from boxforge.rules import shortest_float32
 
 if TYPE_CHECKING:
     from boxforge.ops.builder import Builder, Value
 
-DOMAIN = "boxforge"
+DOMAIN, USER_DOMAIN = "boxforge", "boxforge.user"
+MAX_RANK = 8
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 Values = Mapping[str, Any]
 #: A dimension is a size, the name of one that is only known at run time, or unknown.
@@ -24,22 +35,29 @@ Shape = Sequence[int | str | None]
 
 @dataclass(frozen=True)
 class Attribute:
-    """A typed attribute. One without a default is required."""
+    """A typed attribute. One without a default is required, and one without a range takes any."""
 
     name: str
-    kind: Literal["int", "float", "floats", "choice"]
-    doc: str
+    kind: Literal["int", "float", "ints", "floats", "choice"]
+    doc: str = ""
     default: Any = None
     low: float = 0
     high: float = 0
     choices: tuple[str, ...] = ()
     max_length: int = 1
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "choices", tuple(self.choices))
+        if self.kind != "choice" and self.low == self.high == 0:
+            is_whole = self.kind in ("int", "ints")
+            object.__setattr__(self, "low", -LARGEST_SIZE - 1 if is_whole else -_LARGEST_FLOAT)
+            object.__setattr__(self, "high", LARGEST_SIZE if is_whole else _LARGEST_FLOAT)
+
     def allowed(self) -> str:
         if self.kind == "choice":
             return "one of " + ", ".join(self.choices)
         noun = {"int": "an integer", "float": "a number"}.get(
-            self.kind, f"1 to {self.max_length} numbers"
+            self.kind, f"1 to {self.max_length} {'integers' if self.kind == 'ints' else 'numbers'}"
         )
         return f"{noun} from {self.low:.10g} to {self.high:.10g}"
 
@@ -47,7 +65,12 @@ class Attribute:
         """The value in its stored form."""
 
         def in_range(number: Any, kind: Any) -> bool:
-            return isinstance(number, kind) and self.low <= number <= self.high
+            if not isinstance(number, kind):
+                return False
+            # The shortest decimal of the largest float32 is a little above it.
+            is_largest = _LARGEST_FLOAT < abs(number) < _LARGEST_FLOAT + 1e31
+            number = math.copysign(_LARGEST_FLOAT, number) if is_largest else number
+            return self.low <= number <= self.high
 
         if self.kind == "choice" and isinstance(value, str) and value in self.choices:
             return value
@@ -58,44 +81,23 @@ class Attribute:
         is_list = isinstance(value, (list, tuple)) and 1 <= len(value) <= self.max_length
         if self.kind == "floats" and is_list and all(in_range(item, Real) for item in value):
             return tuple(shortest_float32(item) for item in value)
+        if self.kind == "ints" and is_list and all(in_range(item, Integral) for item in value):
+            return tuple(map(int, value))
         raise InputError(f"{self.name} must be {self.allowed()}, not {value!r}")
 
 
 @dataclass(frozen=True)
-class Symbol:
-    """A size shared by every tensor that names it; `per_entry` gives each repeat its own."""
-
-    name: str
-    per_entry: bool = False
-
-
-@dataclass(frozen=True)
-class Multiple:
-    """An integer attribute times a factor."""
-
-    attribute: str
-    factor: int = 1
-
-
-@dataclass(frozen=True)
-class ByChoice:
-    """One size for each choice of an attribute, in the order of its choices."""
-
-    attribute: str
-    sizes: tuple[int, ...]
-
-
-Dim = int | Symbol | Multiple | ByChoice
-
-
-@dataclass(frozen=True)
 class Tensor:
-    """An input or output. A "float" is float16 or float32; a "map" may also be channel-last."""
+    """An input or output. A "float" is float16 or float32; a "map" may also be channel-last.
+
+    If an output is a "float", all of the op's "float" tensors have one type.
+    """
 
     name: str
-    dtype: Literal["map", "float", "float32", "int32"]
-    dims: tuple[Dim, ...]
-    doc: str
+    dtype: Literal["map", "float", "float32", "float16", "int32", "int8"]
+    #: The first may be `...`: any axes, the same in each tensor that has it.
+    dims: tuple[Dim | EllipsisType, ...]
+    doc: str = ""
     #: Repeated once for each entry of this list attribute.
     each: str = ""
     #: Present only when this attribute has this choice.
@@ -108,7 +110,13 @@ class Slot:
 
     name: str
     dtype: str
-    dims: tuple[int | str, ...]
+    #: Numbers, the names of symbols, and expressions over those.
+    dims: tuple[int | str | Expression, ...]
+    #: Whether any axes may come before them.
+    has_leading_axes: bool = False
+
+    def fits_rank(self, rank: int) -> bool:
+        return len(self.dims) <= rank <= (MAX_RANK if self.has_leading_axes else len(self.dims))
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,22 @@ class Op:
     #: These raise InputError where attributes, or attributes and input shapes, do not go together.
     check_together: Callable[[Values], None] | None = None
     check_shapes: Callable[[Values, Sequence[Shape]], None] | None = None
+    #: A user's op: its CUDA file, from the declaration's folder, and the rules that put it in.
+    kernel: str | Path | None = None
+    rules: tuple[Any, ...] = ()
+    #: For `check-op`: makes inputs of these shapes, where random ones would not be valid.
+    make_inputs: Callable[[Values, Sequence[Shape], np.random.Generator], Any] | None = None
+    #: The error allowed in a float32 output, as a share of its largest value.
+    tolerance: float = 1e-5
+    #: The op that this one differentiates. It takes that op's inputs, then the gradients of its
+    #: outputs, and gives those of its float inputs.
+    gradient_of: Op | None = None
+    #: Filled in when a user's op is loaded.
+    declared_in: Path | None = None
+
+    @property
+    def domain(self) -> str:
+        return USER_DOMAIN if self.kernel else DOMAIN
 
     def attribute(self, name: str) -> Attribute:
         for attribute in self.attributes:
@@ -157,39 +181,59 @@ class Op:
     def output_slots(self, values: Values) -> list[Slot]:
         return self._slots(self.outputs, values)
 
+    def output_dtypes(self, values: Values, input_dtypes: Sequence[Any]) -> list[str]:
+        """Checks that the inputs which share a type do."""
+        slots = zip(self.input_slots(values), input_dtypes, strict=True)
+        floats = {np.dtype(dtype).name for slot, dtype in slots if slot.dtype == "float"}
+        declared = [slot.dtype for slot in self.output_slots(values)]
+        if "float" in declared and len(floats) != 1:
+            raise InputError(f"the float inputs of {self.name} must have one type, not {floats}")
+        return [min(floats) if dtype == "float" else dtype for dtype in declared]
+
+    def size_ranges(self, values: Values) -> dict[str, tuple[int, int]]:
+        """The least and the greatest size of each symbol of the inputs."""
+        ranges: dict[str, tuple[int, int]] = {}
+        for tensor, suffix in self._present(self.inputs, values):
+            for symbol in (one for dim in tensor.dims for one in leaves(dim)):
+                if isinstance(symbol, Symbol):
+                    name = symbol.name + suffix * symbol.per_entry
+                    low, high = ranges.get(name, (0, LARGEST_SIZE))
+                    ranges[name] = max(low, symbol.low), min(high, symbol.high)
+        return ranges
+
     def output_shapes(self, values: Values, input_shapes: Sequence[Shape]) -> list[Shape]:
         """Checks the input shapes against each other. Symbolic sizes stay symbolic."""
         slots = self.input_slots(values)
         if len(input_shapes) != len(slots):
             raise InputError(f"{self.name} takes {len(slots)} inputs, not {len(input_shapes)}")
-        bound: dict[int | str, int | str | None] = {}
+        sizes = Sizes()
         for slot, shape in zip(slots, input_shapes, strict=True):
-            wanted = [bound.get(dim, dim) for dim in slot.dims]
-            clashes = (
-                isinstance(want, int) and isinstance(size, int) and want != size
-                for want, size in zip(wanted, shape, strict=True)
-            )
-            if len(shape) != len(wanted) or any(clashes):
-                raise InputError(f"{slot.name} must have shape {wanted}, not {list(shape)}")
-            for dim, size in zip(slot.dims, shape, strict=True):
-                if isinstance(dim, str) and (dim not in bound or isinstance(size, int)):
-                    bound[dim] = size
+            sizes.bind(slot, shape)
+        for slot, shape in zip(slots, input_shapes, strict=True):
+            sizes.check(slot, shape)
+        for name, (low, high) in self.size_ranges(values).items():
+            if isinstance(size := sizes.bound.get(name), int) and not low <= size <= high:
+                raise InputError(f"{name} must be from {low} to {high}, not {size}")
         if self.check_shapes:
             self.check_shapes(values, input_shapes)
-        return [[bound.get(dim, dim) for dim in slot.dims] for slot in self.output_slots(values)]
+        return [sizes.shape_of(slot) for slot in self.output_slots(values)]
+
+    def _present(self, tensors: Sequence[Tensor], values: Values) -> Iterator[tuple[Tensor, str]]:
+        """With the suffix of each repeat."""
+        for tensor in tensors:
+            if not tensor.when or values[tensor.when[0]] == tensor.when[1]:
+                entries = range(len(values[tensor.each])) if tensor.each else []
+                yield from ((tensor, suffix) for suffix in [f"_{n}" for n in entries] or [""])
 
     def _slots(self, tensors: Sequence[Tensor], values: Values) -> list[Slot]:
         slots = []
-        for tensor in tensors:
-            if tensor.when and values[tensor.when[0]] != tensor.when[1]:
-                continue
-            entries = range(len(values[tensor.each])) if tensor.each else []
-            for suffix in [f"_{entry}" for entry in entries] or [""]:
-                dims = tuple(self._size(dim, values, suffix) for dim in tensor.dims)
-                slots.append(Slot(tensor.name + suffix, tensor.dtype, dims))
+        for tensor, suffix in self._present(tensors, values):
+            size = functools.partial(self._size, values=values, suffix=suffix)
+            dims = tuple(evaluate(dim, size, _folded) for dim in tensor.dims if dim is not ...)
+            slots.append(Slot(tensor.name + suffix, tensor.dtype, dims, ... in tensor.dims))
         return slots
 
-    def _size(self, dim: Dim, values: Values, suffix: str) -> int | str:
+    def _size(self, dim: Any, values: Values, suffix: str) -> Any:
         if isinstance(dim, Symbol):
             return dim.name + (suffix if dim.per_entry else "")
         if isinstance(dim, Multiple):
@@ -197,3 +241,56 @@ class Op:
         if isinstance(dim, ByChoice):
             return dim.sizes[self.attribute(dim.attribute).choices.index(values[dim.attribute])]
         return dim
+
+
+def _folded(operation: str, left: Any, right: Any) -> Any:
+    is_constant = isinstance(left, int) and isinstance(right, int)
+    return combined(operation, left, right) if is_constant else Expression(operation, left, right)
+
+
+class Sizes:
+    """What the symbols stand for in one node: numbers, names, or None for unknown."""
+
+    def __init__(self) -> None:
+        self.bound: dict[str, int | str | None] = {}
+        self.leading: list[int | str | None] | None = None
+
+    def bind(self, slot: Slot, shape: Shape) -> None:
+        """A number outranks a name, and a name outranks nothing. Of equals, the first holds."""
+        if not slot.fits_rank(len(shape)):
+            self._refuse(slot, shape)
+        split = len(shape) - len(slot.dims)
+        if slot.has_leading_axes and self.leading is None:
+            self.leading = list(shape[:split])
+        elif slot.has_leading_axes and self.leading and len(self.leading) == split:
+            self.leading = list(map(_better, self.leading, shape))
+        for dim, size in zip(slot.dims, shape[split:], strict=True):
+            if isinstance(dim, str):
+                self.bound[dim] = _better(self.bound.get(dim), size)
+
+    def check(self, slot: Slot, shape: Shape) -> None:
+        wanted = self.shape_of(slot)
+        if len(wanted) != len(shape) or any(
+            isinstance(want, int) and isinstance(size, int) and want != size
+            for want, size in zip(wanted, shape, strict=True)
+        ):
+            self._refuse(slot, shape)
+
+    def shape_of(self, slot: Slot) -> list[int | str | None]:
+        def size_of(leaf: Any) -> int | str | None:
+            return self.bound.get(leaf, leaf)
+
+        shape = [*(self.leading or ())] * slot.has_leading_axes
+        shape += [evaluate(dim, size_of, combined) for dim in slot.dims]
+        if len(shape) > MAX_RANK or any(isinstance(size, int) and size < 0 for size in shape):
+            raise InputError(f"{slot.name} would have shape {shape}")
+        return shape
+
+    def _refuse(self, slot: Slot, shape: Shape) -> NoReturn:
+        wanted = ["..."] * (slot.has_leading_axes and self.leading is None) + self.shape_of(slot)
+        raise InputError(f"{slot.name} must have shape {wanted}, not {list(shape)}")
+
+
+def _better(known: int | str | None, size: int | str | None) -> int | str | None:
+    is_better = known is None or (isinstance(size, int) and not isinstance(known, int))
+    return size if is_better else known

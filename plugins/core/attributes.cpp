@@ -45,7 +45,11 @@ std::vector<double> parse(const AttributeSchema& attribute, const bf_field& fiel
   for (int index = 0; index < field.length; ++index) {
     const double number = field.type == BF_INT32 ? double(element<int32_t>(field, index))
                                                  : double(element<float>(field, index));
-    if (!(number >= attribute.low && number <= attribute.high)) reject(attribute);
+    // A limit such as 0.1 must let the float nearest to it pass.
+    const auto limit = [&](double exact) {
+      return field.type == BF_INT32 ? exact : double(float(exact));
+    };
+    if (!(number >= limit(attribute.low) && number <= limit(attribute.high))) reject(attribute);
     numbers.push_back(number);
   }
   return numbers;
@@ -55,7 +59,9 @@ std::vector<double> parse(const AttributeSchema& attribute, const bf_field& fiel
 
 bf_type field_type(const AttributeSchema& attribute) {
   if (attribute.kind == AttributeKind::kChoice) return BF_CHAR;
-  return attribute.kind == AttributeKind::kInt ? BF_INT32 : BF_FLOAT32;
+  const bool is_whole =
+      attribute.kind == AttributeKind::kInt || attribute.kind == AttributeKind::kInts;
+  return is_whole ? BF_INT32 : BF_FLOAT32;
 }
 
 Attributes::Attributes(const OpSchema& schema, const std::vector<bf_field>& fields) {
@@ -74,26 +80,27 @@ Attributes::Attributes(const OpSchema& schema, const std::vector<bf_field>& fiel
     if (numbers.empty()) {
       throw std::invalid_argument(schema.name + " needs the attribute " + attribute.name);
     }
-    values_.push_back({&attribute, int32_t(numbers[0]), {numbers.begin(), numbers.end()}});
+    Value& value = values_.emplace_back(Value{&attribute, {}, {numbers.begin(), numbers.end()}});
+    if (field_type(attribute) != BF_FLOAT32) value.integers.assign(numbers.begin(), numbers.end());
   }
 }
 
 const std::string& Attributes::choice(std::string_view name) const {
   const Value& value = find(name);
-  return value.schema->choices.at(value.integer);
+  return value.schema->choices.at(value.integers.at(0));
 }
 
 std::vector<bf_field> Attributes::fields() const {
   std::vector<bf_field> fields;
   for (const Value& value : values_) {
-    bf_field field = {value.schema->name.c_str(), &value.integer, field_type(*value.schema), 1};
+    bf_field field = {value.schema->name.c_str(), value.integers.data(), field_type(*value.schema),
+                      int32_t(value.reals.size())};
     if (field.type == BF_CHAR) {
-      const std::string& text = value.schema->choices[value.integer];
+      const std::string& text = value.schema->choices[value.integers[0]];
       field.data = text.c_str();
       field.length = int32_t(text.size() + 1);
     } else if (field.type == BF_FLOAT32) {
       field.data = value.reals.data();
-      field.length = int32_t(value.reals.size());
     }
     fields.push_back(field);
   }

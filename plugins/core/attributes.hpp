@@ -18,9 +18,10 @@ class Attributes {
   Attributes(const OpSchema& schema, const std::vector<bf_field>& fields);
 
   // A choice reads as its index.
-  int32_t integer(std::string_view name) const { return find(name).integer; }
+  int32_t integer(std::string_view name) const { return find(name).integers.at(0); }
   float real(std::string_view name) const { return find(name).reals.at(0); }
   const std::vector<float>& reals(std::string_view name) const { return find(name).reals; }
+  const std::vector<int32_t>& integers(std::string_view name) const { return find(name).integers; }
   const std::string& choice(std::string_view name) const;
 
   // Every attribute, in a form that the constructor accepts. The fields point into this object.
@@ -29,7 +30,7 @@ class Attributes {
  private:
   struct Value {
     const AttributeSchema* schema;
-    int32_t integer;
+    std::vector<int32_t> integers;
     std::vector<float> reals;
   };
 

@@ -23,6 +23,20 @@ int bf_op_run(const bf_op* op, const bf_tensor* inputs, int32_t input_count,
                  [&] { op->run(inputs, input_count, outputs, output_count, workspace, stream); });
 }
 
+int bf_op_prepare(const bf_op* op, const bf_tensor* inputs, int32_t input_count,
+                  int32_t general_only, bf_plan* plan) {
+  return guarded(op && plan,
+                 [&] { *plan = op->prepare(inputs, input_count, general_only).described(); });
+}
+
+int bf_op_run_with(const bf_op* op, const bf_tensor* inputs, int32_t input_count,
+                   const bf_tensor* outputs, int32_t output_count, void* workspace, void* stream,
+                   const bf_run_options* options) {
+  return guarded(op && options, [&] {
+    op->run(inputs, input_count, outputs, output_count, workspace, stream, *options);
+  });
+}
+
 void bf_op_destroy(bf_op* op) { delete op; }
 
 const char* bf_last_error(void) { return boxforge::last_error.c_str(); }

@@ -4,7 +4,6 @@
 
 #include "core/kernels.hpp"
 #include "core/nms_inputs.hpp"
-#include "core/workspace.hpp"
 
 namespace boxforge {
 namespace {
@@ -33,14 +32,17 @@ class NmsKernel final : public Kernel {
     rules_.multi_label = attributes.integer("multi_label") != 0;
   }
 
-  size_t workspace_size(const bf_tensor* inputs) const override {
-    Workspace measure;
-    scratch_for(inputs_.merits(inputs), measure);
-    return measure.used();
+  void prepare(Plan& plan) const override {
+    const Merits merits = inputs_.merits(plan.inputs());
+    const NmsScratch sizes = sizes_for(merits);
+    plan.scratch<int32_t>("counts", merits.batch);
+    plan.scratch<int32_t>("class counts", int64_t(merits.batch) * sizes.class_counts_per_image);
+    plan.scratch<Key>("keys", int64_t(merits.batch) * sizes.keys_per_image);
+    plan.scratch<Suppressor>("suppressors", int64_t(merits.batch) * sizes.suppressors_per_image);
   }
 
-  void run(const bf_tensor* inputs, const bf_tensor* outputs, void* memory,
-           void* stream) const override {
+  void run(Call& call) const override {
+    const bf_tensor *inputs = call.inputs(), *outputs = call.outputs();
     const Merits merits = inputs_.merits(inputs);
     if (merits.batch == 0) return;
     NmsRules rules = rules_;
@@ -52,13 +54,18 @@ class NmsKernel final : public Kernel {
     const auto floats = [&](int index) { return static_cast<float*>(outputs[index].data); };
     const DetectionOutputs results = {ints(0), floats(1), floats(2),     ints(3),
                                       ints(4), ints(5),   rules.max_det, int(outputs[1].dims[2])};
-    Workspace workspace(memory);
-    launch_nms({merits, rules, scratch_for(merits, workspace), results},
-               inputs_.boxes(inputs, merits), stream);
+    NmsScratch scratch = sizes_for(merits);
+    scratch.counts = call.scratch<int32_t>("counts");
+    scratch.class_counts = call.scratch<int32_t>("class counts");
+    scratch.keys = call.scratch<Key>("keys");
+    scratch.suppressors = call.scratch<Suppressor>("suppressors");
+    launch_nms({merits, rules, scratch, results}, inputs_.boxes(inputs, merits), call.stream());
   }
 
  private:
-  NmsScratch scratch_for(const Merits& merits, Workspace& workspace) const {
+  using Suppressor = NmsScratch::LargestContender;
+
+  NmsScratch sizes_for(const Merits& merits) const {
     const int class_counts = rules_.max_per_class ? merits.class_count : 0;
     const int keys = merits.anchors * (rules_.multi_label ? merits.class_count : 1);
     int suppressors = std::min(keys, rules_.max_candidates);
@@ -66,14 +73,7 @@ class NmsKernel final : public Kernel {
     if (rules_.suppression == Suppression::kGreedy && !rules_.max_per_class) {
       suppressors = std::min(suppressors, rules_.max_det);
     }
-    const size_t batch = merits.batch;
-    return {workspace.take<int32_t>(batch),
-            workspace.take<int32_t>(batch * class_counts),
-            workspace.take<Key>(batch * keys),
-            workspace.take<NmsScratch::LargestContender>(batch * suppressors),
-            class_counts,
-            keys,
-            suppressors};
+    return {nullptr, nullptr, nullptr, nullptr, class_counts, keys, suppressors};
   }
 
   const Inputs inputs_;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "core/kernels.hpp"
-
 namespace boxforge {
 namespace {
 
@@ -15,14 +13,6 @@ const OpSchema& schema_named(std::string_view name) {
   throw std::invalid_argument("unknown op '" + std::string(name) + "'");
 }
 
-std::unique_ptr<Kernel> make_kernel(const OpSchema& schema, const Attributes& attributes) {
-  if (schema.name == "BoxforgeDecodeNMS") return make_decode_nms(attributes);
-  if (schema.name == "BoxforgeNMS") return make_nms(attributes);
-  if (schema.name == "BoxforgeRotatedIoU") return make_rotated_iou(attributes);
-  if (schema.name == "BoxforgeRotatedIoUGradient") return make_rotated_iou_gradient(attributes);
-  throw std::logic_error(schema.name + " has no kernel");
-}
-
 void check_data(const std::vector<Slot>& slots, const bf_tensor* tensors) {
   for (size_t index = 0; index < slots.size(); ++index) {
     const bf_tensor& tensor = tensors[index];
@@ -31,29 +21,61 @@ void check_data(const std::vector<Slot>& slots, const bf_tensor* tensors) {
   }
 }
 
+bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+
+bool are_aligned(const bf_tensor* tensors, int count) {
+  return std::all_of(tensors, tensors + count, [](auto& one) { return is_aligned(one.data); });
+}
+
 }  // namespace
+
+const std::vector<OpSchema>& op_schemas() {
+  // Never destroyed: TensorRT may still use a plugin while the process exits.
+  static const auto* schemas = [] {
+    auto* all = new std::vector<OpSchema>;
+    if (add_own_ops) add_own_ops(*all);
+    if (add_user_ops) add_user_ops(*all);
+    return all;
+  }();
+  return *schemas;
+}
 
 Op::Op(std::string_view name, const std::vector<bf_field>& fields)
     : schema(schema_named(name)),
       attributes(schema, fields),
       signature(schema, attributes),
-      kernel_(make_kernel(schema, attributes)) {}
+      kernel_(schema.make_kernel(attributes)) {}
+
+Plan Op::prepare(const bf_tensor* inputs, int input_count, bool general_only) const {
+  signature.check_inputs(inputs, input_count);
+  Plan plan(signature, inputs, general_only);
+  kernel_->prepare(plan);
+  return plan;
+}
 
 size_t Op::workspace_size(const bf_tensor* inputs, int input_count) const {
-  signature.check_inputs(inputs, input_count);
-  return kernel_->workspace_size(inputs);
+  const Plan best = prepare(inputs, input_count, false);
+  const size_t size = best.described().workspace_size;
+  if (!best.is_fast()) return size;
+  return std::max(size, prepare(inputs, input_count, true).described().workspace_size);
 }
 
 void Op::run(const bf_tensor* inputs, int input_count, const bf_tensor* outputs, int output_count,
-             void* workspace, void* stream) const {
-  const bool needs_workspace = workspace_size(inputs, input_count) > 0;
+             void* workspace, void* stream, const bf_run_options& options) const {
+  signature.check_inputs(inputs, input_count);
   signature.check_outputs(inputs, outputs, output_count);
   check_data(signature.inputs, inputs);
   check_data(signature.outputs, outputs);
-  if (needs_workspace && (!workspace || reinterpret_cast<uintptr_t>(workspace) % 16 != 0)) {
+  const bool aligned = are_aligned(inputs, input_count) && are_aligned(outputs, output_count);
+  Plan plan(signature, inputs, options.general_only || !aligned);
+  kernel_->prepare(plan);
+  const bool needs_workspace = plan.described().workspace_size > 0 && !options.scratch;
+  if (needs_workspace && (!workspace || !is_aligned(workspace))) {
     throw std::invalid_argument("the workspace is missing or not aligned to 16 bytes");
   }
-  kernel_->run(inputs, outputs, workspace, stream);
+  Call call(plan, outputs, workspace, stream, options);
+  kernel_->run(call);
+  call.check_is_finished();
 }
 
 }  // namespace boxforge

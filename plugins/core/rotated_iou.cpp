@@ -15,12 +15,12 @@ class PairKernel : public Kernel {
   explicit PairKernel(const Attributes& attributes)
       : aligned_(attributes.choice("pairing") == "aligned") {}
 
-  size_t workspace_size(const bf_tensor* inputs) const override {
+  void prepare(Plan& plan) const override {
+    const bf_tensor* inputs = plan.inputs();
     const double batch = inputs[0].dims[0], a = inputs[0].dims[1], b = inputs[1].dims[1];
     if (batch * std::max(a, b) > kMaxBoxes || (!aligned_ && batch * a * b > kMaxPairs)) {
       throw std::invalid_argument("the limits are 2^28 boxes on a side and 2^36 pairs");
     }
-    return 0;
   }
 
  protected:
@@ -40,10 +40,10 @@ class IouKernel final : public PairKernel {
   explicit IouKernel(const Attributes& attributes)
       : PairKernel(attributes), overlap_(Overlap(attributes.integer("overlap"))) {}
 
-  void run(const bf_tensor* inputs, const bf_tensor* outputs, void*, void* stream) const override {
-    const BoxPairs pairs = pairs_of(inputs);
+  void run(Call& call) const override {
+    const BoxPairs pairs = pairs_of(call.inputs());
     if (pairs.batch == 0 || pairs.a.count == 0 || pairs.b.count == 0) return;
-    launch_iou({pairs, overlap_, static_cast<float*>(outputs[0].data)}, stream);
+    launch_iou({pairs, overlap_, call.output<float>(0)}, call.stream());
   }
 
  private:
@@ -54,11 +54,12 @@ class IouGradientKernel final : public PairKernel {
  public:
   using PairKernel::PairKernel;
 
-  void run(const bf_tensor* inputs, const bf_tensor* outputs, void*, void* stream) const override {
-    const BoxPairs pairs = pairs_of(inputs);
+  void run(Call& call) const override {
+    const BoxPairs pairs = pairs_of(call.inputs());
     if (pairs.batch == 0 || (pairs.a.count == 0 && pairs.b.count == 0)) return;
-    const auto result = [&](int index) { return static_cast<float*>(outputs[index].data); };
-    launch_iou_gradient({pairs, floats_of(inputs[2]), result(0), result(1)}, stream);
+    const Floats upstream = floats_of(call.inputs()[2]);
+    launch_iou_gradient({pairs, upstream, call.output<float>(0), call.output<float>(1)},
+                        call.stream());
   }
 };
 

@@ -6,13 +6,29 @@
 #include <algorithm>
 
 #include "boxforge/boxforge.h"
+#include "core/schema.hpp"
 
 namespace boxforge::tensorrt {
 
 inline bf_type type_of(nvinfer1::DataType type) {
   if (type == nvinfer1::DataType::kFLOAT) return BF_FLOAT32;
   if (type == nvinfer1::DataType::kHALF) return BF_FLOAT16;
+  if (type == nvinfer1::DataType::kINT8) return BF_INT8;
   return type == nvinfer1::DataType::kINT32 ? BF_INT32 : BF_OTHER_TYPE;
+}
+
+inline nvinfer1::DataType data_type_of(bf_type type) {
+  if (type == BF_FLOAT16) return nvinfer1::DataType::kHALF;
+  if (type == BF_INT8) return nvinfer1::DataType::kINT8;
+  return type == BF_INT32 ? nvinfer1::DataType::kINT32 : nvinfer1::DataType::kFLOAT;
+}
+
+inline nvinfer1::DimensionOperation operation_of(Operation operation) {
+  using Theirs = nvinfer1::DimensionOperation;
+  constexpr Theirs kInOurOrder[] = {Theirs::kSUM,       Theirs::kSUB,      Theirs::kPROD,
+                                    Theirs::kFLOOR_DIV, Theirs::kCEIL_DIV, Theirs::kMIN,
+                                    Theirs::kMAX};
+  return kInOurOrder[int(operation)];
 }
 
 inline bf_layout layout_of(nvinfer1::TensorFormat format) {

@@ -15,6 +15,24 @@ using namespace nvinfer1;
 
 constexpr char kNamespace[] = "";
 
+// For Signature::shape_of.
+struct SymbolicSizes {
+  using Size = const IDimensionExpr*;
+
+  int rank(int input) const { return inputs[input].nbDims; }
+  Size size(int input, int axis) const { return inputs[input].d[axis]; }
+  Size constant(int64_t value) const { return made(builder.constant(value)); }
+  Size combine(Operation operation, Size left, Size right) const {
+    return made(builder.operation(operation_of(operation), *left, *right));
+  }
+  static Size made(Size size) {
+    return size ? size : throw std::runtime_error("a size is invalid");
+  }
+
+  const DimsExprs* inputs;
+  IExprBuilder& builder;
+};
+
 class Plugin final : public IPluginV3,
                      public IPluginV3OneCore,
                      public IPluginV3OneBuild,
@@ -48,13 +66,13 @@ class Plugin final : public IPluginV3,
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
   int32_t getNbOutputs() const noexcept override { return int32_t(outputs_.size()); }
 
-  int32_t getOutputDataTypes(DataType* types, int32_t count, const DataType*,
+  int32_t getOutputDataTypes(DataType* types, int32_t count, const DataType* input_types,
                              int32_t input_count) const noexcept override {
     return logged(getPluginName(), [&] {
       check_counts(input_count, count);
       for (int index = 0; index < count; ++index) {
-        const bool is_integer = op_->signature.outputs[index].type == TypeRule::kInt32;
-        types[index] = is_integer ? DataType::kINT32 : DataType::kFLOAT;
+        const auto type_at = [&](int input) { return type_of(input_types[input]); };
+        types[index] = data_type_of(op_->signature.output_type(index, type_at));
       }
     });
   }
@@ -64,16 +82,13 @@ class Plugin final : public IPluginV3,
                           IExprBuilder& builder) noexcept override {
     return logged(getPluginName(), [&] {
       check_counts(input_count, count);
+      const Signature& signature = op_->signature;
+      for (int index = 0; index < input_count; ++index)
+        signature.inputs[index].check_rank(inputs[index].nbDims);
+      const SymbolicSizes sizes = {inputs, builder};
       for (int index = 0; index < count; ++index) {
-        DimsExprs& shape = outputs[index];
-        shape.nbDims = 0;
-        for (const Extent& extent : op_->signature.outputs[index].dims) {
-          if (!extent.is_fixed() && extent.axis >= inputs[extent.input].nbDims) {
-            throw std::invalid_argument("an input has too few dimensions");
-          }
-          shape.d[shape.nbDims++] = extent.is_fixed() ? builder.constant(extent.size)
-                                                      : inputs[extent.input].d[extent.axis];
-        }
+        outputs[index].nbDims =
+            signature.shape_of(signature.outputs[index], sizes, outputs[index].d);
       }
     });
   }
@@ -90,6 +105,8 @@ class Plugin final : public IPluginV3,
       const PluginTensorDesc& other = tensors[earlier].desc;
       if (other.type == desc.type && other.format != desc.format) return false;
     }
+    const int source = op_->signature.type_source(slot);
+    if (source >= 0 && source < position && tensors[source].desc.type != desc.type) return false;
     return slot.accepts(type_of(desc.type), layout_of(desc.format));
   }
 

@@ -1,0 +1,17 @@
+"""What a user's op.py imports. docs/custom-ops.md walks through it."""
+
+from boxforge.ops.registry import load_ops, using_ops
+from boxforge.ops.schema import Attribute, ByChoice, Multiple, Op, Shape, Symbol, Tensor, Values
+
+__all__ = [
+    "Attribute",
+    "ByChoice",
+    "Multiple",
+    "Op",
+    "Shape",
+    "Symbol",
+    "Tensor",
+    "Values",
+    "load_ops",
+    "using_ops",
+]

@@ -1,0 +1,48 @@
+"""A user's op on NumPy arrays."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxforge.errors import MissingCapabilityError
+from boxforge.native.cpu import NativeOp
+from boxforge.native.executor import executor_library
+from boxforge.ops.schema import Op, Values
+
+_log = logging.getLogger(__name__)
+
+
+class UserOp:
+    """Its CUDA kernel on the CPU, or where there is no C++ compiler its reference."""
+
+    def __init__(self, op: Op, values: Values) -> None:
+        self.declared, self.values = op, op.check_attributes(values)
+        #: What the last call ran: "general", a fast kernel's name, or "reference".
+        self.kernel: str | None = None
+        self._native: NativeOp | None = None
+        try:
+            self._native = NativeOp(op, values, executor_library([op]))
+        except MissingCapabilityError as error:
+            _log.warning("%s runs as its NumPy reference: %s", op.name, error)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if not self._native:
+            self.kernel = "reference"
+            return run_reference(self.declared, self.values, inputs)
+        # A fresh copy is aligned, as the fast kernel needs.
+        inputs = [one.copy() if one.ctypes.data % 16 else one for one in inputs]
+        specs = tuple((one.shape, one.dtype) for one in inputs)
+        self.kernel = self._native.plan(specs).prepared().kernel
+        return self._native(inputs)
+
+
+def run_reference(op: Op, values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """It gets float64 for any float, and its results are rounded to the declared types."""
+    op.output_shapes(values, [one.shape for one in inputs])
+    dtypes = op.output_dtypes(values, [one.dtype for one in inputs])
+    wide = [one.astype(np.float64) if one.dtype.kind == "f" else one for one in inputs]
+    results = op.reference(values, wide)
+    return [np.asarray(one).astype(dtype) for one, dtype in zip(results, dtypes, strict=True)]

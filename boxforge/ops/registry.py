@@ -1,0 +1,133 @@
+"""The user's ops: those that packages offer by an entry point, and those named by a path."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from boxforge.errors import InputError
+from boxforge.files import StrPath
+from boxforge.ops.declaring import check_declaration
+from boxforge.ops.schema import Op
+
+ENTRY_POINT_GROUP, DECLARATION_FILE = "boxforge.ops", "op.py"
+OpPaths = StrPath | Iterable[StrPath] | None
+
+_files: ContextVar[tuple[Path, ...]] = ContextVar("declaration files", default=())
+_Result = TypeVar("_Result")
+
+
+@contextlib.contextmanager
+def using_ops(paths: OpPaths) -> Iterator[None]:
+    """Within it, boxforge knows these ops too. Loading them runs their Python."""
+    given = [paths] if isinstance(paths, (str, os.PathLike)) else paths or ()
+    files = [file for path in given for file in declaration_files(Path(path))]
+    token = _files.set(tuple(dict.fromkeys([*_files.get(), *files])))
+    try:
+        if files:
+            user_ops()
+        yield
+    finally:
+        _files.reset(token)
+
+
+def takes_ops(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Adds the keyword `ops`, the argument of `using_ops`."""
+
+    @functools.wraps(function)
+    def with_ops(*arguments: Any, ops: OpPaths = None, **keywords: Any) -> _Result:
+        with using_ops(ops):
+            return function(*arguments, **keywords)
+
+    return with_ops
+
+
+def files_in_use() -> tuple[Path, ...]:
+    """What another process needs to know the same ops."""
+    return _files.get()
+
+
+def user_ops() -> dict[str, Op]:
+    """By name. Each one's `kernel` is an absolute path."""
+    found: dict[str, Op] = {}
+    for op in (one for file in _files.get() for one in load_ops(file)):
+        if found.setdefault(op.name, op).kernel != op.kernel:
+            raise InputError(f"two ops are named {op.name}: {found[op.name].kernel}, {op.kernel}")
+    # A path outranks an installed package, so that one can work on a copy.
+    return {op.name: op for op in _installed_ops()} | found
+
+
+def declaration_files(path: Path) -> list[Path]:
+    """A Python file, the op.py in a folder, or that in each of its subfolders."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist: give an op's folder, or its {DECLARATION_FILE}")
+    if path.is_file():
+        files = [path] * (path.suffix.lower() == ".py")
+    else:
+        files = list(path.glob(DECLARATION_FILE)) or sorted(path.glob(f"*/{DECLARATION_FILE}"))
+    if not files:
+        raise InputError(f"{path} is no Python file, and holds no {DECLARATION_FILE}")
+    return [one.resolve() for one in files]
+
+
+def load_ops(path: StrPath) -> list[Op]:
+    """The ops that are declared there, checked."""
+    return [op for file in declaration_files(Path(path)) for op in _run(file, file.read_bytes())]
+
+
+@functools.cache
+def _run(file: Path, source: bytes) -> tuple[Op, ...]:
+    """Not by import, whose compiled copy would outlive an edit made within the same second."""
+    name = "boxforge_op_" + hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]
+    module = sys.modules[name] = types.ModuleType(name)
+    # As a package, it can import the files beside it: `from . import helpers`.
+    module.__file__, module.__path__, module.__package__ = str(file), [str(file.parent)], name
+    try:
+        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [one.lineno for one in frames if one.filename == str(file)]
+        where = f", line {lines[-1]}" if lines else ""
+        raise InputError(f"{file}{where}: {type(error).__name__}: {error}") from None
+    return _ops_among(vars(module).values(), file)
+
+
+def _ops_among(values: Iterable[Any], file: Path) -> tuple[Op, ...]:
+    ops = list({id(one): one for one in values if isinstance(one, Op) and one.kernel}.values())
+    if not ops:
+        raise InputError(f'{file} declares no Op with a kernel, as in Op(..., kernel="kernel.cu")')
+    checked = []
+    for op in ops:
+        check_declaration(op)
+        if sum(one.name == op.name for one in ops) > 1:
+            raise InputError(f"{file} declares {op.name} twice")
+        if not (kernel := file.parent / str(op.kernel)).is_file():
+            raise InputError(f"the kernel of {op.name}, {kernel}, does not exist")
+        checked.append(replace(op, kernel=kernel.resolve(), declared_in=file))
+    return tuple(checked)
+
+
+@functools.cache
+def _installed_ops() -> tuple[Op, ...]:
+    """An entry point names a module, an Op, or a list of them."""
+    ops: list[Op] = []
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            loaded = entry.load()
+        except Exception as error:
+            raise InputError(f"the op package {entry.value} does not load: {error}") from None
+        values = vars(loaded).values() if isinstance(loaded, types.ModuleType) else loaded
+        file = Path(sys.modules[entry.module].__file__ or entry.module)
+        ops += _ops_among(values if isinstance(values, Iterable) else [values], file)
+    return tuple(ops)

@@ -1,0 +1,27 @@
+"""A clamp, fused with the scale that follows it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxforge.custom import Attribute, Op, Tensor, Values
+
+
+def reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [np.clip(inputs[0], values["low"], values["high"]) * values["scale"]]
+
+
+CLAMP_SCALE = Op(
+    name="ClampScale",
+    version=1,
+    doc="y = clip(x, low, high) * scale",
+    attributes=(
+        Attribute("low", "float", default=0.0),
+        Attribute("high", "float", default=6.0),
+        Attribute("scale", "float", default=1.0),
+    ),
+    inputs=(Tensor("x", "float", (...,)),),
+    outputs=(Tensor("y", "float", (...,)),),
+    reference=reference,
+    kernel="kernel.cu",
+)

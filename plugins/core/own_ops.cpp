@@ -1,0 +1,19 @@
+// Joins our declarations to their kernels.
+#include "core/kernels.hpp"
+
+namespace boxforge {
+
+void add_own_ops(std::vector<OpSchema>& schemas) {
+  std::vector<OpSchema> own = {
+#include "core/schemas.inc"
+  };
+  for (OpSchema& schema : own) {
+    if (schema.name == "BoxforgeDecodeNMS") schema.make_kernel = make_decode_nms;
+    if (schema.name == "BoxforgeNMS") schema.make_kernel = make_nms;
+    if (schema.name == "BoxforgeRotatedIoU") schema.make_kernel = make_rotated_iou;
+    if (schema.name == "BoxforgeRotatedIoUGradient") schema.make_kernel = make_rotated_iou_gradient;
+    schemas.push_back(std::move(schema));
+  }
+}
+
+}  // namespace boxforge
