@@ -25,6 +25,7 @@ $(BIN)/cmake: | $(BIN)/python
 # The CPU library is compiled at install, so a change under plugins/ installs again.
 $(INSTALLED): pyproject.toml $(NATIVE_SOURCES) | $(BIN)/cmake
 	$(BIN)/python $(PIP_INSTALL) --editable ".[dev,rtx]"
+	$(BIN)/python $(PIP_INSTALL) --no-deps tritonclient # Only its schema is read; its pins clash.
 	$(BIN)/python -c "from boxforge.native.toolchain import find_nvcc; find_nvcc()" 2>/dev/null \
 		|| $(BIN)/python $(PIP_INSTALL) --editable ".[nvcc]"
 	touch $@

@@ -36,6 +36,7 @@ def rotation(angle: np.ndarray) -> np.ndarray:
 def corners(boxes: ArrayLike) -> np.ndarray:
     """The corners [..., 4, 2], in the order that gives a positive shoelace area."""
     rotated = as_rotated(boxes)
-    unit = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
-    turned = (unit * rotated[..., None, 2:4]) @ rotation(-rotated[..., 4])
-    return turned + rotated[..., None, :2]
+    x, y, width, height, angle = (rotated[..., column, None] for column in range(5))
+    along, across = width * [-0.5, 0.5, 0.5, -0.5], height * [-0.5, -0.5, 0.5, 0.5]
+    cos, sin = np.cos(angle), np.sin(angle)
+    return np.stack([along * cos - across * sin + x, along * sin + across * cos + y], axis=-1)

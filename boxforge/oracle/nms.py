@@ -62,8 +62,9 @@ def overlaps(
     )
     if measure is polygon_iou:
         compared &= within_reach(a[:, None], b[None])
-    if compared.all():
-        return measure(a[:, None], b[None])
+    # ProbIoU's work is mostly for each box, which a list of pairs would repeat.
+    elif 6 * np.count_nonzero(compared) > compared.size:
+        return np.where(compared, measure(a[:, None], b[None]), 0.0)
     rows, columns = np.nonzero(compared)
     result = np.zeros(compared.shape)
     result[rows, columns] = measure(a[rows], b[columns])
@@ -97,13 +98,22 @@ def nms(ordered: Detections, rules: NmsRules, quirks: ExportQuirks = NO_QUIRKS) 
     usable = capped.take(np.isfinite(capped.boxes).all(axis=1))
     height = min(1 + _PAIRS_IN_A_BLOCK // max(len(usable), 1), 32)
 
+    struck = np.zeros(len(usable), bool)
+
     @lru_cache(maxsize=1)
     def block(top: int) -> np.ndarray:
-        rows, later = usable.take(slice(top, top + height)), usable.take(slice(top + 1, None))
-        return overlaps(rows, later, rules, quirks)
+        """Zero for the candidates that are already suppressed, and for those that cannot do it."""
+        rows = np.flatnonzero(~struck[top : top + height] | (rules.suppression == "fast"))
+        later = np.flatnonzero(~struck[top + 1 :])
+        matrix = np.zeros((height, len(usable) - top - 1))
+        pairs = usable.take(top + rows), usable.take(top + 1 + later)
+        matrix[np.ix_(rows, later)] = overlaps(*pairs, rules, quirks)
+        return matrix
 
     def overlaps_with_later(index: int) -> np.ndarray:
         row = index % height
-        return block(index - row)[row, row:]
+        found = block(index - row)[row, row:]
+        struck[index + 1 :] |= found > np.float32(rules.iou_threshold)
+        return found
 
     return usable.take(suppress(usable.classes, overlaps_with_later, rules))

@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boxforge.oracle.boxes import as_rotated, corners, rotation
+from boxforge.oracle.boxes import as_rotated, corners
 
 
-@np.errstate(invalid="ignore")
+@np.errstate(invalid="ignore", over="ignore")
 def within_reach(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Whether the circles around rotated boxes meet."""
-    distance = np.hypot(a[..., 0] - b[..., 0], a[..., 1] - b[..., 1])
-    return 2 * distance < np.hypot(a[..., 2], a[..., 3]) + np.hypot(b[..., 2], b[..., 3])
+    dx, dy = (np.subtract(a[..., axis], b[..., axis], dtype=np.float64) for axis in (0, 1))
+    diagonals = np.hypot(a[..., 2], a[..., 3]) + np.hypot(b[..., 2], b[..., 3])
+    return 2 * np.sqrt(dx * dx + dy * dy) < diagonals
 
 
 @np.errstate(invalid="ignore")
@@ -27,11 +28,11 @@ def polygon_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     # Work around the origin, so that small boxes far from it keep their digits.
     b[:, :2] -= a[:, :2]
     a[:, :2] = 0
-    polygon, window = corners(a), corners(b)
+    polygon, window = _as_points(corners(a)), _as_points(corners(b))
     for edge in range(4):
         polygon = _clip(polygon, window[:, edge], window[:, (edge + 1) % 4])
     polygon = polygon - polygon[:, :1]
-    shared = _cross(polygon, np.roll(polygon, -1, axis=1)).sum(axis=1) / 2
+    shared = _cross(polygon, _following(polygon)).sum(axis=1) / 2
     result[may_touch] = shared / (a[:, 2] * a[:, 3] + b[:, 2] * b[:, 3] - shared)
     return np.clip(result, 0, 1)
 
@@ -44,13 +45,12 @@ def prob_iou(first: ArrayLike, second: ArrayLike, epsilon: float = 0.0) -> np.nd
     """
     a, b = as_rotated(first), as_rotated(second)
     spread_a, spread_b = _covariance(a), _covariance(b)
-    spread = spread_a + spread_b
+    xx, xy, yy = (one + other for one, other in zip(spread_a, spread_b, strict=True))
+    determinant = _determinant(xx, xy, yy)
     dx, dy = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]
-    mahalanobis = (
-        spread[..., 1, 1] * dx**2 - 2 * spread[..., 0, 1] * dx * dy + spread[..., 0, 0] * dy**2
-    ) / (_determinant(spread) + epsilon)
-    geometric_mean = np.sqrt(_determinant(spread_a) * _determinant(spread_b))
-    ratio = _determinant(spread) / (4 * geometric_mean + epsilon)
+    mahalanobis = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (determinant + epsilon)
+    geometric_mean = np.sqrt(_determinant(*spread_a) * _determinant(*spread_b))
+    ratio = determinant / (4 * geometric_mean + epsilon)
     bhattacharyya = np.maximum(mahalanobis / 4 + np.log(ratio) / 2, 0)
     result = 1 - np.sqrt(1 - np.exp(-bhattacharyya))
     return np.where(_has_area(a) & _has_area(b) & np.isfinite(result), result, 0.0)
@@ -60,31 +60,47 @@ def _has_area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., 2] > 0) & (boxes[..., 3] > 0) & np.isfinite(boxes).all(axis=-1)
 
 
-def _covariance(boxes: np.ndarray) -> np.ndarray:
-    axes = rotation(boxes[..., 4]) * boxes[..., None, 2:4]
-    return axes @ np.swapaxes(axes, -1, -2) / 12
+def _covariance(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Its entries xx, xy and yy. NumPy is slow on many small matrices."""
+    cos, sin = np.cos(boxes[..., 4]), np.sin(boxes[..., 4])
+    along_x, along_y = cos * boxes[..., 2], sin * boxes[..., 2]
+    across_x, across_y = -sin * boxes[..., 3], cos * boxes[..., 3]
+    return (
+        (along_x * along_x + across_x * across_x) / 12,
+        (along_x * along_y + across_x * across_y) / 12,
+        (along_y * along_y + across_y * across_y) / 12,
+    )
 
 
-def _determinant(matrix: np.ndarray) -> np.ndarray:
-    return _cross(matrix[..., 0, :], matrix[..., 1, :])
+def _determinant(xx: np.ndarray, xy: np.ndarray, yy: np.ndarray) -> np.ndarray:
+    return xx * yy - xy * xy
+
+
+def _as_points(pairs: np.ndarray) -> np.ndarray:
+    """[..., 2] as complex numbers, which NumPy moves in one step."""
+    return np.ascontiguousarray(pairs).view(np.complex128)[..., 0]
 
 
 def _cross(u: np.ndarray, v: np.ndarray) -> np.ndarray:
-    return u[..., 0] * v[..., 1] - u[..., 1] * v[..., 0]
+    return u.real * v.imag - u.imag * v.real
+
+
+def _following(values: np.ndarray) -> np.ndarray:
+    """Each vertex's successor."""
+    return np.concatenate([values[:, 1:], values[:, :1]], axis=1)
 
 
 def _clip(polygon: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """The part of each polygon [N, V, 2] left of a line, padded by repeating a vertex."""
+    """The part of each polygon [N, V] left of a line, padded by repeating a vertex."""
     side = _cross((end - start)[:, None], polygon - start[:, None])
-    next_side, next_vertex = np.roll(side, -1, axis=1), np.roll(polygon, -1, axis=1)
-    inside = side >= 0
-    crosses = inside != (next_side >= 0)
+    next_side = _following(side)
+    points, used = np.empty((*side.shape, 2), complex), np.empty((*side.shape, 2), bool)
+    points[..., 0], used[..., 0] = polygon, side >= 0
+    crosses = used[..., 1] = used[..., 0] != (next_side >= 0)
     share = side / np.where(crosses, side - next_side, 1)
-    crossing = polygon + share[..., None] * (next_vertex - polygon)
+    points[..., 1] = polygon + share * (_following(polygon) - polygon)
 
-    points = np.stack([polygon, crossing], axis=2).reshape(len(polygon), -1, 2)
-    used = np.stack([inside, crosses], axis=2).reshape(len(polygon), -1)
-    count = used.sum(axis=1, keepdims=True)
-    slots = np.minimum(np.arange(max(count.max(), 1)), np.maximum(count - 1, 0))
-    order = np.take_along_axis(np.argsort(~used, axis=1, kind="stable"), slots, axis=1)
-    return np.take_along_axis(points, order[..., None], axis=1)
+    used[~used.any(axis=(1, 2)), 0, 0] = True  # Of a polygon that is all outside, one point stays.
+    count = np.count_nonzero(used, axis=(1, 2))[:, None]
+    slots = np.minimum(np.arange(count.max()), count - 1)
+    return points.take(np.flatnonzero(used).take(count.cumsum()[:, None] - count + slots))

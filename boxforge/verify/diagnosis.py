@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from boxforge.feeding import ImageFeeder
 from boxforge.verify.compare import Comparison, compare
 from boxforge.verify.feeding import Feeder, group_of
 from boxforge.verify.judging import Judge
-from boxforge.verify.matching import corner_distance
+from boxforge.verify.matching import corner_distance, match
 from boxforge.verify.sides import Observation, Source
 from boxforge.verify.verdict import Verdict
 
@@ -104,14 +105,18 @@ class Diagnosis:
         def against(due: Detections) -> Comparison:
             return compare(due, case.got, None, judge.rules, judge.tolerance)
 
-        now = len(against(case.due).differences)
+        now = functools.cache(lambda: len(against(case.due).differences))
         for words, mistake in _INPUT_MISTAKES.items():
             try:
                 (due,) = reference.observe(replace(group, items=[mistake(image)]))[-1]
             except BoxforgeError:
                 continue
+            # Explaining each difference is slow, and most guesses leave too many.
+            paired = len(match(due.detections, case.got, judge.tolerance))
+            if max(len(due.detections), len(case.got)) > 2 * paired:
+                continue
             then = against(due.detections)
-            if now > 1 and len(then.differences) <= min(_LEFT_OVER * now, len(then.pairs)):
+            if now() > 1 and len(then.differences) <= min(_LEFT_OVER * now(), len(then.pairs)):
                 yield f"it gives what the reference gives for an input {words}"
 
 

@@ -3,7 +3,10 @@
 
 namespace boxforge {
 
-void add_own_ops(std::vector<OpSchema>& schemas) {
+#ifndef __clang__
+[[gnu::optimize("O0")]]  // It runs once, and optimising the table would take most of the build.
+#endif
+void add_own_ops(std::vector<OpSchema>& schemas) noexcept {
   std::vector<OpSchema> own = {
 #include "core/schemas.inc"
   };
