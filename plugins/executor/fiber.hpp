@@ -3,9 +3,11 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <ucontext.h>
 
+#include <mutex>
 #include <new>
+
+#include "stack_switch.hpp"
 
 #ifdef EXECUTOR_ADDRESS
 #include <sanitizer/asan_interface.h>
@@ -17,6 +19,7 @@ extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
 #endif
 
 namespace cpu_executor {
+namespace {
 
 #ifdef EXECUTOR_THREAD
 constexpr bool kDetectsRaces = true;
@@ -35,34 +38,64 @@ inline void acquire(void*) {}
 struct [[maybe_unused]] Unobserved {};
 #endif
 
+// Kept for later launches, except from ThreadSanitizer, which would remember the last owner.
+class Stack {
+ public:
+#if defined(EXECUTOR_ADDRESS) || defined(EXECUTOR_THREAD)
+  static constexpr size_t kSize = 128 * 1024, kGuard = 0;  // A sanitizer prints its report on it.
+#else
+  static constexpr size_t kSize = 640 * 1024, kGuard = 64 * 1024;  // A GPU thread has 512 KiB.
+#endif
+
+  Stack() {
+    if (!kDetectsRaces) {
+      const std::lock_guard<std::mutex> lock(spare_mutex_);
+      if ((bottom = spare_)) spare_ = next_spare();
+    }
+    if (bottom) return;
+    constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
+    bottom = static_cast<char*>(mmap(nullptr, kSize, PROT_READ | PROT_WRITE, kFlags, -1, 0));
+    if (bottom == MAP_FAILED) throw std::bad_alloc();
+    if (kGuard) mprotect(bottom, kGuard, PROT_NONE);
+  }
+  Stack(const Stack&) = delete;
+
+  ~Stack() {
+    if (kDetectsRaces) {
+      munmap(bottom, kSize);
+      return;
+    }
+    const std::lock_guard<std::mutex> lock(spare_mutex_);
+    next_spare() = spare_;
+    spare_ = bottom;
+  }
+
+  // Staggered, or the tops of all stacks would compete for the same lines of the cache.
+  char* top() const {
+    return bottom + kSize - 64 * (reinterpret_cast<size_t>(bottom) / kSize % 48);
+  }
+
+  char* bottom = nullptr;
+
+ private:
+  char*& next_spare() { return reinterpret_cast<char**>(top())[-1]; }
+
+  static inline std::mutex spare_mutex_;
+  static inline char* spare_ = nullptr;
+};
+
 class Fiber {
  public:
-  Fiber()
-      : stack_(
-            mmap(nullptr, kStackSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
-    if (stack_ == MAP_FAILED) throw std::bad_alloc();
-  }
-  Fiber(const Fiber&) = delete;
+  // `entry` must call `arrive` first, and must never return.
+  explicit Fiber(void (*entry)()) : context_(first_frame(stack_.top(), entry)) {}
 
   ~Fiber() {
 #ifdef EXECUTOR_THREAD
     __tsan_destroy_fiber(identity_);
 #endif
 #ifdef EXECUTOR_ADDRESS
-    __asan_unpoison_memory_region(stack_, kStackSize);
+    __asan_unpoison_memory_region(context_, stack_.top() - static_cast<char*>(context_));
 #endif
-    munmap(stack_, kStackSize);
-  }
-
-  // `entry` must call `arrive` first, and must end in `suspend` rather than return.
-  void prepare(void (*entry)()) {
-#ifdef EXECUTOR_ADDRESS
-    __asan_unpoison_memory_region(stack_, kStackSize);
-#endif
-    getcontext(&context_);
-    context_.uc_stack = {stack_, 0, kStackSize};
-    makecontext(&context_, entry, 0);
-    context_.uc_stack = {};  // Or AddressSanitizer forgets this stack's red zones at each switch.
   }
 
   void resume() {
@@ -71,9 +104,9 @@ class Fiber {
 #endif
 #ifdef EXECUTOR_ADDRESS
     void* fake_stack;
-    __sanitizer_start_switch_fiber(&fake_stack, stack_, kStackSize);
+    __sanitizer_start_switch_fiber(&fake_stack, stack_.bottom, Stack::kSize);
 #endif
-    swapcontext(&scheduler_, &context_);
+    cpu_executor_switch(&scheduler_, context_);
 #ifdef EXECUTOR_ADDRESS
     __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 #endif
@@ -86,7 +119,7 @@ class Fiber {
 #ifdef EXECUTOR_ADDRESS
     __sanitizer_start_switch_fiber(&fake_stack_, scheduler_stack_, scheduler_stack_size_);
 #endif
-    swapcontext(&context_, &scheduler_);
+    cpu_executor_switch(&context_, scheduler_);
     arrive();
   }
 
@@ -97,10 +130,8 @@ class Fiber {
   }
 
  private:
-  static constexpr size_t kStackSize = 128 * 1024;  // A sanitizer prints its report on it.
-
-  void* stack_;
-  ucontext_t context_{}, scheduler_{};
+  Stack stack_;
+  void *context_, *scheduler_ = nullptr;
 #ifdef EXECUTOR_THREAD
   void* identity_ = __tsan_create_fiber(0);
   void* scheduler_identity_ = __tsan_get_current_fiber();
@@ -112,4 +143,5 @@ class Fiber {
 #endif
 };
 
+}  // namespace
 }  // namespace cpu_executor
