@@ -1,11 +1,13 @@
 """What a user's op.py imports. docs/custom-ops.md walks through it."""
 
+from boxforge.errors import InputError
 from boxforge.ops.registry import load_ops, using_ops
 from boxforge.ops.schema import Attribute, ByChoice, Multiple, Op, Shape, Symbol, Tensor, Values
 
 __all__ = [
     "Attribute",
     "ByChoice",
+    "InputError",
     "Multiple",
     "Op",
     "Shape",

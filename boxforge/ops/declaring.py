@@ -14,6 +14,11 @@ from boxforge.ops.schema import MAX_RANK, Attribute, ByChoice, Multiple, Op, Sym
 
 _KINDS = ("int", "float", "ints", "floats", "choice")
 _DTYPES = ("float", "float32", "float16", "int32", "int8")
+#: TensorRT's parser has importers by these names, which ONNX does not list.
+_PARSERS_OWN = (
+    *("ImageScaler", "ParametricSoftplus", "ScaledTanh"),
+    *("FallbackPluginImporter", "LocalFunctionImporter"),
+)
 
 
 def check_declaration(op: Op) -> None:
@@ -25,12 +30,16 @@ def _is_name(name: Any) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name))
 
 
-def _problems(op: Op) -> Iterator[str]:
+def is_name_taken(name: str) -> bool:
     import onnx.defs
 
+    return name.startswith(("Boxforge", "TRT_")) or name in _PARSERS_OWN or onnx.defs.has(name)
+
+
+def _problems(op: Op) -> Iterator[str]:
     if not _is_name(op.name):
         yield "its name must be letters, digits and _, as it also names the kernel's struct"
-    if op.name.startswith(("Boxforge", "TRT_")) or onnx.defs.has(op.name):
+    if is_name_taken(op.name):
         yield "its name is taken, and TensorRT's parser would never look for the plugin"
     if not isinstance(op.version, int) or op.version < 1:
         yield "version must be a positive integer"
