@@ -19,6 +19,7 @@ from boxforge.files import sha256_of
 from boxforge.models import class_names, declared_shape, element_type
 from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.ops.registry import user_ops_in
 from boxforge.report import html_page
 from boxforge.results import Conversion, Rewrite
 from boxforge.verify.verdict import ENGINE_SIDE
@@ -111,6 +112,7 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         ],
         "head": asdict(found.head.coding) if found and found.head else None,
         "overrides": rewrite.overrides,
+        "user_ops": {name: op and op.version for name, op in user_ops_in(rewrite.model).items()},
         "head_spec": record.head_spec.to_dict() if record.head_spec else None,
         "dequantised": record.dequantised,
         "max_drop": record.max_drop,

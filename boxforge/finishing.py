@@ -29,6 +29,7 @@ from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.feeding import checked_samples
 from boxforge.files import StrPath, check_output, sha256_of, staged
 from boxforge.models import ImageInput, read_model, sample_feeds
+from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
 from boxforge.report import html_page
 from boxforge.results import Section, verdict_sections
 from boxforge.verify import Progress, Settings, Verdict, verify_files
@@ -65,6 +66,7 @@ class Build:
         return [("Engine", list(self.engine.notes)), *compared]
 
 
+@takes_ops
 def build(
     folder: StrPath,
     images: StrPath | None = None,
@@ -75,6 +77,7 @@ def build(
     tolerance: str | Sequence[str] | Mapping[str, float] | None = None,
     progress: Progress | None = None,
     build_progress: BuildProgress | None = None,
+    ops: OpPaths = None,
     **build_options: Any,
 ) -> Build:
     """Adds the engine to a `folder` that `convert` wrote.
@@ -94,6 +97,13 @@ def build(
         model_passed = manifest.get("model_passed", manifest["passed"]) is True
     check_holds_image(profile, ImageInput.find(model))
     plan = _plan(target, require_plugin, options)
+    absent = [name for name, op in user_ops_in(model).items() if not op]
+    if absent and plan.adapter:
+        copies = (
+            f", such as the bundle's copy, {folder / portable.OPS}"
+            * (folder / portable.OPS).is_dir()
+        )
+        raise InputError(f"the model holds your op {absent[0]}: give it with --ops{copies}")
     reference, images = _reference(folder, manifest, images)
     if original is not None:
         read_model(reference := Path(original))

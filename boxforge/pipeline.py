@@ -20,6 +20,7 @@ from boxforge.feeding import (
 from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.graph_rewrite import Interface
 from boxforge.models import read_model
+from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from boxforge.verify import Progress
 
 
+@takes_ops
 def rewrite(
     model: StrPath,
     output: StrPath,
@@ -44,6 +46,7 @@ def rewrite(
     method: str | None = None,
     percentile: float | None = None,
     progress: Progress | None = None,
+    ops: OpPaths = None,
     **rules: Any,
 ) -> Rewrite:
     """Writes `model` to the file `output`, with its post-processing as one op.
@@ -52,7 +55,7 @@ def rewrite(
     `preprocessing` may also be a `Preprocessing`, or a mapping of the keys to change.
     With `keep_outputs`, the model returns what its own NMS did. With `extra_outputs`, it also
     returns det_indices and num_overflow. With `threshold_inputs`, it takes both thresholds as
-    inputs. The folder `dump` gets the graph after each pass.
+    inputs. The folder `dump` gets the graph after each pass. `ops` names your own ops.
 
     The nodes that `keep_fp32` names stay FP32. Ranges come from the cache `calibration`, or from
     `calib_images`. INT8 needs one of them, and takes its ranges by `method`.
@@ -70,6 +73,7 @@ def rewrite(
     return result
 
 
+@takes_ops
 def calibrate(
     model: StrPath,
     images: StrPath,
@@ -83,6 +87,7 @@ def calibrate(
     max_drop: float | None = None,
     val_images: StrPath | None = None,
     progress: Progress | None = None,
+    ops: OpPaths = None,
 ) -> Rewrite:
     """Writes the calibration cache `output`, for `convert` to reuse on any machine.
 
@@ -106,6 +111,7 @@ def calibrate(
     return result
 
 
+@takes_ops
 def convert(
     model: StrPath,
     images: StrPath | None,
@@ -140,6 +146,7 @@ def convert(
     version_compatible: bool = False,
     rebuild: bool = False,
     build_progress: Progress | None = None,
+    ops: OpPaths = None,
     **rules: Any,
 ) -> Conversion:
     """Rewrites `model`, builds an engine, checks the detections, and fills the folder `output`.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,13 +20,18 @@ from boxforge.engine.targets import Target
 from boxforge.feeding import Sample
 from boxforge.feeding.tensor_files import TensorReader
 from boxforge.native.cache import SOURCES
+from boxforge.native.user_sources import generated_sources, included_files, write_sources
+from boxforge.ops import Op
 from boxforge.ops.nodes import without_functions
+from boxforge.ops.registry import DECLARATION_FILE, modules_beside, user_ops, user_ops_in
 from boxforge.results import Rewrite
 from boxforge.verify.sides import SavedSource
 
 REFERENCE, ORIGINAL, SAMPLES = "reference.zip", "original.onnx", "reference-images"
+OPS = "ops"
 #: The files and folders that only a bundle has.
 ENTRIES = (
+    OPS,
     by_hand.PLUGIN_SOURCES,
     by_hand.PLUGIN_MODEL,
     by_hand.SCRIPT,
@@ -34,6 +40,12 @@ ENTRIES = (
     SAMPLES,
 )
 _MOST_SAMPLES = 32
+_FORWARDING = """from pathlib import Path
+
+from boxforge.custom import load_ops
+
+globals().update((op.name, op) for op in load_ops(Path(__file__).parent / {name!r}))
+"""
 
 
 def can_save_reference(rewrite: Rewrite, samples: Sequence[Sample]) -> bool:
@@ -53,6 +65,9 @@ def add_bundle(
     sources = folder / by_hand.PLUGIN_SOURCES
     shutil.copytree(SOURCES, sources, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     (sources / "defaults.cmake").write_text(by_hand.cmake_defaults(target))
+    ops = list(filter(None, user_ops_in(model).values()))
+    write_sources(generated_sources(ops, with_paths=False), sources / "user_ops")
+    copy_ops(ops, folder / OPS)
     (folder / by_hand.PLUGIN_MODEL).write_bytes(without_functions(model).SerializeToString())
     lines = by_hand.commands(engine, dynamic_inputs(model))
     (folder / by_hand.SCRIPT).write_text(by_hand.script(target, lines), encoding="utf-8")
@@ -68,10 +83,28 @@ def add_bundle(
     _copy_samples([samples[int(rank)] for rank in ranks], folder / SAMPLES)
 
     notes = [*engine.notes, *(f"  {line}" for line in lines)]
+    if ops:
+        notes.append(f"It holds your ops: give `build` the flag --ops FOLDER/{OPS}.")
     if len(ranks):
         notes.append(f"{SAMPLES} holds copies of {len(ranks)} of your images, to verify on.")
     warnings = parser_warnings(model, target.oldest_tensorrt)
     return replace(engine, notes=(*notes, *(f"It may not build: {one}." for one in warnings)))
+
+
+def copy_ops(ops: Sequence[Op], folder: Path) -> None:
+    """Each declaration, with the modules and kernels that it uses, laid out as they were."""
+    for file in dict.fromkeys(op.declared_in for op in ops if op.declared_in):
+        own = [op for op in user_ops().values() if op.declared_in == file]
+        files = {file, *modules_beside(file)}
+        files.update(one for op in own for one in included_files(Path(str(op.kernel))))
+        root = Path(os.path.commonpath([one.parent for one in files]))
+        copy = folder / own[0].name
+        for source in files:
+            (copy / source.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy / source.relative_to(root))
+        if file.relative_to(root) != Path(DECLARATION_FILE):
+            name = str(file.relative_to(root))
+            (copy / DECLARATION_FILE).write_text(_FORWARDING.format(name=name), encoding="utf-8")
 
 
 def _copy_samples(samples: Sequence[Sample], folder: Path) -> None:

@@ -14,6 +14,7 @@ from boxforge.errors import InputError
 from boxforge.files import StrPath
 from boxforge.models import fed_inputs, open_session, read_model, run_on
 from boxforge.native.cpu import NativeOp
+from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.ops.schema import DOMAIN, Op, Values
 from boxforge.subgraphs import names_read, needed_nodes, part_of
 
@@ -74,7 +75,8 @@ class Model:
         return run_on(self._sessions[stage], tensors)
 
 
-def load(path: StrPath) -> Model | EngineSession:
+@takes_ops
+def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
     """Opens an ONNX model, converted or not, for the CPU; or a TensorRT engine, for the GPU."""
     try:
         return Model(read_model(Path(path)))

@@ -187,7 +187,7 @@ def test_a_failure_around_the_engine_keeps_the_model_and_the_cpu_verdict(
             attempt("infer")
 
     Double(monkeypatch, None)
-    monkeypatch.setattr(build, "build_plugin", lambda: attempt("build_plugin", SAMPLE))
+    monkeypatch.setattr(build, "build_plugin", lambda *_: attempt("build_plugin", SAMPLE))
     monkeypatch.setattr(tensorrt_calls, "open_runner", lambda *_: attempt("open_runner", Runner()))
     result = boxforge.convert(SAMPLE, scenes, tmp_path)
     assert len(result.failures) == 1 and f"{step} went wrong" in result.failures[0]

@@ -10,6 +10,7 @@ import pytest
 from boxforge.native import toolchain
 from tests.support.builds import built, required, run
 from tests.support.paths import ROOT
+from tests.support.user_ops import shared_cache  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +44,7 @@ def test_called_from_cpp_beside_the_cpp_adapter(bindings, tmp_path):
     headers, kernels = required(toolchain.find_tensorrt_headers), built("emulated")
     driver = tmp_path / "driver.so"
     sources = [ROOT / "tests/native/python_plugin_driver.cpp", *ROOT.glob("plugins/tensorrt/*.cpp")]
-    includes = [
-        f"-I{ROOT / one}" for one in ("plugins", "plugins/include", "plugins/executor")
-    ]
+    includes = [f"-I{ROOT / one}" for one in ("plugins", "plugins/include", "plugins/executor")]
     options = "-std=c++17", "-shared", "-fPIC", "-isystem", headers.folder, *includes
     run("c++", *options, *sources, kernels, f"-Wl,-rpath,{kernels.parent}", "-ldl", "-o", driver)
     assert "skipped" not in check_in_child(BINDINGS=bindings, DRIVER=str(driver))

@@ -17,10 +17,12 @@ from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, sample_files
 from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.models import model_files
+from boxforge.ops.registry import OpPaths, takes_ops
 
 _DEFAULT_SECONDS = 5.0
 
 
+@takes_ops
 def bench(
     original: StrPath,
     converted: StrPath | None = None,
@@ -33,6 +35,7 @@ def bench(
     json: StrPath | None = None,
     preprocessing: PreprocessingLike = None,
     progress: Callable[[int, int], None] | None = None,
+    ops: OpPaths = None,
 ) -> Benchmark:
     """Times one or two of: an ONNX model, an engine, or a folder that `convert` wrote.
 

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from boxforge.cli.display import show_sections
+from boxforge.cli.ops_flag import with_ops_flag
 
 export = typer.Typer(no_args_is_help=True, help="Set a converted model up in Triton or DeepStream.")
 
@@ -14,6 +15,7 @@ Folder = Annotated[Path, Argument(help="The folder that `convert` or `build` lef
 
 
 @export.command()
+@with_ops_flag
 def triton(
     context: typer.Context,
     folder: Folder,
@@ -40,6 +42,7 @@ def triton(
 
 
 @export.command()
+@with_ops_flag
 def deepstream(
     context: typer.Context,
     folder: Folder,

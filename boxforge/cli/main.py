@@ -20,6 +20,7 @@ from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
 from boxforge.cli.doctor import doctor
 from boxforge.cli.export import export
+from boxforge.cli.ops_flag import with_ops_flag
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.cli.verify import verify
 from boxforge.errors import BoxforgeError, InputError
@@ -44,6 +45,7 @@ def _common(
 
 
 @app.command()
+@with_ops_flag
 @with_preprocessing_flags
 def convert(
     context: typer.Context,
@@ -98,6 +100,7 @@ def convert(
 
 
 @app.command()
+@with_ops_flag
 @with_preprocessing_flags
 def rewrite(
     context: typer.Context,
@@ -135,6 +138,7 @@ def rewrite(
 
 
 @app.command()
+@with_ops_flag
 @with_preprocessing_flags
 def calibrate(
     context: typer.Context,
@@ -164,6 +168,7 @@ def calibrate(
 
 
 @app.command()
+@with_ops_flag
 def inspect(model: options.Model, head: options.Head = None, dump: options.Dump = None) -> None:
     """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
     from boxforge import inspection
@@ -171,15 +176,13 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
     show_sections(inspection.inspect(model, head=head, dump=dump))
 
 
-app.command()(engine_flags.build)
-app.command()(verify)
-app.command()(detect)
-app.command()(bench)
+for _command in (engine_flags.build, verify, detect, bench, doctor):
+    app.command()(with_ops_flag(_command))
 app.add_typer(export, name="export")
-app.command()(doctor)
 
 
 @app.command("build-plugin")
+@with_ops_flag
 def build_plugin(
     output: Annotated[Path, Option("--output", "-o", help="The shared library to write.")],
     architectures: Annotated[
@@ -190,10 +193,13 @@ def build_plugin(
     """Compile the TensorRT plugin, with headers from the system or TENSORRT_ROOT."""
     from boxforge.files import check_output, write_atomically
     from boxforge.native import plugin
+    from boxforge.ops.registry import user_ops
 
     check_output(output)
-    write_atomically(output, plugin.build_plugin(architectures or ()).read_bytes())
-    show_sections([("Wrote", [str(output)])])
+    ops = user_ops()
+    library = plugin.build_plugin(architectures or (), list(ops.values()))
+    write_atomically(output, library.read_bytes())
+    show_sections([("Your ops", list(ops)), ("Wrote", [str(output)])])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -23,6 +23,7 @@ from boxforge.feeding import PreprocessingLike, Sample
 from boxforge.files import StrPath, check_output
 from boxforge.models import model_files
 from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.preprocessing import check_choice
 from boxforge.results import Section
 
@@ -48,6 +49,7 @@ class DetectionRun:
         return [*self.settings, ("Found", [found]), ("Warning", self.warnings)]
 
 
+@takes_ops
 def detect(
     model: StrPath,
     images: Places,
@@ -61,6 +63,7 @@ def detect(
     annotations: StrPath | None = None,
     clip: bool = True,
     progress: Callable[[int, int], None] | None = None,
+    ops: OpPaths = None,
     **rules: Any,
 ) -> DetectionRun:
     """Finds the objects in `images`, in the pixels of each image as it is displayed.

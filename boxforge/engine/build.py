@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import inliner
 
 from boxforge.engine import builder_process, built_precision, tensorrt_calls
 from boxforge.engine.builder_process import BuildProgress
@@ -31,6 +32,7 @@ from boxforge.native.plugin import PLUGIN_FILE, build_plugin
 from boxforge.ops import DOMAIN
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import without_functions
+from boxforge.ops.registry import files_in_use, user_ops_in
 
 _RTX_ARCHITECTURES = (86, 89, 120)
 _RTX_GPUS = "RTX 30, 40 and 50 series GPUs (sm_86, sm_89, sm_120)"
@@ -128,11 +130,12 @@ def engine_runner(engine: Engine, folder: Path) -> Any:
 
 
 def _library(plan: EnginePlan, model: onnx.ModelProto) -> Path | None:
-    if not plan.adapter or all(node.domain != DOMAIN for node in model.graph.node):
+    ops = list(filter(None, user_ops_in(model).values()))
+    if not plan.adapter or not (ops or any(node.domain == DOMAIN for node in model.graph.node)):
         return None
     if plan.adapter == PYTHON and plan.gpu:
-        return build_cuda_library(plan.gpu.architecture)
-    return build_plugin()
+        return build_cuda_library(plan.gpu.architecture, ops)
+    return build_plugin((), ops)
 
 
 def _library_name(plan: EnginePlan) -> str:
@@ -176,7 +179,7 @@ def _run_builder(
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
-        onnx.save(without_functions(model) if plugin else model, source)
+        onnx.save(_for_the_parser(without_functions(model) if plugin else model), source)
         if cache := options.timing_cache:
             timings.write_bytes(cache.read_bytes() if cache.exists() else b"")
         request = {
@@ -189,6 +192,7 @@ def _run_builder(
             "optimization_level": asked.optimization_level,
             "timing_cache": str(timings) if cache else None,
             "version_compatible": asked.version_compatible,
+            "ops": list(map(str, files_in_use())),
         }
         answer = builder_process.run_builder(request, Path(folder), progress)
         if cache and answer["cache_fits"]:
@@ -198,6 +202,12 @@ def _run_builder(
                 f"{cache} is no timing cache of this TensorRT and GPU, and was left as it is."
             ]
     return answer | {"built": built_precision.count_built(answer.get("layers", ""))}
+
+
+def _for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
+    """It knows a function by its name alone, so two bodies of one op would be confused."""
+    overloaded = {(one.domain, one.name) for one in model.functions if one.overload}
+    return inliner.inline_selected_functions(model, list(overloaded)) if overloaded else model
 
 
 def dynamic_inputs(model: onnx.ModelProto) -> list[str]:

@@ -19,6 +19,7 @@ from boxforge.native import toolchain
 from boxforge.native.cuda import CUDA_FILE, build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
+from boxforge.ops.registry import user_ops
 from boxforge.rules import NmsRules
 
 __all__ = ["described", "is_engine", "load_engine"]
@@ -107,7 +108,7 @@ def _deserialise(path: Path, version_compatible: bool) -> Any:
 
 
 def _own_library() -> Path:
-    plan = plan_engine(require_plugin=True)
+    plan, ops = plan_engine(require_plugin=True), list(user_ops().values())
     if plan.adapter == PYTHON and plan.gpu:
-        return build_cuda_library(plan.gpu.architecture)
-    return build_plugin()
+        return build_cuda_library(plan.gpu.architecture, ops)
+    return build_plugin((), ops)

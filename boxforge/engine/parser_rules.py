@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from boxforge.ops import DOMAIN
+from boxforge.ops import DOMAIN, USER_DOMAIN
 from boxforge.ops.nodes import standard_opset
 
 _NEVER = (999, 0)
@@ -35,11 +35,14 @@ def parser_warnings(model: onnx.ModelProto, oldest: tuple[int, int]) -> list[str
     """For a target that may have any TensorRT from `oldest` on."""
     since = _SINCE | ({"GroupNormalization": (10, 9)} if standard_opset(model) >= 21 else {})
     local = {(one.domain, one.name) for one in model.functions}
-    bodies = [one for one in model.functions if one.domain != DOMAIN]
+    bodies = [one for one in model.functions if one.domain not in (DOMAIN, USER_DOMAIN)]
     warnings = []
     for node in _nodes(model.graph, *bodies):
         if node.domain not in ("", "ai.onnx"):
-            if node.domain != DOMAIN and (node.domain, node.op_type) not in local:
+            if (
+                node.domain not in (DOMAIN, USER_DOMAIN)
+                and (node.domain, node.op_type) not in local
+            ):
                 warnings.append(f"{node.op_type} is a custom op, and needs a plugin of its own")
         elif (first := since.get(node.op_type, oldest)) == _NEVER:
             warnings.append(f"TensorRT's parser is not known to take {node.op_type}")

@@ -24,13 +24,14 @@ from boxforge.engine.manifest import (
     profile_in,
     read_manifest,
 )
-from boxforge.engine.plan import RTX
+from boxforge.engine.plan import PYTHON, RTX
 from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.files import sha256_of
 from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
+from boxforge.ops.registry import user_ops
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
 
@@ -59,6 +60,8 @@ class StoredEngine:
     #: What built it, where the manifest tells.
     builder_version: str | None = None
     architecture: int | None = None
+    #: The user's ops that only their declarations can register, since no C++ plugin holds them.
+    needs_ops: tuple[str, ...] = ()
 
     @classmethod
     def at(cls, path: Path) -> StoredEngine:
@@ -84,6 +87,7 @@ class StoredEngine:
                 engine.get("version_compatible") is True,
                 engine.get("builder_version") and str(engine["builder_version"]),
                 int(named[1]) if named else None,
+                tuple(manifest.get("user_ops", ())) if engine.get("adapter") == PYTHON else (),
             )
 
     def check_runs_here(self) -> None:
@@ -103,6 +107,8 @@ class StoredEngine:
             )
         if self.plugin and not self.version_compatible and not self.plugin.is_file():
             raise InputError(f"{self.path} needs {self.plugin.name} beside it")
+        if absent := [name for name in self.needs_ops if name not in user_ops()]:
+            raise InputError(f"{self.path} holds your op {absent[0]}: give it with --ops")
 
     def runner(self) -> Any:
         """A Polygraphy runner."""

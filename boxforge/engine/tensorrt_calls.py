@@ -17,8 +17,10 @@ from unittest import mock
 
 from boxforge.engine.phases import Phases
 from boxforge.errors import BoxforgeError
+from boxforge.native.library import holds_op, open_library
 from boxforge.native.toolchain import OLDEST_TENSORRT, in_cuda_wheels
 from boxforge.ops import OPS
+from boxforge.ops.registry import user_ops, using_ops
 
 PROGRESS_MARK = "boxforge-progress"
 #: For each input: its one shape, or its "min", "opt" and "max".
@@ -33,23 +35,23 @@ def _tensorrt() -> Any:
 
 def load_plugin(path: Path) -> None:
     """Registers the ops of the C++ plugin, or those of the CUDA library through Python."""
-    trt = _tensorrt()
+    trt, path = _tensorrt(), path.absolute()
     registry = trt.get_plugin_registry()
 
     def missing() -> list[str]:
         keys = [(op.name, str(op.version), "") for op in OPS.values()]
         return [key[0] for key in keys if registry.get_creator(*key) is None]
 
-    if not missing():
-        return
-    # Polygraphy's LoadPlugins only opens the file, and load_library fails without a word.
-    if b"getCreators\0" in path.read_bytes():
-        registry.load_library(str(path.absolute()))
-    else:
+    if b"getCreators\0" not in path.read_bytes():
         from boxforge.engine import python_plugin
-        from boxforge.native.library import open_library
 
-        python_plugin.register(trt, open_library(path.absolute()))
+        library = open_library(path)
+        ops = [op for op in (OPS | user_ops()).values() if holds_op(library, op)]
+        python_plugin.register(trt, library, ops)
+    elif missing():
+        registry.load_library(str(path))  # It fails without a word.
+    else:  # That would fail on the names of an earlier copy. Opening adds only a user's ops.
+        ctypes.CDLL(str(path))
     if names := missing():
         raise BoxforgeError(f"TensorRT did not register {names[0]} from {path}{_why_not(path)}")
 
@@ -204,7 +206,9 @@ def build(
 
 if __name__ == "__main__":
     try:
-        reply = build_and_inspect(**json.load(sys.stdin))
+        request = json.load(sys.stdin)
+        with using_ops(request.pop("ops", None)):
+            reply = build_and_inspect(**request)
     except Exception as failure:
         reply = {"error": " ".join(str(failure).split())[:600] or type(failure).__name__}
     Path(sys.argv[1]).write_text(json.dumps(reply))

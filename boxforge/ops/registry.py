@@ -14,17 +14,22 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from boxforge.errors import InputError
 from boxforge.files import StrPath
 from boxforge.ops.declaring import check_declaration
-from boxforge.ops.schema import Op
+from boxforge.ops.schema import USER_DOMAIN, Op
+
+if TYPE_CHECKING:
+    import onnx
 
 ENTRY_POINT_GROUP, DECLARATION_FILE = "boxforge.ops", "op.py"
+_PREFIX = "boxforge_op_"
 OpPaths = StrPath | Iterable[StrPath] | None
 
 _files: ContextVar[tuple[Path, ...]] = ContextVar("declaration files", default=())
+_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
@@ -42,12 +47,12 @@ def using_ops(paths: OpPaths) -> Iterator[None]:
         _files.reset(token)
 
 
-def takes_ops(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Adds the keyword `ops`, the argument of `using_ops`."""
+def takes_ops(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Runs the function within `using_ops` of its keyword `ops`."""
 
     @functools.wraps(function)
-    def with_ops(*arguments: Any, ops: OpPaths = None, **keywords: Any) -> _Result:
-        with using_ops(ops):
+    def with_ops(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        with using_ops(cast(OpPaths, keywords.get("ops"))):
             return function(*arguments, **keywords)
 
     return with_ops
@@ -68,6 +73,12 @@ def user_ops() -> dict[str, Op]:
     return {op.name: op for op in _installed_ops()} | found
 
 
+def user_ops_in(model: onnx.ModelProto) -> dict[str, Op | None]:
+    """Those that its nodes name, with None for one that is not loaded."""
+    names = [node.op_type for node in model.graph.node if node.domain == USER_DOMAIN]
+    return {name: user_ops().get(name) for name in names}
+
+
 def declaration_files(path: Path) -> list[Path]:
     """A Python file, the op.py in a folder, or that in each of its subfolders."""
     if not path.exists():
@@ -81,6 +92,17 @@ def declaration_files(path: Path) -> list[Path]:
     return [one.resolve() for one in files]
 
 
+def modules_beside(file: Path) -> list[Path]:
+    """The Python files that a loaded declaration has imported relative to itself."""
+    files = {name: vars(one).get("__file__") for name, one in list(sys.modules.items()) if one}
+    packages = [
+        f"{name if name.startswith(_PREFIX) else name.rpartition('.')[0]}."
+        for name, own in files.items()
+        if own == str(file)
+    ]
+    return [Path(own) for name, own in files.items() if own and name.startswith(tuple(packages))]
+
+
 def load_ops(path: StrPath) -> list[Op]:
     """The ops that are declared there, checked."""
     return [op for file in declaration_files(Path(path)) for op in _run(file, file.read_bytes())]
@@ -89,7 +111,7 @@ def load_ops(path: StrPath) -> list[Op]:
 @functools.cache
 def _run(file: Path, source: bytes) -> tuple[Op, ...]:
     """Not by import, whose compiled copy would outlive an edit made within the same second."""
-    name = "boxforge_op_" + hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]
+    name = _PREFIX + hashlib.sha256(os.fsencode(file) + source).hexdigest()[:16]
     module = sys.modules[name] = types.ModuleType(name)
     # As a package, it can import the files beside it: `from . import helpers`.
     module.__file__, module.__path__, module.__package__ = str(file), [str(file.parent)], name

@@ -28,6 +28,7 @@ from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
 from boxforge.graph_rewrite.head_spec import load_head_spec
 from boxforge.graph_rewrite.prepare import find_detector
 from boxforge.models import class_names, model_files
+from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.verify.accuracy import labels_for
 from boxforge.verify.no_detector import verify_tensors
 from boxforge.verify.pairing import Given, paired
@@ -43,6 +44,7 @@ _PREPARED = {
 }
 
 
+@takes_ops
 def verify(
     original: StrPath,
     converted: StrPath | None = None,
@@ -52,6 +54,7 @@ def verify(
     progress: Progress | None = None,
     labels: StrPath | None = None,
     head: StrPath | None = None,
+    ops: OpPaths = None,
     **settings: Any,
 ) -> Verdict:
     """Compares two sides on the images or tensor files in a folder, if they take any.

@@ -2,28 +2,13 @@
 // tests/support/plugin_callers.py loads it into the process that holds the Python adapter.
 #include <NvInferRuntime.h>
 
-#include <deque>
 #include <vector>
+
+#include "harness/expressions.hpp"
 
 using namespace nvinfer1;
 
 namespace {
-
-struct Size final : IDimensionExpr {
-  explicit Size(int64_t number) : number(number) {}
-  int64_t number;
-};
-
-struct Builder final : IExprBuilder, apiv::VExprBuilder {
-  using Expr = IDimensionExpr;
-
-  Builder() { mImpl = this; }
-  const Expr* constant(int64_t number) override { return &made.emplace_back(number); }
-  const Expr* operation(DimensionOperation, const Expr&, const Expr&) override { return nullptr; }
-  const Expr* declareSizeTensor(int32_t, const Expr&, const Expr&) override { return nullptr; }
-
-  std::deque<Size> made;
-};
 
 IPluginV3OneBuild& build(IPluginV3* plugin) {
   return *static_cast<IPluginV3OneBuild*>(
@@ -71,7 +56,7 @@ int output_types(IPluginV3* plugin, DataType* types, int inputs, int outputs) {
 }
 
 int output_shapes(IPluginV3* plugin, Dims* shapes, int inputs, int outputs) {
-  Builder builder;
+  ExpressionBuilder builder(1);
   std::vector<DimsExprs> sizes(inputs + outputs);
   for (int index = 0; index < inputs; ++index) {
     sizes[index].nbDims = shapes[index].nbDims;
@@ -84,7 +69,7 @@ int output_shapes(IPluginV3* plugin, Dims* shapes, int inputs, int outputs) {
   for (int index = inputs; index < inputs + outputs; ++index) {
     shapes[index].nbDims = sizes[index].nbDims;
     for (int axis = 0; axis < sizes[index].nbDims; ++axis) {
-      shapes[index].d[axis] = static_cast<const Size*>(sizes[index].d[axis])->number;
+      shapes[index].d[axis] = Expression::of(*sizes[index].d[axis]).values[0];
     }
   }
   return status;

@@ -11,7 +11,6 @@ from boxforge.engine.profiles import ShapeRange
 from boxforge.errors import MissingCapabilityError
 from boxforge.models import open_session
 from boxforge.native import toolchain
-from boxforge.ops.nodes import DOMAIN
 
 ORIN = toolchain.Gpu("Orin", 87)
 
@@ -40,13 +39,15 @@ class Double:
         self.model, self.requests, self.fed, self.opened = model, [], [], []
         self.answer = {"parsed": {"fp16": 3}}
         pretend_machine(patch, **{"gpu": ORIN, "modules": ["tensorrt"]} | machine)
-        patch.setattr(build, "build_plugin", lambda: Path(__file__))
-        patch.setattr(build, "build_cuda_library", lambda architecture: Path(__file__))
+        patch.setattr(build, "build_plugin", lambda *_: Path(__file__))
+        patch.setattr(build, "build_cuda_library", lambda *_: Path(__file__))
         patch.setattr(builder_process, "run_builder", self._run_builder)
         patch.setattr(tensorrt_calls, "open_runner", self._open_runner)
 
     def _run_builder(self, request, scratch, progress):
-        functions = [one for one in onnx.load(request["model"]).functions if one.domain == DOMAIN]
+        functions = [
+            one for one in onnx.load(request["model"]).functions if "boxforge" in one.domain
+        ]
         assert not (functions and request["plugin"]), "TensorRT 10.3 would prefer the function"
         self.requests.append(request)
         Path(request["engine"]).write_bytes(b"ftrt" + json.dumps(request["profile"]).encode())

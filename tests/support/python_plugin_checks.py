@@ -16,9 +16,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from boxforge.custom import load_ops
 from boxforge.engine import python_plugin
 from boxforge.errors import BoxforgeError
+from boxforge.native.executor import executor_library
 from boxforge.native.library import CompiledOp, field_array
+from boxforge.native.user_op import run_reference
 from boxforge.ops import NMS, OPS, ROTATED_IOU
 from tests.support import cases
 from tests.support.heads import FAMILIES, family_case
@@ -36,6 +39,7 @@ from tests.support.plugin_callers import (
     FromPython,
     open_driver,
 )
+from tests.support.paths import ROOT
 from tests.support.runners import executor
 
 trt = importlib.import_module(os.environ["BINDINGS"])
@@ -300,3 +304,24 @@ def test_shapes_and_formats_are_those_of_the_cpp_adapter(case):
     ours = list(answers(adapter(case.op)))
     assert ours == list(answers(FromCpp.of_cpp_adapter(driver, case.op.name)))
     assert {True, False} == set(ours[1:])
+
+
+def test_a_users_op():
+    (op,) = load_ops(ROOT / "tests/support/pooling")
+    python_plugin.register(trt, executor_library([op]), [op])
+    caller, values = adapter(op), op.check_attributes({"window": 4, "offsets": (1, 2)})
+    plugin = caller.create(caller.serialised(caller.create(fields_of(values))), RUNTIME)
+    arrays = [np.arange(60, dtype="f2").reshape(2, 3, 10), np.ones(11, "i1")]
+    due = run_reference(op, values, arrays)
+    types = TYPES | {np.dtype("i1"): INT8}
+    descs = [[Desc(types[n.dtype], LINEAR, n.shape, n.shape) for n in one] for one in (arrays, due)]
+    assert caller.output_types(plugin, [HALF, INT8]) == [HALF, INT32]
+    assert all(caller.supports(plugin, position, *descs) for position in range(4))
+    assert not caller.supports(plugin, 2, descs[0], [replace(n, type=FLOAT) for n in descs[1]])
+    if driver:
+        assert caller.output_shapes(plugin, [n.shape for n in arrays]) == [n.shape for n in due]
+    workspace, found = np.zeros(caller.configure(plugin, *descs), "u1"), [n + 1 for n in due]
+    caller.enqueue(
+        plugin, *descs, [one.ctypes.data for one in arrays + found], workspace.ctypes.data
+    )
+    assert [one.tolist() for one in found] == [one.tolist() for one in due]

@@ -89,8 +89,8 @@ def run_emulated(case, seed=0):
 
 def _blank_outputs(case):
     shapes = case.op.output_shapes(case.values, [one.shape for one in case.inputs])
-    slots = case.op.output_slots(case.values)
-    return [_poison(shape, slot.dtype) for shape, slot in zip(shapes, slots, strict=True)]
+    dtypes = case.op.output_dtypes(case.values, [one.dtype for one in case.inputs])
+    return [_poison(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
 
 
 def _encode(case):

@@ -60,7 +60,10 @@ inline void check_formats(IPluginV3OneBuild& build, const Profile& profile, int 
     known[position].desc.format = TensorFormat::kCHW32;
     require(!supported(), "an unreadable layout is accepted");
     known[position].desc.format = TensorFormat::kLINEAR;
-    known[position].desc.type = position < inputs ? DataType::kINT8 : DataType::kHALF;
+    const bool is_int8 = profile[position].desc.type == DataType::kINT8;
+    const bool is_half = profile[position].desc.type == DataType::kHALF;
+    const DataType other_float = is_half ? DataType::kFLOAT : DataType::kHALF;
+    known[position].desc.type = position < inputs && !is_int8 ? DataType::kINT8 : other_float;
     require(!supported(), "a wrong type is accepted");
   }
 }

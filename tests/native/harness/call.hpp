@@ -35,7 +35,7 @@ struct Call {
   void add(const bf_tensor& tensor, const Bytes& bytes) {
     const DataType types[] = {DataType::kFLOAT, DataType::kHALF, DataType::kINT32};
     PluginTensorDesc& desc = descs.emplace_back();
-    desc.type = types[tensor.type];
+    desc.type = tensor.type == BF_INT8 ? DataType::kINT8 : types[tensor.type];
     desc.format = tensor.layout == BF_HWC8 ? TensorFormat::kHWC8 : TensorFormat::kLINEAR;
     desc.dims.nbDims = tensor.rank;
     std::copy_n(tensor.dims, tensor.rank, desc.dims.d);
