@@ -58,7 +58,7 @@ def test_nvcc_takes_the_same_source(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("grid", "block"), [((3, 2, 5), (5, 3, 4)), ((64, 1, 1), (1, 1, 1)), ((1, 1, 1), (32, 32, 1))]
+    ("grid", "block"), [((3, 2, 5), (5, 3, 4)), ((512, 1, 1), (3, 1, 2)), ((1, 1, 1), (32, 32, 1))]
 )
 def test_each_thread_runs_once_in_an_order_that_the_seed_decides(launch, grid, block):
     first, again, other = (launch("positions", ints(0), 7, "i4", grid, block, s) for s in (1, 1, 2))

@@ -6,6 +6,8 @@
 
 #include <mutex>
 #include <new>
+#include <utility>
+#include <vector>
 
 #include "stack_switch.hpp"
 
@@ -31,6 +33,23 @@ struct Unobserved {
   Unobserved() { AnnotateIgnoreWritesBegin(__FILE__, __LINE__); }
   ~Unobserved() { AnnotateIgnoreWritesEnd(__FILE__, __LINE__); }
 };
+
+// Making a fiber costs ThreadSanitizer a megabyte. Launches are ordered, so sharing fibers between
+// them hides no race.
+thread_local struct SpareIdentities {
+  ~SpareIdentities() {
+    for (void* identity : all) __tsan_destroy_fiber(identity);
+  }
+
+  void* take() {
+    if (all.empty()) return __tsan_create_fiber(0);
+    void* const identity = all.back();
+    all.pop_back();
+    return identity;
+  }
+
+  std::vector<void*> all;
+} spare_identities;
 #else
 constexpr bool kDetectsRaces = false;
 inline void release(void*) {}
@@ -91,10 +110,16 @@ class Fiber {
 
   ~Fiber() {
 #ifdef EXECUTOR_THREAD
-    __tsan_destroy_fiber(identity_);
+    if (identity_) __tsan_destroy_fiber(identity_);
 #endif
 #ifdef EXECUTOR_ADDRESS
     __asan_unpoison_memory_region(context_, stack_.top() - static_cast<char*>(context_));
+#endif
+  }
+
+  void keep_for_a_later_launch() {
+#ifdef EXECUTOR_THREAD
+    spare_identities.all.push_back(std::exchange(identity_, nullptr));
 #endif
   }
 
@@ -133,7 +158,7 @@ class Fiber {
   Stack stack_;
   void *context_, *scheduler_ = nullptr;
 #ifdef EXECUTOR_THREAD
-  void* identity_ = __tsan_create_fiber(0);
+  void* identity_ = spare_identities.take();
   void* scheduler_identity_ = __tsan_get_current_fiber();
 #endif
 #ifdef EXECUTOR_ADDRESS

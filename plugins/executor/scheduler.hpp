@@ -19,6 +19,8 @@ namespace {
 
 enum class Request { kNone, kYield, kBarrier, kWarpBarrier, kVote, kShuffle, kExit };
 
+constexpr unsigned kShuffledBlocks = 256;
+
 struct Place {
   uint3 index;
   unsigned flat;
@@ -50,14 +52,15 @@ struct BlockMemory {
 class Scheduler {
  public:
   Scheduler(const std::function<void()>& kernel, Random& random) : random(random), kernel_(kernel) {
-    for (unsigned z = 0; z < blockDim.z; ++z) {
-      for (unsigned y = 0; y < blockDim.y; ++y) {
-        for (unsigned x = 0; x < blockDim.x; ++x) order_.push_back({{x, y, z}, threads_++});
-      }
-    }
+    put_in_order();
+    release(&started_);
     active = this;
   }
-  ~Scheduler() { acquire(&finished_); }
+  ~Scheduler() {
+    acquire(&finished_);
+    if (!kDetectsRaces || busy_workers_ || error_) return;
+    for (Worker& worker : workers_) worker.fiber.keep_for_a_later_launch();
+  }
 
   void run_block();
 
@@ -77,6 +80,7 @@ class Scheduler {
 
  private:
   static void work();
+  void put_in_order();
   void start_block();
   Worker& idle_worker();
   void serve(Worker& worker);
@@ -97,11 +101,11 @@ class Scheduler {
   std::exception_ptr error_;
   unsigned threads_ = 0, next_ = 0, unstarted_ = 0, busy_workers_ = 0;
   unsigned members_ = 0;  // The threads that came to this block's first barrier.
-  bool reshuffle_ = true;
+  uint64_t blocks_without_a_wait_ = 0;
   // For each warp, the lanes that have not returned, and those that wait at a warp step.
   unsigned live_[32], waiting_[32] = {};
   Worker* lanes_[32][32];
-  uint64_t finished_;
+  uint64_t started_, finished_;
 };
 
 void Scheduler::work() {
@@ -109,6 +113,7 @@ void Scheduler::work() {
   Worker& worker = *self.current;
   uint3* volatile const index = &threadIdx;  // Or its address is looked up for each thread.
   worker.fiber.arrive();
+  acquire(&self.started_);
   for (;;) {
     try {
       do {
@@ -128,9 +133,22 @@ void Scheduler::work() {
   }
 }
 
+void Scheduler::put_in_order() {
+  order_.resize(blockDim.x * blockDim.y * blockDim.z);
+  threads_ = 0;
+  for (unsigned z = 0; z < blockDim.z; ++z) {
+    for (unsigned y = 0; y < blockDim.y; ++y) {
+      for (unsigned x = 0; x < blockDim.x; ++x, ++threads_)
+        order_[threads_] = {{x, y, z}, threads_};
+    }
+  }
+}
+
 void Scheduler::start_block() {
-  // Where no thread waits, a shuffle would cost more than the block: a new start is enough.
-  if (std::exchange(reshuffle_, false)) {
+  // Where no thread waits, a shuffle costs more than the block and defeats the cache. So after a
+  // while such blocks only start at a random thread.
+  if (++blocks_without_a_wait_ == kShuffledBlocks + 1) put_in_order();
+  if (blocks_without_a_wait_ <= kShuffledBlocks) {
     for (unsigned left = threads_; left > 1; --left) {
       std::swap(order_[left - 1], order_[random.below(left)]);
     }
@@ -179,7 +197,7 @@ Worker& Scheduler::idle_worker() {
 
 void Scheduler::serve(Worker& worker) {
   const unsigned warp = worker.place.flat / 32, lane = worker.place.flat % 32;
-  reshuffle_ |= kDetectsRaces || worker.request != Request::kExit;
+  if (kDetectsRaces || worker.request != Request::kExit) blocks_without_a_wait_ = 0;
   switch (worker.request) {
     case Request::kYield:
       return wake(worker);
