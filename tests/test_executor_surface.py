@@ -205,22 +205,24 @@ def test_a_fault_is_named_and_spoils_no_later_launch(launch, fault, report):
     assert (launch("block_sums", np.ones(128, "i4"), 1, "i4", (2,), (64,)) == 64).all()
 
 
+# The only code that differs by processor. Both sides keep values in registers across each switch.
 ON_AARCH64 = r"""
-#include "executor.cpp"
-#include "collectives.hpp"
-int main() {
-  double total = 0;
-  cpu_executor::run_grid(3, 64, [&] {
-    double sum = threadIdx.x;
-    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
-    __syncthreads();
-    total += sum;
-  });
-  try {
-    cpu_executor::run_grid(1, 1, [] { cpu_executor::trap("planted", 0); });
-  } catch (const std::runtime_error& error) {
-    printf("%g %s", total, error.what());
+#include <cstdio>
+#include "stack_switch.hpp"
+alignas(16) char stack[1 << 16];
+void *host, *fiber;
+void count(void** own, void** other, int step) {
+  double sum = 0;
+  for (int turn = 0; turn < 10; ++turn) {
+    cpu_executor_switch(own, *other);
+    sum += turn * step;
   }
+  printf("%g ", sum);
+  cpu_executor_switch(own, *other);
+}
+int main() {
+  fiber = cpu_executor::first_frame(stack + sizeof stack, [] { count(&fiber, &host, 2); });
+  count(&host, &fiber, 1);
 }
 """
 
@@ -229,7 +231,6 @@ def test_stacks_are_switched_on_aarch64(tmp_path):
     compiler = tool("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     emulator, program = tool("qemu-aarch64", "qemu-user"), tmp_path / "main"
     (source := tmp_path / "main.cpp").write_text(ON_AARCH64)
-    run(compiler, *OPTIONS, source, "-o", program)
+    run(compiler, *OPTIONS, "-O2", source, "-o", program)
     libc = Path(run(compiler, "-print-file-name=libc.so.6").strip()).resolve()
-    printed = run(emulator, "-L", libc.parents[1], program)
-    assert printed.startswith(f"{3 * 32 * sum(range(64))} planted")
+    assert run(emulator, "-L", libc.parents[1], program).split() == ["45", "90"]
