@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from boxforge.errors import InputError, first_line
 from boxforge.models import copy_of, declared_shape
 from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value
-from boxforge.ops.schema import DOMAIN, Op, Shape, Values
+from boxforge.ops.chains import Operand
+from boxforge.ops.registry import user_ops
+from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op, Shape, Values
+from boxforge.ops.user_code import blaming
 
 MIN_OPSET = 13
 #: The first IR version with model-local functions.
@@ -38,6 +42,11 @@ def read_node(op: Op, node: onnx.NodeProto) -> dict[str, Any]:
     }
     values.pop("plugin_namespace", None)
     version = values.pop("plugin_version", "1")
+    if version != str(op.version) and op.domain == USER_DOMAIN:
+        raise InputError(
+            f"the model holds {op.name} version {version}, and {op.declared_in} declares version "
+            f"{op.version}: give that version with --ops, or convert the original again"
+        )
     if version != str(op.version):
         raise InputError(f"the model holds {op.name} version {version}: it needs a newer boxforge")
     return op.check_attributes(values)
@@ -52,54 +61,141 @@ def make_function(
     prefix = f"{op.name}_body_"
     builder = Builder(opset, prefix)
     inputs = [Value(builder, prefix + slot.name) for slot in op.input_slots(values)]
-    outputs = op.body(builder, values, inputs, shapes)
+    with blaming(op, "body") if op.kernel else contextlib.nullcontext():
+        outputs = [one.name for one in op.body(builder, values, inputs, shapes)]
+    return function_of(op, [one.name for one in inputs], outputs, builder.nodes, opset)
+
+
+def function_of(
+    op: Op,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    nodes: Sequence[onnx.NodeProto],
+    opset: int,
+) -> onnx.FunctionProto:
+    attributes = [*(attribute.name for attribute in op.attributes), *op.plugin_key()]
+    opsets = [helper.make_opsetid("", opset)]
     return helper.make_function(
-        DOMAIN,
-        op.name,
-        [value.name for value in inputs],
-        [value.name for value in outputs],
-        builder.nodes,
-        [helper.make_opsetid("", opset)],
-        attributes=[*(attribute.name for attribute in op.attributes), *op.plugin_key()],
-        doc_string=op.doc,
+        op.domain, op.name, inputs, outputs, nodes, opsets, attributes, doc_string=op.doc
     )
 
 
-def output_infos(op: Op, values: Values, shapes: Sequence[Shape]) -> list[onnx.ValueInfoProto]:
-    return [
-        helper.make_tensor_value_info(
-            slot.name, helper.np_dtype_to_tensor_dtype(np.dtype(slot.dtype)), shape
-        )
-        for slot, shape in zip(
-            op.output_slots(values), op.output_shapes(values, shapes), strict=True
-        )
-    ]
+def output_infos(
+    op: Op, values: Values, shapes: Sequence[Shape], dtypes: Sequence[Any] | None = None
+) -> list[onnx.ValueInfoProto]:
+    """`dtypes` are the inputs', and are checked. Only a "float" output needs them."""
+    slots = op.output_slots(values)
+    results, types = op.output_shapes(values, shapes), [slot.dtype for slot in slots]
+    if dtypes is not None:
+        for slot, dtype in zip(op.input_slots(values), dtypes, strict=True):
+            allowed = ("float32", "float16") if slot.dtype in ("float", "map") else (slot.dtype,)
+            if (name := np.dtype(dtype).name) not in allowed:
+                raise InputError(f"{slot.name} must be {' or '.join(allowed)}, not {name}")
+        types = op.output_dtypes(values, dtypes)
+    return list(map(tensor_info, (slot.name for slot in slots), types, results))
+
+
+def tensor_info(name: str, dtype: Any, shape: Shape | None) -> onnx.ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, element, shape)
+
+
+def single_op_model(
+    op: Op, values: Values, shapes: Sequence[Shape], dtypes: Sequence[Any], opset: int = 17
+) -> onnx.ModelProto:
+    """Its tensors have their declared names. It has a function if the op has a body."""
+    values = op.check_attributes(values)
+    outputs = output_infos(op, values, shapes, dtypes)
+    inputs = list(map(tensor_info, (one.name for one in op.input_slots(values)), dtypes, shapes))
+    node = make_node(op, values, [one.name for one in inputs], [one.name for one in outputs])
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(op.domain, 1)]
+    least = max(MIN_IR_VERSION, helper.find_min_ir_version_for(opsets[:1]))
+    graph = helper.make_graph([node], op.name, inputs, outputs)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=least)
+    if op.body:
+        function = make_function(op, values, shapes, opset)
+        attach_function(model, model.graph.node[0], typed_for(function, op, values, dtypes))
+    return model
+
+
+def typed_for(
+    function: onnx.FunctionProto, op: Op, values: Values, dtypes: Sequence[Any]
+) -> onnx.FunctionProto:
+    """A float32 function, for inputs of these types: it widens FP16 and rounds its results."""
+    slots = zip(op.input_slots(values), function.input, dtypes, strict=True)
+    halves = [name for slot, name, dtype in slots if slot.dtype == "float" and dtype == "float16"]
+    if op.domain == DOMAIN or not halves:
+        return function
+    results = zip(op.output_slots(values), function.output, strict=True)
+    rounded = [name for slot, name in results if slot.dtype == "float"]
+    typed = onnx.FunctionProto()
+    typed.CopyFrom(function)
+    del typed.node[:]
+    for names, changed in (typed.input, halves), (typed.output, rounded):
+        names[:] = [f"{name}_fp16" if name in changed else name for name in names]
+    wide, half = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+    typed.node.extend(helper.make_node("Cast", [f"{n}_fp16"], [n], to=wide) for n in halves)
+    typed.node.extend(function.node)
+    typed.node.extend(helper.make_node("Cast", [n], [f"{n}_fp16"], to=half) for n in rounded)
+    return typed
 
 
 def install_function(model: onnx.ModelProto, node: onnx.NodeProto, shapes: Sequence[Shape]) -> None:
     """Makes `node`, one of our ops in `model`, runnable without a plugin."""
     op = OPS[node.op_type]
-    function = make_function(op, read_node(op, node), shapes, standard_opset(model))
-    variants = [one for one in model.functions if (one.domain, one.name) == (DOMAIN, op.name)]
-    same = next((one for one in variants if one.node == function.node), None)
+    attach_function(
+        model, node, make_function(op, read_node(op, node), shapes, standard_opset(model))
+    )
+
+
+def attach_function(
+    model: onnx.ModelProto, node: onnx.NodeProto, function: onnx.FunctionProto
+) -> None:
+    """Nodes of one op share a function where they can, and otherwise get an overload."""
+    variants = [n for n in model.functions if (n.domain, n.name) == (node.domain, node.op_type)]
+    wanted = function.input, function.output, function.node
+    same = next((one for one in variants if (one.input, one.output, one.node) == wanted), None)
     if same is None:
+        used = {one.overload for one in variants}
+        free = ["", *(f"variant_{number + 1}" for number in range(len(variants)))]
         same = model.functions.add()
         same.CopyFrom(function)
-        if variants:
-            same.overload = f"variant_{len(variants)}"
+        same.ClearField("overload")
+        if overload := next(one for one in free if one not in used):
+            same.overload = overload
+    node.ClearField("overload")
     if same.overload:
         node.overload = same.overload
-    if all(one.domain != DOMAIN for one in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
+    if all(one.domain != node.domain for one in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(node.domain, 1))
     needed = _OVERLOAD_IR_VERSION if same.overload else MIN_IR_VERSION
     model.ir_version = max(model.ir_version, needed)
 
 
+def function_for(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+    key = node.domain, node.op_type, node.overload
+    return next(
+        (one for one in model.functions if (one.domain, one.name, one.overload) == key), None
+    )
+
+
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy whose ops can only be plugins: before 10.7, TensorRT silently prefers a function."""
+    """A copy whose ops can only be plugins: before 10.7, TensorRT silently prefers a function.
+
+    A user's op that is not loaded has no plugin, and keeps its function.
+    """
+    theirs = {one.name for one in model.functions if one.domain == USER_DOMAIN}
+    return _stripped(model, theirs and theirs.intersection(user_ops()))
+
+
+def _stripped(model: onnx.ModelProto, theirs: set[str]) -> onnx.ModelProto:
     stripped = copy_of(model)
     del stripped.functions[:]
-    stripped.functions.extend(one for one in model.functions if one.domain != DOMAIN)
+    stripped.functions.extend(
+        one
+        for one in model.functions
+        if one.domain != DOMAIN and not (one.domain == USER_DOMAIN and one.name in theirs)
+    )
     return stripped
 
 
@@ -117,10 +213,11 @@ def with_min_opset(model: onnx.ModelProto, least: int = MIN_OPSET) -> onnx.Model
     if opset >= least:
         return result
     try:
-        result = without_functions(result)
+        result = _stripped(result, {one.name for one in model.functions})
         if result.functions:  # The converter would drop them.
             result = inliner.inline_local_functions(result)
         result = version_converter.convert_version(result, least)
+        _raise_users_functions(result, model)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise InputError(
             f"cannot raise the model from opset {opset} to {least}: {first_line(error)}"
@@ -146,3 +243,84 @@ def _install_functions_anew(raised: onnx.ModelProto, earlier: onnx.ModelProto) -
         slots = zip(node.input, op.input_slots(read_node(op, node)), strict=True)
         node.ClearField("overload")
         install_function(raised, node, [known.get(n) or [None] * len(s.dims) for n, s in slots])
+
+
+def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) -> None:
+    """Each is inlined into a model of its own, which the converter can raise."""
+    theirs = [node for node in _nested(earlier.graph.node) if node.domain == USER_DOMAIN]
+    known = tensors_of(earlier) if theirs else {}
+    now = {one.output[0]: one for one in _nested(raised.graph.node) if one.domain == USER_DOMAIN}
+    for node in theirs:
+        if not (function := function_for(earlier, node)) or node.output[0] not in now:
+            continue
+        call = helper.make_node(node.op_type, function.input, function.output, domain=node.domain)
+        call.overload = node.overload
+        call.attribute.extend(node.attribute)
+        given = [known.get(name, Operand(name, None, None)) for name in node.input]
+        inputs = [
+            tensor_info(name, one.dtype or "float32", one.shape)
+            for name, one in zip(function.input, given, strict=False)
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in function.output]
+        alone = onnx.ModelProto(
+            ir_version=_OVERLOAD_IR_VERSION, opset_import=earlier.opset_import,
+            graph=helper.make_graph([call], "call", inputs, outputs), functions=earlier.functions,
+        )  # fmt: skip
+        opset = standard_opset(raised)
+        graph = version_converter.convert_version(
+            inliner.inline_local_functions(alone), opset
+        ).graph
+        body = [
+            helper.make_node("Constant", [], [one.name], value=one) for one in graph.initializer
+        ]
+        fresh = helper.make_function(
+            node.domain, node.op_type, function.input, function.output, [*body, *graph.node],
+            [helper.make_opsetid("", opset)], [one.name for one in node.attribute],
+        )  # fmt: skip
+        attach_function(raised, now[node.output[0]], fresh)
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _nested(attribute.g.node)
+
+
+def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
+    """The types and shapes that ONNX can infer. It is quick, as the weights are not copied."""
+    graph = model.graph
+    small = [one for one in graph.initializer if np.prod(one.dims) <= 64]
+    weights = [
+        helper.make_tensor_value_info(n.name, n.data_type, n.dims) for n in graph.initializer
+    ]
+    listed = {one.name for one in (*graph.input, *small)}
+    inputs = [*graph.input, *(one for one in weights if one.name not in listed)]
+    light = onnx.ModelProto(
+        ir_version=max(model.ir_version, 4), opset_import=model.opset_import,
+        functions=model.functions,
+        graph=helper.make_graph(graph.node, "light", inputs, graph.output, small, None, graph.value_info),
+    )  # fmt: skip
+    missing = {node.domain for node in _nested(graph.node)} - {n.domain for n in light.opset_import}
+    light.opset_import.extend(helper.make_opsetid(domain, 1) for domain in missing if domain)
+    inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+    known = {}
+    for info in (*inferred.value_info, *inferred.output, *inferred.input, *weights):
+        if (kind := info.type.tensor_type).elem_type:
+            shape = tuple(declared_shape(info)) if kind.HasField("shape") else None
+            dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+            known[info.name] = Operand(info.name, dtype, shape)
+    return known
+
+
+def describe(graph: onnx.GraphProto, infos: Iterable[onnx.ValueInfoProto]) -> None:
+    """Records these types and shapes. An output of the graph keeps the shape that it declares."""
+    outputs, inner = ({one.name: one for one in part} for part in (graph.output, graph.value_info))
+    for info in infos:
+        if info.name in outputs and outputs[info.name].type.tensor_type.HasField("shape"):
+            continue
+        own = outputs.get(info.name) or inner.get(info.name) or graph.value_info.add(name=info.name)
+        own.type.CopyFrom(info.type)
+        for dim in own.type.tensor_type.shape.dim:
+            if "unk__" in dim.dim_param:  # Inference makes these up anew each time.
+                dim.Clear()

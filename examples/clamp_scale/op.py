@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from boxforge.custom import Attribute, Op, Tensor, Values
+from boxforge.custom import Attribute, Node, Op, Rule, Tensor, Values
 
 
 def reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [np.clip(inputs[0], values["low"], values["high"]) * values["scale"]]
+
+
+def fuse(clip: Node, mul: Node) -> Values:
+    return {"low": clip.scalar("min"), "high": clip.scalar("max"), "scale": mul.scalar(1)}
 
 
 CLAMP_SCALE = Op(
@@ -24,4 +28,5 @@ CLAMP_SCALE = Op(
     outputs=(Tensor("y", "float", (...,)),),
     reference=reference,
     kernel="kernel.cu",
+    rules=(Rule(("Clip", "Mul"), fuse),),
 )

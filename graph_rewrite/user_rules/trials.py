@@ -1,0 +1,83 @@
+"""The shapes and values on which a replacement is tried."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from boxforge.ops.schema import Shape
+
+#: One shape for each input.
+Shapes = tuple[tuple[int, ...], ...]
+
+_SCALES = 1e-4, 1e-2, 10.0, 1e3, 1e6
+_SPREADS = 2, 8, 32, 128, 1 << 15
+_AROUND = np.array([1, 1, 1 - 1e-6, 1 + 1e-6, 0.999, 1.001, 0.9, 1.1, 0.5, 2])
+_MOST_LANDMARKS, _CHEAP = 16, 4096
+
+
+def other_sizes(declared: Sequence[Shape], real: Shapes) -> Iterator[Shapes]:
+    """Dynamic sizes that must be equal may have different names, or equal sizes by chance."""
+    for sizes, by_name in itertools.product([(3, 5, 7, 2), (8, 4, 12), (1,)], (True, False)):
+        fresh, chosen = itertools.cycle(sizes), dict[object, int]()
+        shapes = []
+        for dims, shape in zip(declared, real, strict=True):
+            keys = [(by_name and dim) or size for dim, size in zip(dims, shape, strict=True)]
+            shapes.append(
+                tuple(
+                    dim if isinstance(dim, int) else chosen.setdefault(key, next(fresh))
+                    for dim, key in zip(dims, keys, strict=True)
+                )
+            )
+        yield tuple(shapes)
+
+
+def smaller(shapes: Shapes) -> Iterator[Shapes]:
+    """With the last axes cut down, then the first: constants fix those that they broadcast to."""
+    if max(map(math.prod, shapes), default=0) > _CHEAP:
+        for axes in (slice(None), slice(2, None), slice(None, -1)):
+            cut = {size for shape in shapes for size in shape[axes] if size > 8}
+            yield tuple(tuple(8 if size in cut else size for size in shape) for shape in shapes)
+
+
+def landmarks(constants: Sequence[np.ndarray]) -> list[float]:
+    """Where a bound may start to act: at a constant, or at one that another has scaled or moved."""
+    ends = [float(f(one)) for one in constants if one.size for f in (np.min, np.max)]
+    own = [one for one in dict.fromkeys(ends) if 0 < abs(one) < 1e37]
+    derived = [n for a, b in itertools.permutations(own[:4], 2) for n in (a / b, a * b, a - b)]
+    return [one for one in dict.fromkeys(own + derived) if abs(one) < 1e37][:_MOST_LANDMARKS]
+
+
+def usual(shape: Sequence[int], dtype: str, rng: np.random.Generator) -> np.ndarray:
+    if np.dtype(dtype).kind == "f":
+        return np.asarray(3 * rng.standard_normal(shape, np.float32), dtype)
+    return np.asarray(rng.integers(-128, 128, shape), dtype)
+
+
+def varied(
+    shape: Sequence[int], dtype: str, marks: Sequence[float], rng: np.random.Generator
+) -> Iterator[tuple[np.ndarray, bool]]:
+    """As many for any input, with whether each was placed on purpose.
+
+    Each has one magnitude, since the tolerance is a share of the largest value.
+    """
+    is_float = np.dtype(dtype).kind == "f"
+    limits = np.finfo(dtype) if is_float else np.iinfo(dtype)
+
+    def held(values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.clip(values, float(limits.min), float(limits.max)), dtype)
+
+    for scale, spread in zip(_SCALES, _SPREADS, strict=True):
+        noise = rng.standard_normal(shape)
+        yield held(noise * (scale if is_float else spread)), False
+        yield held(np.abs(noise) * (scale if is_float else spread)), False
+    yield held(rng.choice([0.0, -0.0, 0.0, 1.0, -1.0], shape)), True
+    for mark in marks:
+        for signed in (mark, -mark):
+            if is_float:
+                yield held(signed * rng.choice(_AROUND, shape)), True
+            else:
+                yield held(signed + rng.integers(-3, 4, shape)), True
