@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from boxforge.custom import Attribute, Op, Tensor, Values
+from boxforge.custom import Attribute, Node, Op, Rule, Tensor, Values
 
 ALPHA = Attribute("alpha", "float", "The slope below zero", default=0.01)
 
@@ -27,6 +27,10 @@ def backward(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [np.where(x > 0, dy, leak(dy, values["alpha"]))]
 
 
+def fuse(node: Node) -> Values:
+    return {"alpha": node.attribute("alpha")}
+
+
 # Not LeakyRelu: for a name that ONNX has, TensorRT never looks for a plugin.
 FORWARD = Op(
     name="LeakyForward",
@@ -36,6 +40,7 @@ FORWARD = Op(
     inputs=(Tensor("x", "float", (...,)),),
     outputs=(Tensor("y", "float", (...,)),),
     reference=forward,
+    rules=(Rule(("LeakyRelu",), fuse),),
     kernel="kernel.cu",
 )
 
