@@ -12,7 +12,7 @@ TOGETHER := --no-print-directory --jobs 3
 PIP_INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-tests native-tests demo test test-all pytest lint format generate bench bench-gpu clean
+.PHONY: setup setup-tests native-tests demo test test-all test-slow pytest lint format generate bench bench-gpu clean
 
 setup: $(INSTALLED)
 
@@ -58,6 +58,10 @@ pytest: $(INSTALLED)
 # With the optional group, the tests of boxforge.torch.
 test-all: $(VENV)/.torch
 	$(MAKE) --no-print-directory test
+
+# Installs from a wheel, huge models, long fuzzing: too slow for CI.
+test-slow: setup-tests
+	MAKEFLAGS= $(BIN)/python -m pytest -m slow
 
 $(VENV)/.torch: | $(BIN)/cmake
 	$(BIN)/python $(PIP_INSTALL) "torch==2.13.0" onnxscript
