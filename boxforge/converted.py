@@ -17,6 +17,7 @@ from boxforge.models import RECORD_KEY, metadata
 from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.ops.nodes import read_node
+from boxforge.ops.user_nodes import CONVERTED_KEY
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
 
@@ -41,6 +42,10 @@ def op_nodes(model: onnx.ModelProto) -> list[OpNode]:
             raise InputError(f"the model holds the op {node.op_type}: it needs a newer boxforge")
         found.append(OpNode(OPS[node.op_type], node, read_node(OPS[node.op_type], node)))
     return found
+
+
+def is_converted(model: onnx.ModelProto) -> bool:
+    return bool(op_nodes(model)) or CONVERTED_KEY in metadata(model)
 
 
 @dataclass(frozen=True)

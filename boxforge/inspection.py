@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 
-from boxforge.converted import Record, op_nodes
+from boxforge.converted import Record, is_converted, op_nodes
 from boxforge.feeding import resolve_preprocessing
 from boxforge.files import StrPath
 from boxforge.graph_rewrite import Interface, Recognition
@@ -17,6 +18,7 @@ from boxforge.ops import DECODE_NMS, ROTATED_IOU
 from boxforge.ops.head_checks import coding_of
 from boxforge.ops.nms_common import rules_of
 from boxforge.ops.nodes import standard_opset
+from boxforge.ops.user_nodes import user_nodes
 from boxforge.results import Section, preprocessing_section
 from boxforge.rewriting import Choices, rewrite_model
 
@@ -32,7 +34,7 @@ def inspect(
         ("Inputs", _listed(fed_inputs(original))),
         ("Outputs", _listed(original.graph.output)),
     ]
-    if op_nodes(original):
+    if is_converted(original):
         return sections + _converted(original)
     try:
         result = rewrite_model(Path(model), original, choices)
@@ -63,6 +65,22 @@ def _cut(found: Recognition) -> list[str]:
     return ["after the head's last layers, at", *maps]
 
 
+def _user_node(node: onnx.NodeProto) -> str:
+    """From the node alone, since its op need not be loaded."""
+    values = {one.name: _shown(onnx.helper.get_attribute_value(one)) for one in node.attribute}
+    version, _ = values.pop("plugin_version", "1"), values.pop("plugin_namespace", None)
+    listed = ", ".join(f"{name} = {value}" for name, value in values.items())
+    return f"{node.op_type} version {version}" + f": {listed}" * bool(listed)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
 def _converted(model: onnx.ModelProto) -> list[Section]:
     record, lines = Record.of(model), ["this model is already converted by boxforge"]
     for found in op_nodes(model):
@@ -72,6 +90,8 @@ def _converted(model: onnx.ModelProto) -> list[Section]:
         if found.op is DECODE_NMS:
             lines.append(f"{found.op.name}: {coding_of(found.values).describe()}")
         lines.append(f"{found.op.name}: {rules_of(found.values).describe()}")
+    for described, count in Counter(map(_user_node, user_nodes(model))).items():
+        lines.append(described + f" ({count} nodes)" * (count > 1))
     chosen = [f"{name} = {value}" for name, value in record.overrides.items()]
     if record.head_spec:
         chosen.append(f"head spec: {record.head_spec.describe()}")

@@ -16,6 +16,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from boxforge.errors import InputError, first_line
+from boxforge.ops.schema import USER_DOMAIN
 from boxforge.preprocessing import DTYPES, LARGEST_SIDE
 
 #: The metadata entry that says how a model was converted.
@@ -34,7 +35,9 @@ def read_model(path: Path) -> onnx.ModelProto:
         onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot read the external data of {path}: {first_line(error)}") from None
-    return model
+    from boxforge.ops.user_nodes import adopted  # It needs this module.
+
+    return adopted(model)
 
 
 def model_files(path: Path) -> Iterator[Path]:
@@ -98,10 +101,21 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
 def open_session(
     model: onnx.ModelProto, optimise: bool = True, fuse_quantisers: bool = True
 ) -> onnxruntime.InferenceSession:
+    """Where a user's op has no function, it is a stand-in that runs the op's kernel."""
+    defined = {(one.domain, one.name, one.overload) for one in model.functions}
+    called = {(one.domain, one.op_type, one.overload) for one in model.graph.node}
+    if any(key[0] == USER_DOMAIN for key in called - defined):
+        from boxforge.runtime import StagedSession  # It needs this module.
+
+        return StagedSession(model, optimise, fuse_quantisers)
     try:
         return _load_session(model.SerializeToString(), optimise, fuse_quantisers)
     except Exception as error:  # onnxruntime's errors have no common base.
-        raise InputError(f"onnxruntime cannot load the model: {first_line(error)}") from None
+        is_unknown = "not a registered function/op" in str(error) or "No Op regis" in str(error)
+        advice = ". If it is an op of your own, give its folder with --ops" * is_unknown
+        raise InputError(
+            f"onnxruntime cannot load the model: {first_line(error)}{advice}"
+        ) from None
 
 
 def _load_session(

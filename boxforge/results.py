@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,9 @@ from boxforge.feeding import Resolved
 from boxforge.graph_rewrite import Prepared, Recognition
 from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.overlaps import OverlapSearch
+from boxforge.graph_rewrite.user_rules import RuleReport
+from boxforge.ops.nodes import function_for
+from boxforge.ops.user_nodes import user_nodes
 from boxforge.rules import NmsRules
 
 if TYPE_CHECKING:
@@ -46,6 +50,8 @@ class Rewrite:
     unrecognised_because: str | None = None
     preprocessing: Resolved | None = None
     plan: Plan = field(default_factory=Plan)
+    #: What users' rules replaced, and what they left.
+    user_rules: RuleReport = field(default_factory=RuleReport)
 
     @property
     def departures(self) -> tuple[str, ...]:
@@ -59,10 +65,21 @@ class Rewrite:
             preprocessing_section(self.preprocessing),
             *self._detector_sections(),
             ("Overlaps", overlaps),
-            ("Left", left),
+            ("Your ops", self._user_op_lines()),
+            ("Warning", self.user_rules.wrong_lines()),
+            ("Left", left + self.user_rules.left_lines()),
             ("Backbone", list(self.backbone_notes)),
             *self.precision_sections(),
         ]
+
+    def _user_op_lines(self) -> list[str]:
+        own = Counter(node.op_type for node in user_nodes(self.prepared.model))
+        kept = [f"{name}: the model already holds {count}" for name, count in own.items()]
+        bare = {n.op_type for n in user_nodes(self.model) if not function_for(self.model, n)}
+        needs = [
+            f"{name} has no ONNX function: it needs --ops or the plugin" for name in sorted(bare)
+        ]
+        return [*self.user_rules.replaced_lines(), *kept, *needs]
 
     def _detector_sections(self) -> list[Section]:
         if not (found := self.found) or not self.rules:

@@ -15,7 +15,7 @@ from boxforge.calib.int8 import INT8_OPSET
 from boxforge.calib.options import PRECISIONS, Data, Options
 from boxforge.calib.own_quantisers import float_biases
 from boxforge.calib.precision import set_precision
-from boxforge.converted import Record, checked_overrides, default_thresholds
+from boxforge.converted import Record, checked_overrides, default_thresholds, op_nodes
 from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.feeding import (
     PreprocessingLike,
@@ -29,11 +29,15 @@ from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.graph_rewrite import Interface, Recognition, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
 from boxforge.graph_rewrite.head_spec import Spec, load_head_spec
+from boxforge.graph_rewrite.node_kinds import UnrecognisedError
 from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
 from boxforge.graph_rewrite.prepare import AfterPass, find_detector
 from boxforge.graph_rewrite.tail import count_tail_nodes
+from boxforge.graph_rewrite.user_rules import RuleReport, apply_rules
 from boxforge.models import copy_of, model_files
 from boxforge.ops.nodes import with_min_opset
+from boxforge.ops.registry import user_ops
+from boxforge.ops.user_nodes import adopted, mark_converted, user_nodes
 from boxforge.results import Rewrite
 
 __all__ = ["PRECISIONS", "Choices", "files_read", "rewrite_model", "samples_if_given"]
@@ -112,6 +116,8 @@ def rewrite_model(
     left_out = found.other_outputs if found else ()
     tail_nodes = count_tail_nodes(original, left_out), count_tail_nodes(model, left_out)
 
+    model, fused = _with_user_ops(model, unrecognised_because, save)
+
     notes, untouched = list[str](), list[str]()
     for_tensorrt = [float_biases] * (dequantise or choices.precision != "fp32")
     for step in (fold_branches, cascade_pools, *for_tensorrt):
@@ -139,6 +145,7 @@ def rewrite_model(
         box_units=found.input_pixel if found else None,
     )
     resolved.recorded_in(record).write(model)
+    mark_converted(model)
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -146,7 +153,21 @@ def rewrite_model(
     return Rewrite(
         source, model, prepared, found, rules, choices.overrides, choices.precision, plan.pinned,
         tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because, resolved, plan,
+        fused,
     )  # fmt: skip
+
+
+def _with_user_ops(
+    model: onnx.ModelProto, unrecognised_because: str | None, save: AfterPass
+) -> tuple[onnx.ModelProto, RuleReport]:
+    # Cutting the tail off may have dropped the types of an op's outputs.
+    model, report = apply_rules(adopted(model), user_ops())
+    if report.replaced:
+        save("user_rules", model)
+    if unrecognised_because and not (op_nodes(model) or user_nodes(model)):
+        reasons = [*report.wrong_lines(), *report.left_lines(), unrecognised_because]
+        raise UnrecognisedError("\n".join(["no rule replaces anything", *reasons]))
+    return model, report
 
 
 def samples_if_given(model: onnx.ModelProto, place: StrPath | None) -> list[Sample] | None:

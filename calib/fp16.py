@@ -28,8 +28,10 @@ from boxforge.calib.typed_graph import (
     tensor_types,
 )
 from boxforge.models import copy_of
-from boxforge.ops import DECODE_NMS, DOMAIN
-from boxforge.ops.nodes import standard_opset
+from boxforge.ops import DECODE_NMS, DOMAIN, USER_DOMAIN
+from boxforge.ops.nodes import attach_function, function_for, read_node, standard_opset, typed_for
+from boxforge.ops.registry import user_ops
+from boxforge.ops.user_nodes import drop_unused_functions, user_nodes
 from boxforge.subgraphs import names_read
 
 GEOMETRY = "it works on boxes or scores"
@@ -111,6 +113,8 @@ class _Choice:
             if not self._float_slots(node.output):
                 raise _MustStay("Cast fixes its own types")
             return [0], [0]
+        if node.domain == USER_DOMAIN:
+            return self._slots_of_user_op(node)
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         is_fixed = node.op_type in ("CastLike", *_QUANTISERS)
         if node.domain not in ("", "ai.onnx") or has_subgraph or is_fixed:
@@ -133,11 +137,27 @@ class _Choice:
         if any(name and not self.types.get(name) for name in (*node.input, *node.output)):
             raise _MustStay("the type of one of its tensors is not known")
         lowered = [index for index, kind in inputs.items() if kind in variables]
+        self._check_constants(node, lowered)
+        return lowered, [index for index, kind in outputs.items() if kind in variables]
+
+    def _slots_of_user_op(self, node: onnx.NodeProto) -> tuple[list[int], list[int]]:
+        if not (op := user_ops().get(node.op_type)):
+            raise _MustStay(f"{node.op_type} is not loaded: give --ops")
+        values = read_node(op, node)
+        inputs, outputs = (
+            [index for index, slot in enumerate(slots) if slot.dtype == "float"]
+            for slots in (op.input_slots(values), op.output_slots(values))
+        )
+        if not inputs or any(self.types.get(node.input[index]) != FLOAT for index in inputs):
+            raise _MustStay(f"{node.op_type} fixes its own types")
+        self._check_constants(node, inputs)
+        return inputs, outputs
+
+    def _check_constants(self, node: onnx.NodeProto, lowered: Sequence[int]) -> None:
         for index in lowered:
             name = node.input[index]
             if name in self.constants and not fits_half(node, index, self.constants[name]):
                 raise _MustStay(f"its constant {name} does not fit FP16")
-        return lowered, [index for index, kind in outputs.items() if kind in variables]
 
     def _pin_needless_copies(self, graph: onnx.GraphProto) -> None:
         """Copies from FP32 to FP32 would gain two casts and lose bits."""
@@ -162,6 +182,7 @@ class _Choice:
 
 class _Lowering:
     def __init__(self, model: onnx.ModelProto, choice: _Choice) -> None:
+        self._model = model
         self._graph, self._choice, self._written = model.graph, choice, NodeList(model.graph)
         # Each tensor keeps its name in FP32. If it is computed in FP16, its twin is listed here,
         # and the cast back is dropped at the end if nothing reads it.
@@ -183,12 +204,17 @@ class _Lowering:
 
     def finish(self) -> None:
         described = {info.name for info in (*self._graph.value_info, *self._graph.input)}
-        for info in list(self._graph.value_info):
+        # Nothing else tells the type of a user's node that has no function.
+        theirs = {name for node in user_nodes(self._model) for name in node.output}
+        results = [info for info in self._graph.output if info.name in theirs - described]
+        described.update(info.name for info in results)
+        for info in [*self._graph.value_info, *results]:
             if self._halves.get(info.name, info.name) not in described:
                 twin = self._graph.value_info.add(name=self._halves[info.name], type=info.type)
                 twin.type.tensor_type.elem_type = HALF
                 described.add(twin.name)
         self._written.commit()
+        drop_unused_functions(self._model, {USER_DOMAIN})
 
     def _takes_half_maps(self, node: onnx.NodeProto) -> bool:
         """The op takes its maps in one type."""
@@ -199,6 +225,9 @@ class _Lowering:
     def _add_lowered(self, node: onnx.NodeProto, inputs: list[int], outputs: list[int]) -> None:
         if node.op_type == "Cast":
             next(one for one in node.attribute if one.name == "to").i = HALF
+        if node.domain == USER_DOMAIN and (function := function_for(self._model, node)):
+            op, dtypes = user_ops()[node.op_type], ["float16"] * len(node.input)
+            attach_function(self._model, node, typed_for(function, op, read_node(op, node), dtypes))
         for index in inputs:
             node.input[index] = self._half_of(node.input[index])
         self._written.nodes.append(node)

@@ -13,6 +13,7 @@ from onnx import numpy_helper
 
 from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, from_inputs, tensor_types
 from boxforge.models import copy_of
+from boxforge.ops import USER_DOMAIN
 
 
 def uses_fp16(model: onnx.ModelProto) -> bool:
@@ -60,7 +61,11 @@ def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
         if one.name in halves
     }
     for node in graph.node:
-        node.input[:] = [widened.get(name, name) for name in node.input]
+        for index, name in enumerate(node.input):
+            node.input[index] = widened.get(name, name)
+            if node.domain == USER_DOMAIN and name in halves:  # So that its FP16 kernel runs.
+                narrowed = written.fresh_name(f"{name}_narrowed")
+                node.input[index] = written.cast(node.input[index], narrowed, HALF)
         written.nodes.append(node)
         for index, name in enumerate(node.output):
             if name in halves:

@@ -11,11 +11,14 @@ import onnx
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import passes
 from boxforge.graph_rewrite.head_spec import ColumnSpec, HeadSpec, Spec, SpecDecoded, with_decode
-from boxforge.graph_rewrite.node_kinds import CHOOSING, UnrecognisedError
+from boxforge.graph_rewrite.node_kinds import CHOOSING, SUPPRESSING, UnrecognisedError
 from boxforge.graph_rewrite.overlaps import find_overlaps
 from boxforge.graph_rewrite.recognise import Recognition, recognise
-from boxforge.models import ImageInput, fed_inputs, open_session, sample_feeds
+from boxforge.graph_rewrite.user_rules import has_a_chain
+from boxforge.models import ImageInput, fed_inputs, metadata, open_session, sample_feeds
 from boxforge.ops import DOMAIN
+from boxforge.ops.registry import user_ops
+from boxforge.ops.user_nodes import CONVERTED_KEY, user_nodes
 
 #: Called with a pass's name and its result, if it changed anything.
 AfterPass = Callable[[str, onnx.ModelProto], None]
@@ -41,7 +44,7 @@ def prepare(
     dequantise: bool = False,
     after_pass: AfterPass | None = None,
 ) -> Prepared:
-    if any(node.domain == DOMAIN for node in model.graph.node):
+    if CONVERTED_KEY in metadata(model) or any(one.domain == DOMAIN for one in model.graph.node):
         raise InputError("this model is already converted: give the original")
     notes, changed = list[str](), list[str]()
     described: SpecDecoded | ColumnSpec | None = spec if isinstance(spec, ColumnSpec) else None
@@ -67,10 +70,13 @@ def prepare(
     return Prepared(model, described, tuple(changed), tuple(notes))
 
 
-def find_detector(prepared: Prepared) -> tuple[Recognition | None, str | None]:
-    """None, and why, for a model in which only an overlap or another toolchain's node can go.
+def find_detector(
+    prepared: Prepared, has_user_ops: bool = False
+) -> tuple[Recognition | None, str | None]:
+    """None, and why, for a model with only an overlap, another toolchain's node or a user's op.
 
     A plain detector whose own NMS is not recognised is refused, and never half converted.
+    `has_user_ops` says that its conversion holds some, which need not be loaded.
     """
     model = prepared.model
     try:
@@ -79,7 +85,13 @@ def find_detector(prepared: Prepared) -> tuple[Recognition | None, str | None]:
         selects = any(node.op_type in CHOOSING for node in model.graph.node)
         is_plain = selects and len(fed_inputs(model)) == 1 and ImageInput.find(model)
         lowered = any(node.domain == DOMAIN for node in model.graph.node)
-        if not lowered and (is_plain or not find_overlaps(model).found):
+        suppresses = any(node.op_type in SUPPRESSING for node in model.graph.node)
+        is_theirs = not (is_plain and suppresses) and (
+            has_user_ops or user_nodes(model) or has_a_chain(model, user_ops())
+        )
+        if is_theirs:  # A model that cannot run is refused for that.
+            open_session(model, optimise=False)
+        elif not lowered and (is_plain or not find_overlaps(model).found):
             raise
         reason = miss.nearest_miss if isinstance(miss, UnrecognisedError) else str(miss)
         return (

@@ -26,6 +26,8 @@ from boxforge.engine.session import EngineSession
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.models import fed_inputs, open_session, read_model, run_session
 from boxforge.native import toolchain
+from boxforge.ops.nodes import function_for
+from boxforge.ops.user_nodes import user_nodes
 from boxforge.runtime import Model
 
 Feeds = dict[str, np.ndarray]
@@ -92,8 +94,12 @@ def as_plain_engine(side: Side, feeds: Feeds, opened: contextlib.ExitStack) -> S
 def _on_cpu(path: Path) -> Side:
     model, runtime = read_model(path), f"onnxruntime {onnxruntime.__version__}"
     run: Callable[[Feeds], object]
-    if op_nodes(model):
-        run, runtime = Model(model).run, f"{runtime} with boxforge's native ops"
+    emulated = set[str]()
+    if op_nodes(model) or user_nodes(model):
+        # The executor is made to check a kernel, and its time says nothing.
+        loaded = Model(model, prefer_functions=True)
+        run, runtime = loaded.run, f"{runtime} with boxforge's native ops"
+        emulated = {one.op_type for one in user_nodes(model) if not function_for(model, one)}
     else:
         run = functools.partial(run_session, open_session(model))
     types = {one.data_type for one in model.graph.initializer}
@@ -102,9 +108,11 @@ def _on_cpu(path: Path) -> Side:
     )
     note = f"{path} is in FP16 or INT8, which can slow a CPU down: only an engine shows its gain"
     defaults = default_thresholds(model)
-    return Side(
-        path, model, run, "cpu", _processor(), runtime, defaults, None, (note,) * is_lowered
-    )
+    notes = [note] * is_lowered + [
+        f"{name} has no ONNX function, so its CUDA kernel is emulated, which is very slow"
+        for name in sorted(emulated)
+    ]
+    return Side(path, model, run, "cpu", _processor(), runtime, defaults, None, tuple(notes))
 
 
 def _on_gpu(path: Path, opened: contextlib.ExitStack) -> Side:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx
@@ -13,6 +14,8 @@ from boxforge.errors import InputError
 from boxforge.models import open_session, run_on
 from boxforge.ops import DECODE_NMS, NMS
 from boxforge.ops.head_checks import class_count, coding_of
+from boxforge.ops.user_nodes import user_nodes
+from boxforge.runtime import Model
 from boxforge.subgraphs import part_of
 
 Arrays = Mapping[str, np.ndarray]
@@ -31,13 +34,17 @@ class Network:
         takes_thresholds = self.nms.values["thresholds"] == "inputs"
         self._operands = list(self.nms.node.input[: -2 if takes_thresholds else None])
         part = part_of(self.model, self._operands)
-        self._session = open_session(part, fuse_quantisers=False)
+        self._run: Callable[[Arrays], Arrays]
+        if user_nodes(part):  # As `load` runs them: by their kernels.
+            self._run = Model(part, fuse_quantisers=False).run
+        else:
+            self._run = partial(run_on, open_session(part, fuse_quantisers=False))
         #: The model's inputs that have a say in the boxes and scores.
         self.inputs = [one.name for one in part.graph.input]
 
     def operands(self, feeds: Arrays) -> list[np.ndarray]:
         """The op's inputs, without its thresholds."""
-        tensors = run_on(self._session, feeds)
+        tensors = self._run({name: feeds[name] for name in self.inputs})
         return [tensors[name] for name in self._operands]
 
     def class_count(self, operands: Sequence[np.ndarray]) -> int:

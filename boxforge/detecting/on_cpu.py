@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from boxforge.calib import uses_fp16
-from boxforge.converted import op_nodes
+from boxforge.converted import is_converted
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detecting.units import pixel_at_the_op
 from boxforge.errors import InputError
@@ -39,7 +39,7 @@ class CpuBackend:
     ) -> None:
         self.model, self.notes = read_model(path), list[str]()
         ImageInput.of(self.model)  # Its refusal says why the model takes no image.
-        if not op_nodes(self.model):
+        if not is_converted(self.model):
             self.model, self.notes = _rewritten(path, self.model, head, preprocessing)
             self.description, preprocessing = "rewritten in memory, on the CPU", None
         elif head:

@@ -23,7 +23,7 @@ MIN_OPSET = 13
 #: The first IR version with model-local functions.
 MIN_IR_VERSION = 8
 #: The first in which nodes of one op can have different functions.
-_OVERLOAD_IR_VERSION = 10
+OVERLOAD_IR_VERSION = 10
 
 
 def make_node(
@@ -168,7 +168,7 @@ def attach_function(
         node.overload = same.overload
     if all(one.domain != node.domain for one in model.opset_import):
         model.opset_import.append(helper.make_opsetid(node.domain, 1))
-    needed = _OVERLOAD_IR_VERSION if same.overload else MIN_IR_VERSION
+    needed = OVERLOAD_IR_VERSION if same.overload else MIN_IR_VERSION
     model.ir_version = max(model.ir_version, needed)
 
 
@@ -247,9 +247,9 @@ def _install_functions_anew(raised: onnx.ModelProto, earlier: onnx.ModelProto) -
 
 def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) -> None:
     """Each is inlined into a model of its own, which the converter can raise."""
-    theirs = [node for node in _nested(earlier.graph.node) if node.domain == USER_DOMAIN]
+    theirs = [node for node in nested(earlier.graph.node) if node.domain == USER_DOMAIN]
     known = tensors_of(earlier) if theirs else {}
-    now = {one.output[0]: one for one in _nested(raised.graph.node) if one.domain == USER_DOMAIN}
+    now = {one.output[0]: one for one in nested(raised.graph.node) if one.domain == USER_DOMAIN}
     for node in theirs:
         if not (function := function_for(earlier, node)) or node.output[0] not in now:
             continue
@@ -263,7 +263,7 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in function.output]
         alone = onnx.ModelProto(
-            ir_version=_OVERLOAD_IR_VERSION, opset_import=earlier.opset_import,
+            ir_version=OVERLOAD_IR_VERSION, opset_import=earlier.opset_import,
             graph=helper.make_graph([call], "call", inputs, outputs), functions=earlier.functions,
         )  # fmt: skip
         opset = standard_opset(raised)
@@ -280,11 +280,11 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
         attach_function(raised, now[node.output[0]], fresh)
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from _nested(attribute.g.node)
+            yield from nested(attribute.g.node)
 
 
 def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
@@ -299,9 +299,10 @@ def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
     light = onnx.ModelProto(
         ir_version=max(model.ir_version, 4), opset_import=model.opset_import,
         functions=model.functions,
-        graph=helper.make_graph(graph.node, "light", inputs, graph.output, small, None, graph.value_info),
+        graph=helper.make_graph(graph.node, "light", inputs, graph.output, small),
     )  # fmt: skip
-    missing = {node.domain for node in _nested(graph.node)} - {n.domain for n in light.opset_import}
+    light.graph.value_info.extend(graph.value_info)
+    missing = {node.domain for node in nested(graph.node)} - {n.domain for n in light.opset_import}
     light.opset_import.extend(helper.make_opsetid(domain, 1) for domain in missing if domain)
     inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
     known = {}

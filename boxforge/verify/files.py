@@ -29,6 +29,7 @@ from boxforge.graph_rewrite.head_spec import load_head_spec
 from boxforge.graph_rewrite.prepare import find_detector
 from boxforge.models import class_names, model_files
 from boxforge.ops.registry import OpPaths, takes_ops
+from boxforge.ops.user_nodes import user_nodes
 from boxforge.verify.accuracy import labels_for
 from boxforge.verify.no_detector import verify_tensors
 from boxforge.verify.pairing import Given, paired
@@ -97,7 +98,7 @@ def verify_files(
         source = resolved.applied_to(source)
         samples = checked_samples(source, images)
         prepared = prepare(source, spec or record.head_spec, record.dequantised)
-        found = find_detector(prepared)[0]
+        found = find_detector(prepared, bool(user_nodes(result)))[0]
         count = found.class_count if found else None
         return resolved, verify_prepared(
             source, prepared, found, result, samples, preprocessing=resolved.spec,

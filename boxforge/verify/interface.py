@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from boxforge.calib.typed_graph import HALF, from_inputs, tensor_types
-from boxforge.converted import OpNode, op_nodes
+from boxforge.converted import OpNode, is_converted, op_nodes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.passes.editing import nested_nodes
@@ -19,7 +19,7 @@ from boxforge.rules import NmsRules
 
 
 def check_is_converted(model: onnx.ModelProto) -> None:
-    if not op_nodes(model):
+    if not is_converted(model):
         raise InputError("the second model was not converted by boxforge: give the original first")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, Sample
 from boxforge.graph_rewrite.overlaps import compare_on_random_boxes
+from boxforge.graph_rewrite.samples import Samples
 from boxforge.models import open_session, run_on
 from boxforge.ops import ROTATED_IOU
+from boxforge.ops.user_nodes import user_nodes
 from boxforge.preprocessing import Preprocessing
 from boxforge.verify import tensors
 from boxforge.verify.checks import Check
@@ -62,6 +64,9 @@ def verify_tensors(
             verdict.tensors = tensors.totals(
                 one for run in runs for one in compare_on_random_boxes(original, converted, run)
             )
+        elif user_nodes(converted):
+            _compare(_random_feeds(original), original, runs, verdict)
+            verdict.preprocessing = "random inputs"
     if engine.runs or engine.totals.error:
         verdict.sides.append(engine.totals)
     elif open_engine:
@@ -98,9 +103,34 @@ def _compare_on(
     runs: Sequence[Callable[[Arrays], Arrays]],
     verdict: Verdict,
 ) -> None:
-    session, share = open_session(original), verdict.limit.for_outliers().overlap
-    for index in range(len(feeder.names)):
-        feeds = feeder.feeds([feeder.item(index)] * feeder.batch)
+    count = len(feeder.names)
+    batches = (feeder.feeds([feeder.item(index)] * feeder.batch) for index in range(count))
+    _compare(batches, original, runs, verdict)
+    verdict.images, verdict.preprocessing = count, feeder.description
+
+
+def _random_feeds(model: onnx.ModelProto) -> Iterator[Arrays]:
+    """Wider integers may be sizes or indices, and stay as they are."""
+    rng, samples = np.random.default_rng(0), next(Samples.choices(model))
+    for scale in (0.1, 1.0, 10.0):
+        feeds = samples.usual()
+        for name, like in feeds.items():
+            if like.dtype.kind == "f":
+                feeds[name] = np.asarray(rng.normal(0, scale, like.shape), like.dtype)
+            elif like.dtype in (np.int8, np.uint8):
+                feeds[name] = np.asarray(rng.integers(0, 256, like.shape)).astype(like.dtype)
+        yield feeds
+
+
+def _compare(
+    batches: Iterable[Arrays],
+    original: onnx.ModelProto,
+    runs: Sequence[Callable[[Arrays], Arrays]],
+    verdict: Verdict,
+) -> None:
+    session = open_session(original, fuse_quantisers=False)
+    share = verdict.limit.for_outliers().overlap
+    for feeds in batches:
         sides = [run(feeds) for run in runs]
         compared = [
             tensors.compare_tensor(name, due, outputs.get(name), share)
@@ -108,4 +138,3 @@ def _compare_on(
             for outputs in sides
         ]
         verdict.tensors = tensors.totals(verdict.tensors + compared)
-    verdict.images, verdict.preprocessing = len(feeder.names), feeder.description

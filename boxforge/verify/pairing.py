@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from boxforge.converted import Record, default_thresholds, op_nodes
+from boxforge.converted import Record, default_thresholds, is_converted, op_nodes
 from boxforge.engine.stored import StoredEngine, is_engine
 from boxforge.errors import InputError
 from boxforge.feeding import (
@@ -68,7 +68,7 @@ class Given:
 
     @property
     def is_original(self) -> bool:
-        return self.is_model and not op_nodes(self.model)
+        return self.is_model and not is_converted(self.model)
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,10 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 from polygraphy.common import TensorMetadata
 
 from boxforge.calib import with_explicit_rounding
+from boxforge.converted import op_nodes
 from boxforge.errors import BoxforgeError, first_line
 from boxforge.models import fed_inputs, open_session, with_outputs
+from boxforge.ops.user_nodes import user_nodes
 from boxforge.runtime import Model
 from boxforge.subgraphs import part_of
 
@@ -69,17 +71,19 @@ class NativeOpRunner(BaseRunner):
 def cpu_sides(
     converted: onnx.ModelProto, exposed: Iterable[str] = (), with_function: bool = True
 ) -> list[Side]:
-    """The file as any onnxruntime runs it, then the native ops on the same tensors.
+    """The file as any onnxruntime runs it, then from its first op on, natively.
 
     Without `with_function`, the first side only gives those tensors.
     """
     open_session(converted)  # The rounded copy is all FP32, and would hide a clash of types.
     rounded = with_explicit_rounding(converted)
-    native = Model(rounded)
-    first = with_outputs(rounded, [*native.frontier, *exposed])
-    session = open_session(
-        first if with_function else part_of(rounded, native.frontier), fuse_quantisers=False
-    )
+    # After a user's op, the second side runs layers too, and they must round as the first's do.
+    native = Model(rounded, fuse_quantisers=not user_nodes(rounded))
+    operands = [name for one in op_nodes(rounded) for name in one.node.input if name]
+    first = with_outputs(rounded, [*native.frontier, *exposed, *operands * bool(native.kernels)])
+    if not with_function:
+        first = part_of(rounded, native.frontier or native.input_names[:1])
+    session = open_session(first, fuse_quantisers=False)
     return [
         Side(
             OnnxrtRunner(session, name="ONNX function"), tuple(n.name for n in session.get_inputs())

@@ -10,8 +10,8 @@ import onnx
 from onnx import helper
 
 from boxforge.models import open_session, run_on
-from boxforge.ops import DECODE_NMS
-from boxforge.ops.nodes import standard_opset, with_min_opset
+from boxforge.ops import DECODE_NMS, USER_DOMAIN
+from boxforge.ops.nodes import OVERLOAD_IR_VERSION, nested, standard_opset, with_min_opset
 from boxforge.subgraphs import needed_nodes, unused_prefix
 from boxforge.verify.layers.opening import comparable, make_private, opened
 from boxforge.verify.layers.routes import Route, Router
@@ -47,6 +47,7 @@ class Steps:
     def __init__(self, reference: onnx.ModelProto, converted: onnx.ModelProto) -> None:
         opset = max(standard_opset(reference), standard_opset(converted))
         models = [opened(with_min_opset(one, opset)) for one in (reference, converted)]
+        _keep_functions_apart(models[1])
         known = set(comparable(models[0]))
         shared = dict.fromkeys(name for name in comparable(models[1]) if name in known)
         shared.update(dict.fromkeys(_pair_the_maps(models[0], models[1], shared)))
@@ -99,6 +100,14 @@ class Steps:
         session = open_session(model, optimise=False, fuse_quantisers=False)
         # A result that was not copied would keep all of its session's memory alive.
         return lambda given: {name: one.copy() for name, one in run_on(session, given).items()}
+
+
+def _keep_functions_apart(converted: onnx.ModelProto) -> None:
+    """The original may have another function for a user's op."""
+    for one in (*converted.functions, *nested(converted.graph.node)):
+        if one.domain == USER_DOMAIN:
+            one.overload += "_converted"
+            converted.ir_version = max(converted.ir_version, OVERLOAD_IR_VERSION)
 
 
 def _pair_the_maps(

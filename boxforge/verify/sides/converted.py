@@ -145,7 +145,7 @@ class ConvertedSource(Source):
             for side, observations in zip(self._judged, results, strict=True):
                 observations += [self._read(runs[side], image, batch) for image in range(count)]
             last = results[-1][-count:]
-            results[-1][-count:] = self._before_nms(last, runs[-1] | given, as_reference)
+            results[-1][-count:] = self._before_nms(last, given | runs[-1], as_reference)
         return results
 
     def _read(self, outputs: Mapping[str, np.ndarray], image: int, batch: int) -> Observation:

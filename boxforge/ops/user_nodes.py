@@ -1,0 +1,160 @@
+"""The nodes of users' ops in a model, however an exporter wrote them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from boxforge.errors import InputError
+from boxforge.models import copy_of, metadata
+from boxforge.ops import nodes
+from boxforge.ops.chains import Operand
+from boxforge.ops.registry import user_ops
+from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op
+from boxforge.ops.user_code import blaming
+from boxforge.subgraphs import names_read
+
+#: The metadata entry that names the users' ops of a converted model. An original may hold their
+#: nodes too, and lacks it.
+CONVERTED_KEY = "boxforge.user_ops"
+
+
+def user_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.domain == USER_DOMAIN]
+
+
+def mark_converted(model: onnx.ModelProto) -> None:
+    if names := sorted({node.op_type for node in user_nodes(model)}):
+        helper.set_model_props(model, metadata(model) | {CONVERTED_KEY: ",".join(names)})
+
+
+def adopted(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With each node of a loaded op in our domain, complete, typed, and with its op's body."""
+    unknown = [n for n in model.graph.node if n.domain != DOMAIN and not onnx.defs.has(n.op_type)]
+    ops = user_ops() if unknown else {}
+    if not any(node.op_type in ops for node in unknown):
+        return model
+    result = copy_of(model)
+    earlier = {node.domain for node in unknown if node.op_type in ops} - {"", "ai.onnx"}
+    for node in result.graph.node:
+        if node.op_type in ops:
+            _normalise(result, node, ops[node.op_type])
+    drop_unused_functions(result, earlier)
+    _describe_outputs(result, ops)
+    return _with_bodies(result, ops)
+
+
+def drop_unused_functions(model: onnx.ModelProto, domains: set[str]) -> None:
+    """And the imports of those of `domains` that nothing is left in."""
+    bodies = (node for function in model.functions for node in function.node)
+    called = {(n.domain, n.op_type, n.overload) for n in nodes.nested([*model.graph.node, *bodies])}
+    for index, one in reversed(list(enumerate(model.functions))):
+        if one.domain in domains and (one.domain, one.name, one.overload) not in called:
+            del model.functions[index]
+    for index, imported in reversed(list(enumerate(model.opset_import))):
+        if imported.domain in domains - {key[0] for key in called}:
+            del model.opset_import[index]
+
+
+def _normalise(model: onnx.ModelProto, node: onnx.NodeProto, op: Op) -> None:
+    own = nodes.function_for(model, node)
+    stated = onnx.NodeProto(attribute=node.attribute)
+    if all(one.name != "plugin_version" for one in node.attribute):
+        stated.attribute.append(helper.make_attribute("plugin_version", str(op.version)))
+    try:
+        values = nodes.read_node(op, stated)
+        for side, slots in (node.input, op.input_slots), (node.output, op.output_slots):
+            if len(side) != len(slots(values)) or not all(side):
+                wanted = ", ".join(slot.name for slot in slots(values))
+                raise InputError(f"it has the tensors {list(side)}, where {wanted} are declared")
+    except InputError as error:
+        if own and node.domain != USER_DOMAIN:
+            return  # Another's function, with the same name.
+        raise InputError(f"{_label(node)}: {error}") from None
+    del node.attribute[:]
+    node.attribute.extend(nodes.make_node(op, values, [], []).attribute)
+    is_moved, node.domain = node.domain != USER_DOMAIN, USER_DOMAIN
+    if own and is_moved:
+        moved = onnx.FunctionProto()
+        moved.CopyFrom(own)
+        moved.domain = USER_DOMAIN
+        del moved.attribute_proto[:]
+        moved.attribute[:] = [one.name for one in node.attribute]
+        nodes.attach_function(model, node, moved)
+    if all(one.domain != USER_DOMAIN for one in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(USER_DOMAIN, 1))
+
+
+def _describe_outputs(model: onnx.ModelProto, ops: Mapping[str, Op]) -> None:
+    """Inference stops at a node that has no function, so it takes a round for each in a row."""
+    waiting = {
+        node.output[0]
+        for node in user_nodes(model)
+        if node.op_type in ops and not nodes.function_for(model, node)
+    }
+    while waiting:
+        known, later = nodes.tensors_of(model), set[str]()
+        for node in model.graph.node:
+            if not later.isdisjoint(names_read(node)):
+                later.update(node.output)
+            elif node.output and node.output[0] in waiting:
+                waiting.remove(node.output[0])
+                later.update(node.output)
+                nodes.describe(model.graph, _infos(node, ops[node.op_type], known))
+
+
+def _infos(node: onnx.NodeProto, op: Op, known: Mapping[str, Operand]) -> list[onnx.ValueInfoProto]:
+    values = nodes.read_node(op, node)
+    shapes, dtypes = _inputs(node, op, known)
+    with blaming(op, "declaration"):
+        try:
+            if any(shape is None for shape in shapes):
+                types = zip(node.output, op.output_dtypes(values, dtypes), strict=True)
+                return [nodes.tensor_info(n, dtype, None) for n, dtype in types if n not in known]
+            infos = nodes.output_infos(op, values, shapes, dtypes)
+        except InputError as error:
+            raise InputError(f"{_label(node)}: {error}") from None
+    for info, name in zip(infos, node.output, strict=True):
+        info.name = name
+    return infos
+
+
+def _inputs(
+    node: onnx.NodeProto, op: Op, known: Mapping[str, Operand]
+) -> tuple[list[Any], list[str]]:
+    """Their shapes and types. What inference cannot tell comes from the declaration."""
+    shapes, dtypes = list[Any](), []
+    for name, slot in zip(node.input, op.input_slots(nodes.read_node(op, node)), strict=True):
+        one = known.get(name, Operand(name, None, None))
+        is_ranked = one.shape is not None or slot.has_leading_axes
+        shapes.append(one.shape if is_ranked else [None] * len(slot.dims))
+        dtypes.append(one.dtype or ("float32" if slot.dtype == "float" else slot.dtype))
+    return shapes, dtypes
+
+
+def _with_bodies(model: onnx.ModelProto, ops: Mapping[str, Op]) -> onnx.ModelProto:
+    def lacking() -> list[onnx.NodeProto]:
+        bare = (node for node in user_nodes(model) if not nodes.function_for(model, node))
+        return [node for node in bare if node.op_type in ops and ops[node.op_type].body]
+
+    if not lacking():
+        return model
+    model = nodes.with_min_opset(model)
+    known, opset = nodes.tensors_of(model), nodes.standard_opset(model)
+    functions = []
+    for node in lacking():
+        op = ops[node.op_type]
+        values, (shapes, dtypes) = nodes.read_node(op, node), _inputs(node, op, known)
+        if all(shape is not None for shape in shapes):
+            function = nodes.make_function(op, values, shapes, opset)
+            functions.append((node, nodes.typed_for(function, op, values, dtypes)))
+    for node, function in functions:
+        nodes.attach_function(model, node, function)
+    return model
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return f"the {node.op_type} node {node.name or next(iter(node.output), '')}"
