@@ -40,13 +40,22 @@ def files_of(result: Rewrite, folder: Path, read: Path | None) -> tuple[str, ...
     return (CALIBRATION_FILE, *FILES)
 
 
-def earlier_extras(folder: Path) -> list[str]:
-    """The other files that an earlier run left there, such as a bundle's, and nobody changed."""
+def recorded_files(folder: Path) -> list[str]:
+    """Those that an earlier run left there, and nobody has changed."""
     with contextlib.suppress(InputError):
         manifest = read_manifest(folder)
-        extras = [name for name in manifest["files"] if name not in (CALIBRATION_FILE, *FILES)]
-        return [name for name in extras if is_as_recorded(folder, name, manifest)]
+        return [name for name in manifest["files"] if is_as_recorded(folder, name, manifest)]
     return []
+
+
+def earlier_extras(folder: Path) -> list[str]:
+    """Beyond the usual files: a bundle's, and the reports of `build`."""
+    return [name for name in recorded_files(folder) if name not in (CALIBRATION_FILE, *FILES)]
+
+
+def users_libraries(folder: Path) -> set[str]:
+    """One that `build-plugin` put beside an engine is not ours to remove."""
+    return {PLUGIN_FILE, CUDA_FILE}.difference(recorded_files(folder))
 
 
 def check_replaceable(folder: Path, entries: Iterable[str], ours: Sequence[str]) -> None:
@@ -56,8 +65,8 @@ def check_replaceable(folder: Path, entries: Iterable[str], ours: Sequence[str])
             is_there = path.is_symlink() or path.is_file()
             if is_there and path.relative_to(folder).as_posix() not in ours:
                 raise InputError(
-                    f"{path} is in the bundle's way, and is not as boxforge wrote it: "
-                    "move it, or choose another output"
+                    f"{path} is in the way, and is not as boxforge wrote it: "
+                    "move it, or choose another folder"
                 )
 
 

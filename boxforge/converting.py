@@ -52,7 +52,7 @@ def convert(job: Job) -> Conversion:
     _check_outputs(job)
     original, choices = _fed_within_the_profile(read_model(job.source), job)
     samples = checked_samples(original, job.images)
-    plan = plan_engine(job.target, job.require_plugin, job.building.version_compatible)
+    plan = plan_engine(job.target, job.require_plugin, bool(job.building.version_compatible))
     stale = bundle.earlier_extras(job.folder)
     if plan.is_for_elsewhere:
         bundle.check_replaceable(job.folder, portable.ENTRIES, stale)
@@ -68,11 +68,13 @@ def convert(job: Job) -> Conversion:
     data = Data(samples, samples_if_given(original, job.calib_images), job.progress)
     rewritten = rewrite_model(job.source, original, choices, True, data, read_labels)
     names = list(bundle.files_of(rewritten, job.folder, choices.lowering.cache_file))
+    theirs = bundle.users_libraries(job.folder)
     with staged(job.folder, names) as staging:
         unseen = list(rewritten.plan.unseen or samples)
         result = _built_and_verified(job, plan, original, rewritten, unseen, truth, staging)
         bundle.write(result, staging, names)
         names[:0] = sorted({*stale, *bundle.files_in(staging)} - set(names))
+        names[:] = [name for name in names if name not in theirs or (staging / name).exists()]
     return result
 
 

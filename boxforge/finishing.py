@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import onnx
 
 from boxforge import bundle, portable
+from boxforge.converted import op_nodes
 from boxforge.engine import Engine, EnginePlan, build_engine, plan_engine
 from boxforge.engine.builder_process import BuildProgress
 from boxforge.engine.manifest import (
@@ -22,7 +24,7 @@ from boxforge.engine.manifest import (
     read_manifest,
 )
 from boxforge.engine.options import BuildOptions
-from boxforge.engine.plan import STANDARD
+from boxforge.engine.plan import ENGINE_FILES, STANDARD
 from boxforge.engine.profiles import Profile, check_holds_image
 from boxforge.engine.targets import target_named
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
@@ -33,6 +35,8 @@ from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
 from boxforge.report import html_page
 from boxforge.results import Section, verdict_sections
 from boxforge.verify import Progress, Settings, Verdict, verify_files
+from boxforge.verify.interface import check_same_input
+from boxforge.verify.sides import is_results
 
 REPORTS = ("engine-report.json", "engine-report.html")
 _WRITTEN = (*bundle.ENGINE_PARTS, *REPORTS, MANIFEST_FILE)
@@ -97,22 +101,13 @@ def build(
         model_passed = manifest.get("model_passed", manifest["passed"]) is True
     check_holds_image(profile, ImageInput.find(model))
     plan = _plan(target, require_plugin, options)
-    absent = [name for name, op in user_ops_in(model).items() if not op]
-    if absent and plan.adapter:
-        copies = (
-            f", such as the bundle's copy, {folder / portable.OPS}"
-            * (folder / portable.OPS).is_dir()
-        )
-        raise InputError(f"the model holds your op {absent[0]}: give it with --ops{copies}")
-    reference, images = _reference(folder, manifest, images)
-    if original is not None:
-        read_model(reference := Path(original))
-    if plan.builder == STANDARD:
-        if reference == folder / "model.onnx" and "num_dets" not in manifest["outputs"]:
-            raise InputError("only the original can judge this engine: name it with --original")
-        checked_samples(model, images)
+    _check_has_ops(folder, model, plan)
+    names = _files_to_replace(folder, manifest, plan)
 
-    with staged(folder, _WRITTEN) as staging:
+    with staged(folder, names) as staging:
+        reference, images = _reference(folder, manifest, original, images, staging)
+        if plan.builder == STANDARD:
+            _check_can_verify(model, manifest, reference, images)
         _log.info("Building the engine with %s", plan.builder)
         engine = build_engine(
             plan, model, staging, options=options, profile=profile, earlier=folder,
@@ -124,13 +119,64 @@ def build(
         _write_manifest(manifest, result, staging)
         if engine.runs_here:
             _log.info("Comparing the engine with %s", reference.name)
-            (staging / "model.onnx").symlink_to((folder / "model.onnx").absolute())
-            sides = reference, staging / engine.file
-            verdict = verify_files(*sides, images, None, progress, None, None, settings)[1]
-            result = replace(result, verdict=verdict)
-            _write_reports(result, verdict, staging)
+            result = _verified(result, staging, reference, images, settings, progress)
             _write_manifest(manifest, result, staging)
+        names[:0] = [one for one in _WRITTEN if one not in names and (staging / one).exists()]
     return result
+
+
+def _verified(
+    built: Build,
+    staging: Path,
+    reference: Path,
+    images: StrPath | None,
+    settings: Settings,
+    progress: Progress | None,
+) -> Build:
+    """An engine takes long to build, so it is kept, as failed, whatever goes wrong here."""
+    (staging / "model.onnx").symlink_to((built.folder / "model.onnx").absolute())
+    sides = reference, staging / str(built.engine.file)
+    try:
+        verdict = verify_files(*sides, images, None, progress, None, None, settings)[1]
+    except BoxforgeError as error:
+        return replace(built, engine=replace(built.engine, error=f"it was not verified: {error}"))
+    result = replace(built, verdict=verdict)
+    _write_reports(result, verdict, staging)
+    return result
+
+
+def _files_to_replace(folder: Path, manifest: Mapping[str, Any], plan: EnginePlan) -> list[str]:
+    """Those of an earlier engine. Of the user's own, only an engine or a plugin is written over."""
+    recorded = [name for name in bundle.recorded_files(folder) if name in _WRITTEN]
+    if plan.builder != STANDARD and ENGINE_FILES[STANDARD] in recorded:
+        raise InputError(
+            f"{folder} holds an engine for {manifest['engine'].get('gpus')}, which one of "
+            "TensorRT-RTX would replace: build in a copy of the folder"
+        )
+    for name in _WRITTEN:
+        check_output(folder / name)
+    bundle.check_replaceable(folder, REPORTS, recorded)
+    return [*recorded, MANIFEST_FILE]
+
+
+def _check_has_ops(folder: Path, model: onnx.ModelProto, plan: EnginePlan) -> None:
+    absent, copies = (
+        [name for name, op in user_ops_in(model).items() if not op],
+        folder / portable.OPS,
+    )
+    if absent and plan.adapter:
+        hint = f", such as the bundle's copy, {copies}" * copies.is_dir()
+        raise InputError(f"the model holds your op {absent[0]}: give it with --ops{hint}")
+
+
+def _check_can_verify(
+    model: onnx.ModelProto, manifest: Mapping[str, Any], reference: Path, images: StrPath | None
+) -> None:
+    checked_samples(model, images)
+    if not is_results(reference):
+        check_same_input(ImageInput.find(model), other := read_model(reference))
+        if op_nodes(other) and "num_dets" not in manifest["outputs"]:
+            raise InputError("only the original can judge this engine: name it with --original")
 
 
 def _check_is_whole(folder: Path, manifest: Mapping[str, Any]) -> None:
@@ -146,18 +192,13 @@ def _as_converted(
 ) -> tuple[str, BuildOptions, Profile]:
     """Fills in what the user left open."""
     before, own = manifest["engine"], target_named(manifest.get("target", {}).get("name", "local"))
-    workspace = before.get("workspace")
     stored = BuildOptions.checked(
-        workspace=None if workspace == own.workspace else workspace,
+        workspace=before["workspace"] if before.get("workspace_asked") else None,
         optimization_level=before.get("optimization_level"),
+        version_compatible=before.get("version_compatible") is True,
     )
-    level = options.optimization_level
-    options = replace(
-        options,
-        workspace=options.workspace or stored.workspace,
-        optimization_level=stored.optimization_level if level is None else level,
-        version_compatible=options.version_compatible or before.get("version_compatible") is True,
-    )
+    left_open = [name for name, value in vars(options).items() if value is None]
+    options = replace(options, **{name: getattr(stored, name) for name in left_open})
     feeds, profile = sample_feeds(model, ImageInput.find(model)), profile_in(manifest)
     if options.shapes or profile.keys() != feeds.keys():
         if not ImageInput.find(model):  # Its usual shapes are known only from the manifest.
@@ -165,12 +206,12 @@ def _as_converted(
             if before["input_shape"]:
                 main = max(feeds, key=lambda name: (feeds[name].ndim, feeds[name].size))
                 feeds[main] = np.broadcast_to(0, before["input_shape"])
-        profile = options.shapes.profile_for(model, feeds)
+        profile = options.shapes.profile_for(model, feeds, profile)
     return target or own.name, options, profile
 
 
 def _plan(target: str, require_plugin: bool, options: BuildOptions) -> EnginePlan:
-    plan = plan_engine(target, require_plugin, options.version_compatible)
+    plan = plan_engine(target, require_plugin, bool(options.version_compatible))
     if plan.is_for_elsewhere:
         raise MissingCapabilityError(
             f"the engine is to be built on {plan.target.description}, but {plan.obstacle}. "
@@ -182,17 +223,21 @@ def _plan(target: str, require_plugin: bool, options: BuildOptions) -> EnginePla
 
 
 def _reference(
-    folder: Path, manifest: Mapping[str, Any], images: StrPath | None
+    folder: Path,
+    manifest: Mapping[str, Any],
+    original: StrPath | None,
+    images: StrPath | None,
+    scratch: Path,
 ) -> tuple[Path, StrPath | None]:
     """What to hold the engine to, and on what. Saved results only know the bundle's images."""
-    files = manifest["files"]
-    has_samples = any(name.startswith(f"{portable.SAMPLES}/") for name in files)
-    own = folder / portable.SAMPLES if has_samples else None
-    if portable.ORIGINAL in files:
-        return folder / portable.ORIGINAL, own if images is None else images
-    if portable.REFERENCE in files and images is None:
-        return folder / portable.REFERENCE, own
-    return folder / "model.onnx", images
+    usable = [portable.ORIGINAL, *[portable.REFERENCE] * (images is None)]
+    name = next((one for one in usable if one in manifest["files"]), "model.onnx")
+    if images is None:  # Only those that the manifest lists: a stray one has no results.
+        for sample in (one for one in manifest["files"] if one.startswith(f"{portable.SAMPLES}/")):
+            (scratch / sample).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / sample, scratch / sample)
+            images = scratch / portable.SAMPLES
+    return folder / name if original is None else Path(original), images
 
 
 def _engine_entry(result: Build) -> dict[str, Any]:

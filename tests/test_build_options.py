@@ -116,10 +116,13 @@ def test_the_inspectors_words_for_precision():
         ("CudaDepthwiseConvolution", {key: "Channel major FP16 format where channel % 8 == 0"}),
         ("correlation", {"Datatype": "Half", "Format": "Linear"}),
         ("gemm", {key: "Float"}),
-        ("gemm", {key: "BFloat16"}),
         ("Reformat", {key: "Row major linear FP32"}),
     )
     assert built_precision.count_built(information) == {"int8": 1, "fp16": 2, "fp32": 1}
+    hidden = built_precision.count_built(
+        layers(("gemm", {key: "Half"}), ("CaskConvolution", {key: "N/A due to dynamic shapes"}))
+    )
+    assert built_precision.precision_fault({"int8": 9}, hidden) is None
     assert built_precision.count_built('{"Layers": ["only a name"]}') == {}
 
 
@@ -218,7 +221,7 @@ def test_a_version_compatible_engine_only_needs_a_later_tensorrt(files, tmp_path
 
 def test_fp16_that_was_built_as_fp32_fails(files, tmp_path, monkeypatch):
     double = Double(monkeypatch, files / "fp32.onnx")
-    double.answer["layers"] = layers(("CaskConvolution", {"Datatype": "Float"}))
+    double.layers = layers(("CaskConvolution", {"Datatype": "Float"}))
     assert convert(files, tmp_path).failures == [
         "the model has layers in FP16, but TensorRT built none: the engine has 1 in FP32"
     ]

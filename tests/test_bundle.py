@@ -14,6 +14,7 @@ import boxforge
 from boxforge.engine.parser_rules import parser_warnings
 from boxforge.errors import InputError
 from boxforge.native import toolchain
+from boxforge.verify import verify
 from tests.support.builder_double import Double, pretend_machine
 from tests.support.builds import required, run
 from tests.support.exports import Export
@@ -144,7 +145,7 @@ def test_rtx_really_builds_it_with_its_profile(moved):
 def test_converting_again_removes_only_what_was_ours(files, moved):
     arguments = files / "in.onnx", files / "images", moved
     (moved / "build.sh").write_text("my own lines")
-    with pytest.raises(InputError, match=r"build\.sh is in the bundle's way"):
+    with pytest.raises(InputError, match=r"build\.sh is in the way"):
         convert(*arguments, **FLAGS)
     convert(*arguments, **FLAGS, target="local", preprocessing={"size": 128})
     usual = {"model.onnx", "manifest.json", "report.json", "report.html"}
@@ -181,3 +182,39 @@ def test_operators_that_the_targets_parser_lacks_are_named():
     model = helper.make_model(helper.make_graph(nodes, "graph", [], []))
     named = [parser_warnings(model, oldest) for oldest in ((10, 3), (10, 13))]
     assert [len(one) for one in named] == [4, 3] and "STFT needs TensorRT 10.5" in named[0][1]
+
+
+def test_build_changes_only_the_options_that_it_is_given(moved, monkeypatch, capsys):
+    def asked(*flags, **machine):
+        double = Double(monkeypatch, moved / "model.onnx", **machine)
+        assert command(capsys, "build", moved, *flags)[0] == 0
+        return double.requests[0]
+
+    asked("--min-shapes", "1x3x64x64", "--version-compatible")
+    on_a_server = asked("--max-batch", 2, "--target", "local", gpu=toolchain.Gpu("A100", 80))
+    shapes = on_a_server["profile"][ODD_NAME]
+    assert (shapes["min"], shapes["max"]) == ((1, 3, 64, 64), (2, 3, 128, 160))
+    assert (on_a_server["workspace"], on_a_server["version_compatible"]) == (16384, True)
+    back = asked("--no-version-compatible")
+    assert (back["workspace"], back["version_compatible"]) == (2048, False)
+
+
+def test_build_leaves_the_users_files(moved, monkeypatch):
+    Double(monkeypatch, moved / "model.onnx", headers=None)
+    for name in ("libboxforge_plugin.so", "engine-report.html", "reference-images/extra.png"):
+        (moved / name).write_text("mine")
+    with pytest.raises(InputError, match=r"engine-report\.html is in the way"):
+        boxforge.build(moved)
+    (moved / "engine-report.html").unlink()
+    assert boxforge.build(moved).passed and (moved / "libboxforge_plugin.so").read_text() == "mine"
+    pretend_machine(monkeypatch, modules=["tensorrt_rtx"])
+    with pytest.raises(InputError, match="holds an engine for Orin"):
+        boxforge.build(moved, target="local")
+
+
+def test_an_engine_from_the_script_can_be_verified(moved, monkeypatch):
+    Double(monkeypatch, moved / "model.onnx")
+    (moved / "model.engine").write_bytes(b"ftrt{}")
+    assert verify(
+        moved / "reference.zip", moved / "model.engine", moved / "reference-images"
+    ).passed

@@ -37,7 +37,7 @@ TimingCache = Annotated[
 ]
 OptimizationLevel = Annotated[int | None, _option("0 builds fastest, 5 searches longest.")]
 VersionCompatible = Annotated[
-    bool, _option("Embed the runtime and the plugin, for later TensorRTs.", "--version-compatible")
+    bool | None, _option("Embed the runtime and the plugin, for later TensorRTs.")
 ]
 Rebuild = Annotated[bool, _option("Build even if nothing has changed.", "--rebuild")]
 
@@ -61,7 +61,7 @@ def build(
     workspace: Workspace = None,
     timing_cache: TimingCache = None,
     optimization_level: OptimizationLevel = None,
-    version_compatible: VersionCompatible = False,
+    version_compatible: VersionCompatible = None,
     rebuild: Rebuild = False,
 ) -> None:
     """Build the engine of a converted folder on this machine, and check its detections."""

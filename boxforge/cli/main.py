@@ -4,7 +4,9 @@ The parameters of `convert`, `rewrite` and `calibrate` are those of pipeline.py,
 """
 
 import logging
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -86,7 +88,7 @@ def convert(
     workspace: engine_flags.Workspace = None,
     timing_cache: engine_flags.TimingCache = None,
     optimization_level: engine_flags.OptimizationLevel = None,
-    version_compatible: engine_flags.VersionCompatible = False,
+    version_compatible: engine_flags.VersionCompatible = None,
     rebuild: engine_flags.Rebuild = False,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
@@ -205,6 +207,9 @@ def build_plugin(
 def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("boxforge").setLevel(logging.INFO)
+    if threading.current_thread() is threading.main_thread():
+        # As after Ctrl-C, the builder is stopped and unfinished outputs are removed.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(args=arguments, prog_name="boxforge")
     except (BoxforgeError, OSError) as error:

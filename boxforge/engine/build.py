@@ -57,6 +57,8 @@ class Engine:
     workspace: int | None = None
     optimization_level: int | None = None
     version_compatible: bool = False
+    #: Whether the workspace is the user's choice, and not a target's.
+    workspace_asked: bool = False
     adapter: str | None = None
     architecture: int | None = None
     #: Its convolutions and matrix products by precision: as parsed, and as built.
@@ -92,9 +94,10 @@ def build_engine(
         feeds = feeds or sample_feeds(model, ImageInput.find(model))
         profile = options.shapes.profile_for(model, feeds)
     asked = Engine(
-        None, (), plan.builder, profile=profile, version_compatible=options.version_compatible,
+        None, (), plan.builder, profile=profile,
+        version_compatible=bool(options.version_compatible),
         workspace=options.workspace or plan.target.workspace,
-        optimization_level=options.optimization_level,
+        optimization_level=options.optimization_level, workspace_asked=bool(options.workspace),
     )  # fmt: skip
     if plan.builder is None:
         return replace(asked, notes=(f"No engine was built: {plan.obstacle}.", plan.advice()))
@@ -201,7 +204,18 @@ def _run_builder(
             answer["notes"] = [
                 f"{cache} is no timing cache of this TensorRT and GPU, and was left as it is."
             ]
-    return answer | {"built": built_precision.count_built(answer.get("layers", ""))}
+        # A TensorRT-RTX engine is only finished on the GPU that runs it.
+        layers = _layers(request, Path(folder)) if plan.builder == STANDARD else ""
+    return answer | {"built": built_precision.count_built(layers)}
+
+
+def _layers(request: Mapping[str, Any], scratch: Path) -> str:
+    """In a fresh process, so an embedded plugin meets no copy. Verifying judges a failure."""
+    asked = {key: request[key] for key in ("engine", "plugin", "version_compatible", "ops")}
+    asked["profile"] = {name: one["opt"] for name, one in request["profile"].items()}
+    with contextlib.suppress(BoxforgeError):
+        return builder_process.run_builder(asked, scratch)["layers"]
+    return ""
 
 
 def _for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -225,9 +239,12 @@ def _notes(plan: EnginePlan, engine: Engine, model: onnx.ModelProto) -> list[str
             f"It is for {engine.gpus}, and does not load on a Jetson or in standard TensorRT.",
             "It holds no plugin: our ops are standard layers, from their ONNX functions.",
         ]
-    if counts := engine.built_layers or engine.parsed_layers:
-        stage = "built" if engine.built_layers else "parsed"
+    is_known = built_precision.is_known(engine.built_layers)
+    if counts := engine.built_layers if is_known else engine.parsed_layers:
+        stage = "built" if is_known else "parsed"
         notes.append(f"Its convolutions, as {stage}: {built_precision.describe(counts)}.")
+    if plan.gpu and engine.parsed_layers and not is_known:
+        notes.append("TensorRT did not tell every layer's type, so the precision is not checked.")
     if plan.obstacle:
         notes += [
             f"Its NMS cannot take more than {TOP_K_LIMIT} candidates an image.",

@@ -26,10 +26,11 @@ _LINES_KEPT = 2000
 def run_builder(
     request: Mapping[str, Any], scratch: Path, progress: BuildProgress | None = None
 ) -> dict[str, Any]:
-    """`request` holds the arguments of `tensorrt_calls.build_and_inspect`. Returns its result."""
+    """The result of `build_engine_file` or `describe_layers`, whose arguments `request` holds."""
     asked, reply = scratch / "request.json", scratch / "reply.json"
     asked.write_text(json.dumps(request))
-    is_rtx, log = bool(request["rtx_architectures"]), deque[str](maxlen=_LINES_KEPT)
+    reply.unlink(missing_ok=True)
+    is_rtx, log = bool(request.get("rtx_architectures")), deque[str](maxlen=_LINES_KEPT)
     with (
         asked.open() as given,
         subprocess.Popen(
@@ -55,7 +56,7 @@ def run_builder(
     if progress:
         progress(100, 100)
     answer = json.loads(reply.read_text()) if reply.exists() else {}
-    if "version" in answer:
+    if answer and "error" not in answer:
         return answer
     problem = answer.get("error", f"the builder died with status {process.returncode}")
     if process.returncode == -9:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 #: The finest last.
 _PRECISIONS = ("int8", "fp16", "fp32")
+_UNKNOWN = "unknown"
 #: TensorRT's graph compiler calls a convolution a correlation.
 _WEIGHTED = re.compile("conv|correlation|gemm|matrixmultiply", re.IGNORECASE)
 #: The inspector's words differ between kinds of layer, and between releases.
@@ -22,11 +23,19 @@ def count_built(engine_information: str) -> dict[str, int]:
         for layer in json.loads(engine_information)["Layers"]:
             if _WEIGHTED.search(layer["LayerType"]) and layer["Inputs"]:
                 first = layer["Inputs"][0]
-                words = re.findall(r"\w+", first.get("Datatype") or first["Format/Datatype"])
-                counts.update({_TYPE_WORDS[w] for w in map(str.lower, words) if w in _TYPE_WORDS})
+                told = f"{first.get('Datatype')} {first.get('Format/Datatype')}"
+                counts[_type_in(told) or _type_in(str(layer.get("Weights"))) or _UNKNOWN] += 1
     except (ValueError, KeyError, TypeError, AttributeError):
         return {}
     return dict(counts)
+
+
+def _type_in(text: str) -> str | None:
+    return next(filter(None, map(_TYPE_WORDS.get, re.findall(r"\w+", text.lower()))), None)
+
+
+def is_known(built: Mapping[str, int]) -> bool:
+    return bool(built) and _UNKNOWN not in built
 
 
 def describe(counts: Mapping[str, int]) -> str:
@@ -36,7 +45,7 @@ def describe(counts: Mapping[str, int]) -> str:
 def precision_fault(parsed: Mapping[str, int], built: Mapping[str, int]) -> str | None:
     """Layers fuse, so the counts need not match. But a precision must not vanish."""
     lowest = next((one for one in _PRECISIONS if parsed.get(one)), None)
-    if not built or lowest is None or built.get(lowest):
+    if not is_known(built) or lowest is None or built.get(lowest):
         return None
     return (
         f"the model has layers in {lowest.upper()}, but TensorRT built none: "

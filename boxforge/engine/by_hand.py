@@ -30,12 +30,12 @@ def commands(engine: Engine, dynamic_inputs: Sequence[str]) -> list[str]:
         flags.append(f"--builderOptimizationLevel={engine.optimization_level}")
     if engine.version_compatible:
         flags += ["--versionCompatible", f"--setPluginsToSerialize={library}"]
-    return [
-        f"cmake -S {PLUGIN_SOURCES} -B build",
-        "cmake --build build --parallel 2",
-        shlex.join(["trtexec", *flags]),
-        f"cp {library} .",
-    ]
+    build = shlex.join(["trtexec", *flags])
+    if engine.version_compatible:
+        # trtexec 10.3 saves the engine, then loads the plugin a second time and fails on that.
+        build = f"rm -f {ENGINE_FILES[STANDARD]} && {build} || test -s {ENGINE_FILES[STANDARD]}"
+    cmake = [f"cmake -S {PLUGIN_SOURCES} -B build", "cmake --build build --parallel 2"]
+    return [*cmake, f"cp {library} .", build]
 
 
 def script(target: Target, lines: Sequence[str]) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.converted import checked_overrides, default_thresholds
-from boxforge.engine import pycuda_calls, stored, tensorrt_calls
+from boxforge.converted import default_thresholds
+from boxforge.engine import pycuda_calls, tensorrt_calls
 from boxforge.engine.plan import ENGINE_FILES, PYTHON, RTX, plan_engine
 from boxforge.engine.session import EngineSession
 from boxforge.engine.stored import StoredEngine, is_engine
@@ -52,11 +52,9 @@ def _load_undescribed(path: Path, reason: InputError) -> EngineSession:
     if not path.stat().st_size:
         raise InputError(f"{path} is empty")
     _check_machine(path)
-    bundle = _bundle_around(path)
-    if bundle is None and path.with_name("manifest.json").exists():
+    if path.with_name("manifest.json").exists():
         _log.warning("Loading the engine without its manifest: %s", reason)
-    rules, version_compatible = bundle or (None, False)
-    return EngineSession(lambda: _deserialise(path, version_compatible), _thresholds(rules))
+    return EngineSession(lambda: _deserialise(path), {})
 
 
 def _check_machine(path: Path) -> None:
@@ -72,28 +70,18 @@ def _check_machine(path: Path) -> None:
     pycuda_calls.check_available()
 
 
-def _bundle_around(path: Path) -> tuple[NmsRules | None, bool] | None:
-    """From a manifest that still awaits its engine: the rules, and whether it holds host code."""
-    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-        manifest = stored.read_manifest(path.parent)
-        if manifest["engine"]["file"] is None:
-            rules = manifest["rules"] and NmsRules(**checked_overrides(manifest["rules"]))
-            return rules, manifest["engine"].get("version_compatible") is True
-    return None
-
-
 def _thresholds(rules: NmsRules | None) -> dict[str, np.ndarray]:
     names = [one.name for one in THRESHOLD_INPUTS] if rules else []
     return {name: np.array([getattr(rules, name)], np.float32) for name in names}
 
 
-def _deserialise(path: Path, version_compatible: bool) -> Any:
+def _deserialise(path: Path) -> Any:
     for library in map(path.with_name, _LIBRARIES):
-        if library.is_file() and not version_compatible:
-            return tensorrt_calls.deserialise(path, library, version_compatible)
+        if library.is_file():
+            return tensorrt_calls.deserialise(path, library)
     # Only TensorRT can tell whether it needs the plugin, and compiling that takes a while.
     try:
-        return tensorrt_calls.deserialise(path, None, version_compatible)
+        return tensorrt_calls.deserialise(path, None)
     except BoxforgeError as error:
         refusal = error
     _log.info("%s does not load alone: trying it with boxforge's plugin", path)
@@ -104,7 +92,7 @@ def _deserialise(path: Path, version_compatible: bool) -> Any:
             f"{refusal}. If it needs the plugin, put {PLUGIN_FILE} beside it, since that cannot "
             f"be compiled here: {error}"
         ) from None
-    return tensorrt_calls.deserialise(path, library, version_compatible)
+    return tensorrt_calls.deserialise(path, library)
 
 
 def _own_library() -> Path:

@@ -23,7 +23,8 @@ class BuildOptions:
     timing_cache: Path | None = None
     #: None is TensorRT's default.
     optimization_level: int | None = None
-    version_compatible: bool = False
+    #: None is no, or for `build` what the manifest records.
+    version_compatible: bool | None = None
     #: Whether to build even if the folder holds the same engine.
     rebuild: bool = False
 
@@ -38,7 +39,7 @@ class BuildOptions:
         workspace: int | str | None = None,
         timing_cache: StrPath | None = None,
         optimization_level: int | None = None,
-        version_compatible: bool = False,
+        version_compatible: bool | None = None,
         rebuild: bool = False,
     ) -> BuildOptions:
         level = optimization_level
@@ -52,7 +53,7 @@ class BuildOptions:
             None if workspace is None else _mebibytes(workspace),
             cache,
             None if level is None else int(level),
-            bool(version_compatible),
+            None if version_compatible is None else bool(version_compatible),
             bool(rebuild),
         )
 

@@ -69,8 +69,13 @@ class AskedShapes:
     def __bool__(self) -> bool:
         return bool(self.max_batch or any(self.ends))
 
-    def profile_for(self, model: onnx.ModelProto, feeds: Mapping[str, np.ndarray]) -> Profile:
-        """What is left open follows the main input, or else the usual shapes, those of `feeds`."""
+    def profile_for(
+        self,
+        model: onnx.ModelProto,
+        feeds: Mapping[str, np.ndarray],
+        earlier: Mapping[str, ShapeRange] | None = None,
+    ) -> Profile:
+        """What is left open follows the main input, the `earlier` profile, or else `feeds`."""
         declared = {one.name: declared_shape(one) for one in fed_inputs(model)}
         image = ImageInput.find(model)
         main = image.name if image else max(declared, key=lambda name: feeds[name].size)
@@ -78,15 +83,18 @@ class AskedShapes:
         for end, shapes in zip(_ENDS, ends, strict=True):
             for name, dims in shapes.items():
                 _check_fits(f"--{end}-shapes", name, dims, declared)
+        usual = {name: ShapeRange(*[feeds[name].shape] * 3) for name in declared} | {
+            **(earlier or {})
+        }
         profile = {
-            name: _completed(name, feeds[name].shape, *(end.get(name) for end in ends))
+            name: _completed(name, usual[name], *(end.get(name) for end in ends), bool(earlier))
             for name in declared
         }
         if self.max_batch:
-            own = profile[main]
-            most = (self.max_batch, *own.max[1:])
+            most = (self.max_batch, *profile[main].max[1:])
             _check_fits("--max-batch", main, most, declared)
-            profile[main] = _completed(main, own.opt, own.min, own.opt, most)
+            asked = ends[0].get(main), ends[1].get(main), most
+            profile[main] = _completed(main, usual[main], *asked, bool(earlier))
         for name in declared.keys() - {main, *(name for end in ends for name in end)}:
             profile[name] = _following(profile[name], declared[name], profile[main], declared[main])
         return profile
@@ -128,14 +136,17 @@ def _check_fits(flag: str, name: str, dims: Dims, declared: Mapping[str, Sequenc
 
 
 def _completed(
-    name: str, usual: Dims, least: Dims | None, best: Dims | None, most: Dims | None
-) -> ShapeRange:
+    name: str, usual: ShapeRange, least: Dims | None, best: Dims | None, most: Dims | None,
+    keeps_ends: bool,
+) -> ShapeRange:  # fmt: skip
     if not best:
-        best = tuple(map(max, usual, least or usual))
+        best = tuple(map(max, usual.opt, least or usual.opt))
         best = tuple(map(min, best, most or best))
     # One image at a time should work, unless the user rules it out.
-    least = least or (*map(min, best[:1], usual[:1]), *best[1:])
-    found = ShapeRange(least, best, most or best)
+    below, above = (usual.min, usual.max) if keeps_ends else ((*usual.min[:1], *best[1:]), best)
+    found = ShapeRange(
+        least or tuple(map(min, best, below)), best, most or tuple(map(max, best, above))
+    )
     if not found.holds(best):
         raise InputError(
             f"the shapes of {name} must not shrink from min to opt to max: "

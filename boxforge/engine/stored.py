@@ -16,6 +16,7 @@ from onnx import helper
 
 from boxforge.converted import Record, checked_overrides
 from boxforge.engine import tensorrt_calls
+from boxforge.engine.by_hand import SCRIPT
 from boxforge.engine.manifest import (
     MANIFEST_FILE,
     MANIFEST_FORMAT,
@@ -24,13 +25,14 @@ from boxforge.engine.manifest import (
     profile_in,
     read_manifest,
 )
-from boxforge.engine.plan import PYTHON, RTX
+from boxforge.engine.plan import PYTHON, RTX, STANDARD
 from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.files import sha256_of
 from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
+from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import user_ops
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
@@ -71,7 +73,9 @@ class StoredEngine:
         manifest = read_manifest(folder)
         with damage_named(folder):
             engine = manifest["engine"]
-            if sha256_of(path) != manifest["files"].get(engine["file"]):
+            if engine["file"] is None and SCRIPT in manifest["files"]:
+                engine = engine | _as_built_by_hand(folder, profile_in(manifest))
+            elif sha256_of(path) != manifest["files"].get(engine["file"]):
                 raise InputError(f"{path} is not the engine that {file} describes")
             has_source = is_as_recorded(folder, "model.onnx", manifest)
             named = re.search(r"\(sm_(\d+)\)$", engine.get("gpus") or "")
@@ -104,6 +108,8 @@ class StoredEngine:
             raise MissingCapabilityError(
                 f"cannot run {self.path}: {mismatch}. Rebuild the engine and its plugin here: "
                 f"boxforge build {shlex.quote(str(self.path.parent))} --target local"
+                + " --images FOLDER"
+                * (not self.path.with_name(SCRIPT).exists())
             )
         if self.plugin and not self.version_compatible and not self.plugin.is_file():
             raise InputError(f"{self.path} needs {self.plugin.name} beside it")
@@ -131,6 +137,13 @@ class StoredEngine:
         if built == here or (self.version_compatible and built < here):
             return None
         return f"TensorRT {self.builder_version} built it, and this machine has {version}"
+
+
+def _as_built_by_hand(folder: Path, profile: Profile) -> dict[str, Any]:
+    """A bundle's build.sh leaves the manifest as it was."""
+    library = PLUGIN_FILE if (folder / PLUGIN_FILE).is_file() else None
+    shape = max((one.opt for one in profile.values()), key=np.prod, default=None)
+    return {"builder": STANDARD, "plugin_file": library, "input_shape": shape}
 
 
 def _interface(manifest: dict[str, Any]) -> onnx.ModelProto:

@@ -1,6 +1,6 @@
 """The calls into TensorRT that build and open an engine.
 
-`python -m` on this module builds one, as builder_process.py asks.
+`python -m` on this module builds or describes one, as builder_process.py asks.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from boxforge.engine.phases import Phases
-from boxforge.errors import BoxforgeError
+from boxforge.errors import BoxforgeError, MissingCapabilityError
 from boxforge.native.library import holds_op, open_library
 from boxforge.native.toolchain import OLDEST_TENSORRT, in_cuda_wheels
 from boxforge.ops import OPS
@@ -68,9 +68,14 @@ def _load_cuda_runtime() -> None:
     """Polygraphy searches LD_LIBRARY_PATH, but not the folder of CUDA 13's wheels."""
     from polygraphy import cuda
 
-    folders = [os.environ.get("LD_LIBRARY_PATH"), *in_cuda_wheels("lib"), "/usr/local/cuda/lib64"]
+    folders = [os.environ.get("LD_LIBRARY_PATH"), "/usr/local/cuda/lib64", *in_cuda_wheels("lib")]
     with mock.patch.dict(os.environ, LD_LIBRARY_PATH=":".join(map(str, filter(None, folders)))):
-        cuda.wrapper()
+        try:
+            cuda.wrapper()
+        except Exception:
+            raise MissingCapabilityError(
+                'libcudart.so was not found: install CUDA, or `pip install "cuda-toolkit[cudart]"`'
+            ) from None
 
 
 def deserialise(engine: Path, plugin: Path | None, version_compatible: bool = False) -> Any:
@@ -83,6 +88,8 @@ def deserialise(engine: Path, plugin: Path | None, version_compatible: bool = Fa
     trt.init_libnvinfer_plugins(get_trt_logger(), "")
     runtime = trt.Runtime(get_trt_logger())
     runtime.engine_host_code_allowed = version_compatible
+    if version_compatible:  # Its plugin goes into this runtime's registry, and must meet no copy.
+        runtime.get_plugin_registry().parent_search_enabled = False
     if (loaded := runtime.deserialize_cuda_engine(engine.read_bytes())) is None:
         raise BoxforgeError(
             f"TensorRT {trt.__version__} cannot load {engine}. An engine only suits the TensorRT "
@@ -156,7 +163,7 @@ def _use_timing_cache(config: Any, content: bytes) -> bool:
     return cache is not None and config.set_timing_cache(cache, ignore_mismatch=False)
 
 
-def build_and_inspect(
+def build_engine_file(
     model: str,
     engine: str,
     profile: Shapes,
@@ -191,24 +198,35 @@ def build_and_inspect(
     Path(engine).write_bytes(backend.engine_bytes_from_network(parsed, config))
     if timing_cache and result["cache_fits"]:
         Path(timing_cache).write_bytes(config.get_timing_cache().serialize())
-    if not rtx_architectures:  # Those engines are only finished on the GPU that runs them.
-        inspector = deserialise(Path(engine), None, version_compatible).create_engine_inspector()
-        result["layers"] = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
     return result
+
+
+def describe_layers(
+    engine: str, profile: Mapping[str, Sequence[int]], plugin: str | None, version_compatible: bool
+) -> dict[str, Any]:
+    """The inspector's JSON. A dynamic engine shows its types only for a context with shapes."""
+    loaded = deserialise(Path(engine), Path(plugin) if plugin else None, version_compatible)
+    inspector, context = loaded.create_engine_inspector(), loaded.create_execution_context()
+    for name, shape in profile.items():
+        context.set_input_shape(name, shape)
+    inspector.execution_context = context
+    return {"layers": inspector.get_engine_information(_tensorrt().LayerInformationFormat.JSON)}
 
 
 def build(
     model: str, engine: str, profile: Shapes, plugin: str | None, rtx_architectures: Sequence[int]
 ) -> str:
     """Writes a plain plan, and returns the builder's version."""
-    return build_and_inspect(model, engine, profile, plugin, rtx_architectures)["version"]
+    return build_engine_file(model, engine, profile, plugin, rtx_architectures)["version"]
 
 
 if __name__ == "__main__":
     try:
         request = json.load(sys.stdin)
         with using_ops(request.pop("ops", None)):
-            reply = build_and_inspect(**request)
+            reply = (
+                build_engine_file(**request) if "model" in request else describe_layers(**request)
+            )
     except Exception as failure:
         reply = {"error": " ".join(str(failure).split())[:600] or type(failure).__name__}
     Path(sys.argv[1]).write_text(json.dumps(reply))

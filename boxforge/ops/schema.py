@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -67,10 +66,10 @@ class Attribute:
         def in_range(number: Any, kind: Any) -> bool:
             if not isinstance(number, kind):
                 return False
-            # The shortest decimal of the largest float32 is a little above it.
-            is_largest = _LARGEST_FLOAT < abs(number) < _LARGEST_FLOAT + 1e31
-            number = math.copysign(_LARGEST_FLOAT, number) if is_largest else number
-            return self.low <= number <= self.high
+            if kind is not Real or not abs(number) < 2 * _LARGEST_FLOAT:
+                return self.low <= number <= self.high
+            with np.errstate(over="ignore"):  # As it is stored, and as the C++ core compares it.
+                return bool(np.float32(self.low) <= np.float32(number) <= np.float32(self.high))
 
         if self.kind == "choice" and isinstance(value, str) and value in self.choices:
             return value

@@ -87,18 +87,16 @@ class Source:
         return lines
 
     def _how_to_get_the_engine(self) -> str:
+        command = shlex.join(["boxforge", "build", str(self.folder)])
         if (self.folder / "model.plugin.onnx").is_file():
-            command = shlex.join(["boxforge", "build", str(self.folder)])
             return (
                 f"The bundle is not built. On the target machine, run `{command}` and export "
                 f"again, or run its build.sh and copy {ENGINE_FILE} and the plugin into place."
             )
         has_rtx = (self.folder / "model.rtx.engine").exists()
         return (
-            ("model.rtx.engine does not load in standard TensorRT. " if has_rtx else "")
-            + "Run `boxforge convert` with the server's GPU and TensorRT, or with --target here "
-            "and `boxforge build` there, and export again."
-        )
+            "model.rtx.engine does not load in standard TensorRT. " if has_rtx else ""
+        ) + f"On the server, run `{command} --target local --images FOLDER`, and export again."
 
 
 def _source(folder: Path, manifest: Mapping[str, Any]) -> Source:

@@ -37,21 +37,23 @@ class Double:
 
     def __init__(self, patch, model, **machine):
         self.model, self.requests, self.fed, self.opened = model, [], [], []
-        self.answer = {"parsed": {"fp16": 3}}
+        self.layers = ""
         pretend_machine(patch, **{"gpu": ORIN, "modules": ["tensorrt"]} | machine)
         patch.setattr(build, "build_plugin", lambda *_: Path(__file__))
         patch.setattr(build, "build_cuda_library", lambda *_: Path(__file__))
         patch.setattr(builder_process, "run_builder", self._run_builder)
         patch.setattr(tensorrt_calls, "open_runner", self._open_runner)
 
-    def _run_builder(self, request, scratch, progress):
+    def _run_builder(self, request, scratch, progress=None):
+        if "model" not in request:
+            return {"layers": self.layers}
         functions = [
             one for one in onnx.load(request["model"]).functions if "boxforge" in one.domain
         ]
         assert not (functions and request["plugin"]), "TensorRT 10.3 would prefer the function"
         self.requests.append(request)
         Path(request["engine"]).write_bytes(b"ftrt" + json.dumps(request["profile"]).encode())
-        return {"version": toolchain.tensorrt_version()} | self.answer
+        return {"version": toolchain.tensorrt_version()} | {"parsed": {"fp16": 3}}
 
     def _open_runner(self, engine, plugin, version_compatible):
         assert not plugin or version_compatible or plugin.is_file()

@@ -59,4 +59,6 @@ def describe(folder, model, rules=None, **engine):
         "precision": "fp32",
         "engine": {"input_shape": None} | engine,
     }
+    if engine["file"] is None:
+        manifest["files"]["build.sh"] = "a bundle that awaits its engine"
     (folder / "manifest.json").write_text(json.dumps(manifest))

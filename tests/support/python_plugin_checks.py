@@ -25,6 +25,7 @@ from boxforge.native.user_op import run_reference
 from boxforge.ops import NMS, OPS, ROTATED_IOU
 from tests.support import cases
 from tests.support.heads import FAMILIES, family_case
+from tests.support.paths import ROOT
 from tests.support.plugin_callers import (
     CHW2,
     FLOAT,
@@ -39,7 +40,6 @@ from tests.support.plugin_callers import (
     FromPython,
     open_driver,
 )
-from tests.support.paths import ROOT
 from tests.support.runners import executor
 
 trt = importlib.import_module(os.environ["BINDINGS"])
