@@ -10,6 +10,7 @@ import numpy as np
 from boxforge.errors import MissingCapabilityError
 from boxforge.native.cpu import NativeOp
 from boxforge.native.executor import executor_library
+from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import Op, Values
 
 _log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class UserOp:
         self.kernel: str | None = None
         self._native: NativeOp | None = None
         try:
-            self._native = NativeOp(op, values, executor_library([op]))
+            self._native = NativeOp(op, values, executor_library(_with_siblings(op)))
         except MissingCapabilityError as error:
             _log.warning("%s runs as its NumPy reference: %s", op.name, error)
 
@@ -37,6 +38,12 @@ class UserOp:
         specs = tuple((one.shape, one.dtype) for one in inputs)
         self.kernel = self._native.plan(specs).prepared().kernel
         return self._native(inputs)
+
+
+def _with_siblings(op: Op) -> list[Op]:
+    """The loaded ops of its kernel file, which then compiles once for all of them."""
+    siblings = [one for one in user_ops().values() if one.kernel == op.kernel]
+    return siblings if any(one is op for one in siblings) else [op]
 
 
 def run_reference(op: Op, values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
