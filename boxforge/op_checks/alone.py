@@ -1,0 +1,198 @@
+"""Step 1: the op alone. Every implementation gets every case."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boxforge.errors import InputError
+from boxforge.models import open_session, run_on
+from boxforge.op_checks.bench import Bench, Declined
+from boxforge.op_checks.case import Case, smallest
+from boxforge.op_checks.diagnosis import diagnose, first_symptom
+from boxforge.op_checks.faults import Cause, Fault, counted
+from boxforge.op_checks.frozen import Frozen, find_frozen, numbers_in
+from boxforge.op_checks.oracle import Oracle, reference_outputs
+from boxforge.op_checks.reporting import Reporter
+from boxforge.ops.nodes import single_op_model
+
+_EXAMINED_ELEMENTS = 8000
+
+
+def describe_cases(cases: Sequence[Case]) -> str:
+    shapes, settings = {tuple(one.shapes) for one in cases}, {one.attributes for one in cases}
+    types = sorted({dtype for one in cases for dtype in one.dtypes})
+    return (
+        f"{counted(len(cases), 'case')}: {counted(len(shapes), 'shape')} "
+        f"({sum(any(0 in one for one in inputs) for inputs in shapes)} empty), "
+        f"{counted(len(settings), 'setting')} of the attributes, in {' and '.join(types)}"
+    )
+
+
+def accepted_cases(bench: Bench, cases: Sequence[Case], reporter: Reporter) -> list[Case]:
+    """Those that the kernel does not turn down itself."""
+    accepted, declined = list[Case](), dict[Case, str]()
+    for case in cases:
+        try:
+            bench.plan(case)
+        except Declined as reason:
+            declined[case] = str(reason)
+        except Fault:
+            pass  # It comes again when the case is run.
+        accepted += [case] * (case not in declined)
+    if not declined:
+        return accepted
+    first, reason = next(iter(declined.items()))
+    if all(one.is_empty for one in accepted):
+        raise Fault(Cause.REFUSED, f"it takes no case that was tried: {reason}", first)
+    for name in dict.fromkeys(name for one in accepted for name in one.sizes):
+        taken, drawn = ({one.sizes.get(name) for one in n} - {0, None} for n in (accepted, cases))
+        if len(taken) == 1 < len(drawn):
+            detail = f"prepare takes only {taken.pop()} for {name}, and otherwise says: {reason}"
+            raise Fault(Cause.FROZEN, detail, first)
+    reporter.say(
+        "Skipped",
+        f"{counted(len(declined), 'case')} that the declaration allows and the kernel refuses, "
+        f"such as {first}: {reason}",
+    )
+    return accepted
+
+
+def check_reference(cases: Sequence[Case], reporter: Reporter) -> list[Oracle]:
+    oracles = []
+    for case in cases:
+        reporter.doing("the reference", case)
+        try:
+            oracles.append(Oracle(case))
+        except Fault as fault:
+            raise _named_in_reference(fault, case, cases) from None
+    return oracles
+
+
+def _named_in_reference(fault: Fault, case: Case, cases: Sequence[Case]) -> Fault:
+    def fault_of(one: Case) -> Fault | None:
+        try:
+            Oracle(one)
+        except Fault as found:
+            return found
+        return None
+
+    if fault.cause is Cause.WRONG_SHAPE and (frozen := _frozen_output(case, cases)):
+        return Fault(Cause.FROZEN, f"{frozen}: {fault.detail}", case)
+    return _named(fault, case, "the reference or the declaration", fault_of)
+
+
+def _frozen_output(case: Case, cases: Sequence[Case]) -> str | None:
+    """An output's size that is declared as a number, while the reference's varies."""
+    like = [one for one in cases if one.attributes == case.attributes]
+    try:
+        shapes = [[n.shape for n in reference_outputs(one, one.inputs())] for one in like]
+    except Fault:
+        return None
+    for index, slot in enumerate(case.op.output_slots(case.values)):
+        for axis, dim in enumerate(slot.dims, start=-len(slot.dims)):
+            sizes = {one[index][axis] for one in shapes if len(one[index]) >= -axis}
+            if isinstance(dim, int) and len(sizes) > 1:
+                return f"the dims of output {slot.name} have {dim} for a size that varies"
+    return None
+
+
+def _named(fault: Fault, case: Case, who: str, fault_of: Callable[[Case], Fault | None]) -> Fault:
+    """For a fault in the declaration's own Python."""
+    case = smallest(case, lambda one: getattr(fault_of(one), "cause", None) is fault.cause)
+    fault = fault_of(case) or fault
+
+    def is_plain(frozen: Frozen) -> bool:
+        return frozen.is_only and (frozen.size > 1 or fault.cause is not Cause.WRONG_VALUES)
+
+    numbers = numbers_in([Path(str(case.op.declared_in))])
+    found = find_frozen(case, numbers, lambda one: not fault_of(one))
+    if frozen := next(filter(is_plain, found), None):
+        return Fault(Cause.FROZEN, f"{who} {frozen}. Elsewhere {fault.detail}", fault.case)
+    return fault
+
+
+def check_kernels(bench: Bench, oracles: Sequence[Oracle], reporter: Reporter) -> str:
+    """Says which kernels ran."""
+    ran, forced = Counter[str](), 0
+    filled = [one.case for one in oracles if not one.case.is_empty]
+    large = [filled[0], *(one for one in filled if one.elements <= _EXAMINED_ELEMENTS)][-1]
+    for oracle in oracles:
+        try:
+            kernel = bench.plan(oracle.case)[1].kernel
+        except Fault:
+            kernel = "general"
+        for general_only in dict.fromkeys([False, kernel != "general"]):
+            if symptom := first_symptom(bench, oracle, general_only):
+                reporter.suspect(symptom)
+                bench.memory.open_margins()
+                raise diagnose(bench, symptom, oracle.case, large, general_only)
+        ran[kernel] += 1
+        forced += kernel != "general"
+    parts = [f"{kernel} in {counted(count, 'case')}" for kernel, count in ran.items()]
+    return ", ".join([*parts, *[f"general forced in {forced}"] * (forced > 0)])
+
+
+def check_workspace(bench: Bench, cases: Sequence[Case]) -> int:
+    """Gives the largest."""
+    sizes = {case: bench.plan(case)[0].workspace_size for case in cases}
+    for small, large in itertools.permutations(cases if any(sizes.values()) else [], 2):
+        if sizes[small] > sizes[large] and _covers(large, small):
+            detail = (
+                f"this case asks for {sizes[small]:,} bytes, and the larger {large} for only "
+                f"{sizes[large]:,}. TensorRT reserves it for the largest shape"
+            )
+            raise Fault(Cause.WORKSPACE, detail, small)
+    return max(sizes.values())
+
+
+def _covers(large: Case, small: Case) -> bool:
+    ours, theirs = ((one.attributes, one.float_types, list(one.sizes)) for one in (large, small))
+    return ours == theirs and all(large.sizes[name] >= n for name, n in small.named_sizes)
+
+
+def check_function(oracles: Sequence[Oracle], reporter: Reporter) -> None:
+    """Each function is built for symbolic sizes, and then run at many."""
+    sessions: dict[object, Any] = {}
+
+    def fault_of(case: Case, oracle: Oracle | None = None) -> Fault | None:
+        reporter.doing("the ONNX function", case)
+        try:
+            oracle = oracle or Oracle(case)
+            if (key := (case.attributes, case.float_types, *case.sizes)) not in sessions:
+                model = single_op_model(case.op, case.values, case.symbolic_shapes, case.dtypes)
+                sessions[key] = open_session(model, optimise=False)
+            feeds = dict(zip((one.name for one in case.slots), oracle.inputs, strict=True))
+            outputs: list[np.ndarray] = list(run_on(sessions[key], feeds).values())
+        except InputError as error:
+            return Fault(Cause.PYTHON, f"in the ONNX function, {error}", case)
+        except Fault as fault:
+            return fault
+        if not (difference := oracle.difference(outputs)):
+            return None
+        has_shapes = [one.shape for one in outputs] == case.output_shapes
+        cause = Cause.WRONG_VALUES if has_shapes else Cause.WRONG_SHAPE
+        return Fault(cause, f"the ONNX function's {difference}", case)
+
+    for oracle in oracles:
+        if fault := fault_of(oracle.case, oracle):
+            if _needs_numbers(oracle.case):
+                detail = f"body needs each size as a number, and may get a name: {fault.detail}"
+                raise Fault(Cause.FROZEN, detail, oracle.case)
+            raise _named(fault, oracle.case, "the ONNX function from body", fault_of)
+
+
+def _needs_numbers(case: Case) -> bool:
+    def builds(shapes: Sequence[Any]) -> bool:
+        try:
+            open_session(single_op_model(case.op, case.values, shapes, case.dtypes), optimise=False)
+        except InputError:
+            return False
+        return True
+
+    return builds(case.shapes) and not builds(case.symbolic_shapes)

@@ -1,0 +1,81 @@
+"""Finds out whether something that fails is right for just one value of a dynamic size."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from boxforge.op_checks.case import AXIS, Case
+
+_MOST_TRIALS, _MOST_ELEMENTS = 250, 1 << 22
+
+
+class Frozen(NamedTuple):
+    name: str
+    size: int
+    #: The case that is right, and the same with twice that size.
+    right: Case
+    doubled: Case
+    #: Otherwise it is right for some smaller size too.
+    is_only: bool
+
+    def __str__(self) -> str:
+        name = self.name
+        if name.startswith(AXIS):
+            name += f" of {next(one.name for one in self.right.slots if one.has_leading_axes)}"
+        return f"is right only where {name} is {'at most ' * (not self.is_only)}{self.size}"
+
+
+def numbers_in(files: Iterable[Path]) -> list[int]:
+    """A frozen size is nearly always spelled out in the source, perhaps as a product."""
+    text = "\n".join(one.read_text(errors="replace") for one in files)
+    products = re.findall(r"(?<![\w.])\d+(?:\s*\*\s*\d+)+(?![\w.])", text)
+    numbers = {int(one) for one in re.findall(r"(?<![\w.])(\d{1,7})[uUlL]*(?![\w.])", text)}
+    for product in products:
+        factors = map(int, product.split("*"))
+        numbers.update(itertools.accumulate(factors, lambda left, right: left * right))
+    return sorted(numbers - {0})
+
+
+def find_frozen(
+    case: Case, numbers: Iterable[int], is_right: Callable[[Case], bool]
+) -> Iterator[Frozen]:
+    """Sizes at which it is right, while one more, twice and three times as much are not."""
+    sizes = [*(one for one in dict.fromkeys(numbers) if one > 1), 1]
+    verdicts: dict[Case, bool] = {}
+
+    def verdict(base: Case, name: str, size: int) -> bool | None:
+        trial = base.resized({name: size})
+        if trial.sizes[name] != size or not trial.is_allowed or trial.elements > _MOST_ELEMENTS:
+            return None
+        if trial not in verdicts:
+            verdicts[trial] = is_right(trial)
+        return verdicts[trial]
+
+    for base, name in _sweeps(case, sizes):
+        for size in sizes:
+            if len(verdicts) > _MOST_TRIALS:
+                return
+            if verdict(base, name, size) and verdict(base, name, 2 * size) is False:
+                if verdict(base, name, size + 1) or verdict(base, name, 3 * size):
+                    continue
+                smaller = {size - 1, size // 2} - {0}
+                is_only = not any(verdict(base, name, one) for one in smaller)
+                right, doubled = (base.resized({name: size * n}) for n in (1, 2))
+                yield Frozen(name, size, right, doubled, is_only)
+
+
+def _sweeps(case: Case, sizes: list[int]) -> Iterator[tuple[Case, str]]:
+    """A size to vary, with values for the others. A second one may be frozen too."""
+    ranks = [Case.least(case.op, case.values, case.float_types, n, case.seed) for n in (1, 2)]
+    bases = list(dict.fromkeys(one for one in [case, *ranks] if one.sizes))
+    for others, base in itertools.product((3, 1), bases):
+        start = base.resized(dict.fromkeys(base.sizes, others))
+        yield from ((start.nearest_allowed() or start, name) for name in base.sizes)
+    for size, base in itertools.product(sizes[:-1], bases):
+        start = base.resized(dict.fromkeys(base.sizes, 2))
+        for other, name in itertools.permutations(base.sizes, 2):
+            yield start.resized({other: size}), name

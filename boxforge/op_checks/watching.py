@@ -1,0 +1,116 @@
+"""Runs the checks in a child process, and names a crash or a hang by what it was doing."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import IO, Any
+
+from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
+from boxforge.op_checks.faults import Cause, Fault
+from boxforge.op_checks.results import Failure, Subject
+
+WHOLE_MODEL = "the whole model"
+#: For starting, compiling and running a whole model.
+_SLOW_SECONDS = 600
+_ERRORS = {one.exit_status: one for one in (BoxforgeError, InputError, MissingCapabilityError)}
+_SIGNALS = {
+    signal.SIGSEGV: "touches memory far outside its buffers, or at an unaligned address",
+    signal.SIGBUS: "touches memory at an unaligned address",
+    signal.SIGFPE: "divides an integer by zero",
+    signal.SIGABRT: "aborts",
+    signal.SIGKILL: "is killed, perhaps for lack of memory",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    path: str
+    #: The names of ops, or WHOLE_MODEL.
+    subjects: list[str]
+    #: Both by the op's name.
+    libraries: dict[str, str]
+    attributes: dict[str, dict[str, Any]]
+    seed: int = 0
+    model: str | None = None
+    images: str | None = None
+    gpu_library: str | None = None
+    gpu_name: str = ""
+    #: These get a second try, in memory where a stray access does not crash.
+    crashed: list[str] = field(default_factory=list)
+
+
+def watch(job: Job, time_limit: float) -> list[Subject]:
+    done: dict[str, Subject] = {}
+    crashes: dict[str, Failure] = {}
+    while waiting := [one for one in job.subjects if one not in done]:
+        subjects, status = _one_child(
+            replace(job, subjects=waiting, crashed=list(crashes)), time_limit
+        )
+        if status == -signal.SIGSEGV and (last := subjects[-1]).name not in (*crashes, WHOLE_MODEL):
+            crashes[last.name] = subjects.pop().failure  # type: ignore[assignment]
+        for one in subjects:
+            done[one.name] = one
+            if one.name in crashes and not one.failure:
+                one.failure, one.lines = crashes[one.name], one.lines[:1]
+    return [done[one] for one in job.subjects]
+
+
+def _one_child(job: Job, time_limit: float) -> tuple[list[Subject], int | None]:
+    """The subjects that it began, and its exit status, or None if it had to be stopped."""
+    subjects, doing, case, is_open = list[Subject](), "starting", "", True
+    limit = [float(_SLOW_SECONDS)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, "-m", "boxforge.op_checks.child"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as child:
+        assert child.stdin and child.stdout
+        try:
+            with child.stdin:
+                child.stdin.write(json.dumps(asdict(job)).encode())
+            for kind, *details in _events(child.stdout, limit):
+                if kind == "start":
+                    subjects.append(Subject(details[0]))
+                elif kind == "line":
+                    subjects[-1].lines.append(tuple(details))
+                elif kind == "doing":
+                    doing, case, is_slow = details
+                    limit[0] = max(time_limit, _SLOW_SECONDS * is_slow)
+                elif kind in ("suspect", "failure"):
+                    subjects[-1].failure = Failure(Cause[details[0]], details[1])
+                elif kind == "error":
+                    raise _ERRORS[details[0]](details[1])
+                if not (is_open := kind != "end"):
+                    limit[0] = _SLOW_SECONDS
+            status: int | None = child.wait()
+        except TimeoutError:
+            status = None
+        finally:
+            child.kill()
+    if not subjects:
+        raise BoxforgeError(f"the process that runs the checks did not start: status {status}")
+    if is_open and not subjects[-1].failure:
+        if status is None:
+            fault = Fault(Cause.ENDLESS, f"{doing} has not returned after {limit[0]:g} s", case)
+        else:
+            how = _SIGNALS.get(-status, f"ends the process with status {status}")  # type: ignore[call-overload]
+            fault = Fault(Cause.CRASH, f"{doing} {how}", case)
+        subjects[-1].failure = Failure(fault.cause, str(fault))
+    return subjects, status if is_open else 0
+
+
+def _events(stream: IO[bytes], limit: list[float]) -> Iterator[list[Any]]:
+    """Raises TimeoutError after `limit[0]` seconds of silence."""
+    rest = b""
+    while select.select([stream], [], [], limit[0])[0]:
+        if not (chunk := os.read(stream.fileno(), 1 << 16)):
+            return
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from map(json.loads, lines)
+    raise TimeoutError
