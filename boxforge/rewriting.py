@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -192,6 +193,7 @@ def _saver(folder: Path | None, source: Path) -> AfterPass:
     numbers = itertools.count(1)
 
     def save(name: str, model: onnx.ModelProto) -> None:
+        logging.getLogger(__name__).debug("after %s: %d nodes", name, len(model.graph.node))
         if folder:
             path = folder / f"{next(numbers)}_{name}.onnx"
             check_output(path, model_files(source))

@@ -178,3 +178,24 @@ def test_nor_are_external_weights_images_or_special_files(scenes, tmp_path, caps
         before = target.stat()
         status, _, error = command(capsys, *arguments, target)
         assert (status, cause in error, target.stat().st_mtime_ns) == (2, True, before.st_mtime_ns)
+
+
+def test_help_imports_nothing_heavy():
+    script = "from boxforge.cli.main import main\ntry: main(['convert', '--help'])\n"
+    script += "finally: import sys; print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert all(f"\n{title}:\n" in done.stdout for title in ("Arguments", "Engine", "General"))
+    assert not {"numpy", "onnx", "rich", "polygraphy"} & set(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "levels"), [(["-q"], []), ([], ["Comparing"]), (["-v"], ["debug:", "Comparing"])]
+)
+def test_the_log_has_levels_and_keeps_to_standard_error(
+    flags, levels, scenes, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(toolchain, "is_installed", lambda module: False)
+    image = next(scenes.iterdir())
+    _, out, log = command(capsys, "convert", SAMPLE, "--images", image, "-o", tmp_path, *flags)
+    assert [word for word in ("debug:", "Comparing") if word in log] == levels
+    assert "PASS" in out and "PASS" not in log and not any(word in out for word in levels)

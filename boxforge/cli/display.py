@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,7 +36,9 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    is_wanted = logging.getLogger("boxforge").isEnabledFor(logging.INFO)
+    is_shown = is_wanted and sys.stderr.isatty()
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not is_shown)
     task, last_line = bar.add_task(""), time.monotonic()
 
     def stop() -> None:
@@ -53,7 +56,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
                 bar.reset(task)
                 bar.start()
             bar.update(task, completed=done, total=total, description=f"{done} of {total}")
-        elif time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+        elif is_wanted and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             say(f"  {done} of {total}", sys.stderr)
             last_line = time.monotonic()
 

@@ -6,16 +6,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from boxforge.cli.common import command_of, new_app
 from boxforge.cli.display import show_sections
-from boxforge.cli.ops_flag import with_ops_flag
 
-export = typer.Typer(no_args_is_help=True, help="Set a converted model up in Triton or DeepStream.")
+export = new_app(help="Set a converted model up in Triton or DeepStream.")
 
 Folder = Annotated[Path, Argument(help="The folder that `convert` or `build` left.")]
 
 
-@export.command()
-@with_ops_flag
+@command_of(export)
 def triton(
     context: typer.Context,
     folder: Folder,
@@ -41,8 +40,7 @@ def triton(
     show_sections(export_triton(**context.params).sections())
 
 
-@export.command()
-@with_ops_flag
+@command_of(export)
 def deepstream(
     context: typer.Context,
     folder: Folder,

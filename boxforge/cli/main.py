@@ -18,16 +18,18 @@ from boxforge import __version__
 from boxforge.cli import build as engine_flags
 from boxforge.cli import options
 from boxforge.cli.bench import bench
+from boxforge.cli.check_op import check_op
+from boxforge.cli.common import command_of, new_app, start_logging
 from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
 from boxforge.cli.doctor import doctor
 from boxforge.cli.export import export
-from boxforge.cli.ops_flag import with_ops_flag
+from boxforge.cli.new_op import new_op
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.cli.verify import verify
 from boxforge.errors import BoxforgeError, InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = new_app(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -46,8 +48,7 @@ def _common(
     """
 
 
-@app.command()
-@with_ops_flag
+@command_of(app)
 @with_preprocessing_flags
 def convert(
     context: typer.Context,
@@ -101,8 +102,7 @@ def convert(
     raise typer.Exit(0 if result.passed else 1)
 
 
-@app.command()
-@with_ops_flag
+@command_of(app)
 @with_preprocessing_flags
 def rewrite(
     context: typer.Context,
@@ -139,8 +139,7 @@ def rewrite(
     raise typer.Exit(1 if result.plan.failures else 0)
 
 
-@app.command()
-@with_ops_flag
+@command_of(app)
 @with_preprocessing_flags
 def calibrate(
     context: typer.Context,
@@ -169,8 +168,7 @@ def calibrate(
     raise typer.Exit(1 if failures else 0)
 
 
-@app.command()
-@with_ops_flag
+@command_of(app)
 def inspect(model: options.Model, head: options.Head = None, dump: options.Dump = None) -> None:
     """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
     from boxforge import inspection
@@ -178,13 +176,12 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
     show_sections(inspection.inspect(model, head=head, dump=dump))
 
 
-for _command in (engine_flags.build, verify, detect, bench, doctor):
-    app.command()(with_ops_flag(_command))
+for _command in (engine_flags.build, verify, detect, bench, doctor, new_op, check_op):
+    command_of(app)(_command)
 app.add_typer(export, name="export")
 
 
-@app.command("build-plugin")
-@with_ops_flag
+@command_of(app, "build-plugin")
 def build_plugin(
     output: Annotated[Path, Option("--output", "-o", help="The shared library to write.")],
     architectures: Annotated[
@@ -205,13 +202,13 @@ def build_plugin(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("boxforge").setLevel(logging.INFO)
+    start_logging()
     if threading.current_thread() is threading.main_thread():
         # As after Ctrl-C, the builder is stopped and unfinished outputs are removed.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(args=arguments, prog_name="boxforge")
     except (BoxforgeError, OSError) as error:
+        logging.getLogger(__name__).debug("where it failed:", exc_info=True)
         say(f"error: {error}", sys.stderr)
         sys.exit(getattr(error, "exit_status", InputError.exit_status))

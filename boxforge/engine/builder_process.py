@@ -6,6 +6,7 @@ Polygraphy picks TensorRT or TensorRT-RTX when it is first imported, and a build
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import subprocess
@@ -48,6 +49,7 @@ def run_builder(
             for line in process.stdout or ():
                 if not (step := re.search(rf"{tensorrt_calls.PROGRESS_MARK} (\d+)$", line)):
                     log.append(line.strip())
+                    logging.getLogger(__name__).debug("builder: %s", log[-1])
                 elif progress:
                     progress(int(step[1]), 100)
         except BaseException:

@@ -31,6 +31,8 @@ class Target:
 TARGETS = {
     one.name: one
     for one in (
+        Target("local", "this machine"),
+        Target("rtx", "RTX cards, through TensorRT-RTX"),
         # A Jetson's GPU shares its memory with the system, and the smallest Orin has 4 GiB.
         Target("orin", "a Jetson Orin with JetPack 6.1 or newer", 87, 2 * _GIB),
         Target("thor", "a Jetson Thor with JetPack 7", 110, 16 * _GIB, (10, 13)),
@@ -38,8 +40,6 @@ TARGETS = {
         Target("a100", "a server with an A100", 80, 16 * _GIB),
         Target("l4", "a server with an L4", 89, 8 * _GIB),
         Target("h100", "a server with an H100", 90, 16 * _GIB),
-        Target("rtx", "RTX cards, through TensorRT-RTX"),
-        Target("local", "this machine"),
     )
 }
 

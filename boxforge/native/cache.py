@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -39,6 +41,7 @@ def cached_build(name: str, settings: object, build: Callable[[Path], None]) -> 
 
 
 def run_tool(*command: object) -> str:
+    logging.getLogger(__name__).debug("running %s", shlex.join(map(str, command)))
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
         lines = (done.stderr or done.stdout).strip().splitlines()
