@@ -10,7 +10,8 @@ import boxforge
 from boxforge.calib.typed_graph import tensor_types
 from boxforge.custom import Decline, Rule, Symbol, Tensor, load_ops, using_ops
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.user_rules import apply_rules, proof
+from boxforge.graph_rewrite.user_rules import apply_rules, comparison
+from boxforge.inspection import inspect
 from boxforge.models import copy_of, declared_shape, open_session, run_on
 from boxforge.ops.nodes import single_op_model, with_min_opset, without_functions
 from boxforge.ops.user_nodes import adopted, user_nodes
@@ -131,7 +132,7 @@ def test_a_rule_can_decline_in_its_own_words():
 def test_equal_chains_share_a_proof_and_a_function(monkeypatch):
     opened = []
     monkeypatch.setattr(
-        proof, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k)
+        comparison, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k)
     )
     links = (f"c{n} = Clip(t{n}, zero, six) t{n + 1} = Mul(c{n}, six)" for n in range(20))
     original = model(f"t0 = Neg(x) {' '.join(links)} c = Clip(t20, zero) y = Mul(c, third)")
@@ -167,7 +168,7 @@ def test_load_says_what_ran_and_what_it_lacks(tmp_path):
     with pytest.raises(InputError, match="--ops"):
         boxforge.load(saved(single_op_model(OP, {}, [["N"]], ["float32"]), tmp_path))
     newer = single_op_model(replace(OP, version=2), {}, [["N"]], ["float32"])
-    with pytest.raises(InputError, match="version 2, .* declares version 1"):
+    with pytest.raises(InputError, match=r"version 2, .* declares version 1"):
         boxforge.load(saved(newer, tmp_path), ops=CLAMP)
 
 
@@ -199,7 +200,7 @@ def test_a_model_that_is_no_detector_converts_and_a_wrong_kernel_fails(tmp_path)
             boxforge.rewrite(output, tmp_path / "twice.onnx")
         with pytest.raises(InputError, match="c is an output"):
             boxforge.rewrite(saved(model(CHAIN, "y c"), tmp_path, "left.onnx"), tmp_path / "o.onnx")
-    assert "ClampScale version 1: high = 6" in str(boxforge.inspect(output))
+    assert "ClampScale version 1: high = 6" in str(inspect(output))
     assert not verify(source, output).failures
 
     kernel = shutil.copytree(CLAMP, tmp_path / "wrong") / "kernel.cu"

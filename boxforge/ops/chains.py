@@ -71,7 +71,7 @@ class Node:
         """A constant, whether it is stored or computed from stored ones."""
         if key not in self._operands:
             value = self.attribute(self._name(key), default)
-            return value if value is None else np.asarray(value)
+            return default if value is None else np.asarray(value)
         if (array := self._constant_of(self._operands[key].name)) is None:
             raise Decline(f"input {self._name(key)} of {self.op_type} is not a constant")
         return array.copy()

@@ -12,6 +12,7 @@ from boxforge.errors import InputError
 from boxforge.models import copy_of, metadata
 from boxforge.ops import nodes
 from boxforge.ops.chains import Operand
+from boxforge.ops.inference import describe, nested, tensor_info, tensors_of
 from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op
 from boxforge.ops.user_code import blaming
@@ -50,7 +51,7 @@ def adopted(model: onnx.ModelProto) -> onnx.ModelProto:
 def drop_unused_functions(model: onnx.ModelProto, domains: set[str]) -> None:
     """And the imports of those of `domains` that nothing is left in."""
     bodies = (node for function in model.functions for node in function.node)
-    called = {(n.domain, n.op_type, n.overload) for n in nodes.nested([*model.graph.node, *bodies])}
+    called = {(n.domain, n.op_type, n.overload) for n in nested([*model.graph.node, *bodies])}
     for index, one in reversed(list(enumerate(model.functions))):
         if one.domain in domains and (one.domain, one.name, one.overload) not in called:
             del model.functions[index]
@@ -96,14 +97,14 @@ def _describe_outputs(model: onnx.ModelProto, ops: Mapping[str, Op]) -> None:
         if node.op_type in ops and not nodes.function_for(model, node)
     }
     while waiting:
-        known, later = nodes.tensors_of(model), set[str]()
+        known, later = tensors_of(model), set[str]()
         for node in model.graph.node:
             if not later.isdisjoint(names_read(node)):
                 later.update(node.output)
             elif node.output and node.output[0] in waiting:
                 waiting.remove(node.output[0])
                 later.update(node.output)
-                nodes.describe(model.graph, _infos(node, ops[node.op_type], known))
+                describe(model.graph, _infos(node, ops[node.op_type], known))
 
 
 def _infos(node: onnx.NodeProto, op: Op, known: Mapping[str, Operand]) -> list[onnx.ValueInfoProto]:
@@ -113,7 +114,7 @@ def _infos(node: onnx.NodeProto, op: Op, known: Mapping[str, Operand]) -> list[o
         try:
             if any(shape is None for shape in shapes):
                 types = zip(node.output, op.output_dtypes(values, dtypes), strict=True)
-                return [nodes.tensor_info(n, dtype, None) for n, dtype in types if n not in known]
+                return [tensor_info(n, dtype, None) for n, dtype in types if n not in known]
             infos = nodes.output_infos(op, values, shapes, dtypes)
         except InputError as error:
             raise InputError(f"{_label(node)}: {error}") from None
@@ -143,7 +144,7 @@ def _with_bodies(model: onnx.ModelProto, ops: Mapping[str, Op]) -> onnx.ModelPro
     if not lacking():
         return model
     model = nodes.with_min_opset(model)
-    known, opset = nodes.tensors_of(model), nodes.standard_opset(model)
+    known, opset = tensors_of(model), nodes.standard_opset(model)
     functions = []
     for node in lacking():
         op = ops[node.op_type]

@@ -13,12 +13,14 @@ from onnx import numpy_helper
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.layers import geometry_tensors
 from boxforge.graph_rewrite.passes.editing import Names, prune, set_nodes
+from boxforge.graph_rewrite.user_rules.comparison import Disproven
 from boxforge.graph_rewrite.user_rules.graph import Chain, Graph
 from boxforge.graph_rewrite.user_rules.matching import Match, match
-from boxforge.graph_rewrite.user_rules.proof import Disproven, Prover
+from boxforge.graph_rewrite.user_rules.proof import Prover
 from boxforge.models import copy_of
 from boxforge.ops.chains import Decline, Operand, Rule
-from boxforge.ops.nodes import attach_function, describe, make_node
+from boxforge.ops.inference import describe
+from boxforge.ops.nodes import attach_function, make_node
 from boxforge.ops.schema import DOMAIN, Op
 
 _MOST_SHOWN = 8

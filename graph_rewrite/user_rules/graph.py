@@ -16,7 +16,8 @@ from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes.editing import STANDARD, is_op, reads
 from boxforge.models import ImageInput, open_session, run_on, sample_feeds
 from boxforge.ops.chains import Node, Operand
-from boxforge.ops.nodes import standard_opset, tensors_of
+from boxforge.ops.inference import tensors_of
+from boxforge.ops.nodes import standard_opset
 from boxforge.subgraphs import needed_nodes, part_of, unused_prefix
 
 COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor"})

@@ -48,6 +48,8 @@ def landmarks(constants: Sequence[np.ndarray]) -> list[float]:
     ends = [float(f(one)) for one in constants if one.size for f in (np.min, np.max)]
     own = [one for one in dict.fromkeys(ends) if 0 < abs(one) < 1e37]
     derived = [n for a, b in itertools.permutations(own[:4], 2) for n in (a / b, a * b, a - b)]
+    # Exactly there, the rounding of the earlier nodes would decide.
+    derived = [1.003 * one for one in derived]
     return [one for one in dict.fromkeys(own + derived) if abs(one) < 1e37][:_MOST_LANDMARKS]
 
 

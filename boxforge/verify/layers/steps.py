@@ -11,7 +11,8 @@ from onnx import helper
 
 from boxforge.models import open_session, run_on
 from boxforge.ops import DECODE_NMS, USER_DOMAIN
-from boxforge.ops.nodes import OVERLOAD_IR_VERSION, nested, standard_opset, with_min_opset
+from boxforge.ops.inference import nested
+from boxforge.ops.nodes import OVERLOAD_IR_VERSION, standard_opset, with_min_opset
 from boxforge.subgraphs import needed_nodes, unused_prefix
 from boxforge.verify.layers.opening import comparable, make_private, opened
 from boxforge.verify.layers.routes import Route, Router
@@ -104,7 +105,9 @@ class Steps:
 
 def _keep_functions_apart(converted: onnx.ModelProto) -> None:
     """The original may have another function for a user's op."""
-    for one in (*converted.functions, *nested(converted.graph.node)):
+    named: list[onnx.FunctionProto | onnx.NodeProto] = [*converted.functions]
+    named.extend(nested(converted.graph.node))
+    for one in named:
         if one.domain == USER_DOMAIN:
             one.overload += "_converted"
             converted.ir_version = max(converted.ir_version, OVERLOAD_IR_VERSION)
