@@ -15,6 +15,7 @@ from boxforge.cli.new_op import new_op
 from boxforge.custom import InputError, load_ops
 from boxforge.graph_rewrite.user_rules import apply_rules
 from boxforge.native.user_op import UserOp, run_reference
+from boxforge.op_checks import check_op
 from tests.support.paths import ROOT, SAMPLE
 from tests.support.user_ops import CLAMP, shared_cache  # noqa: F401
 
@@ -207,3 +208,26 @@ def test_the_leaky_rule_reads_alpha(given, alpha):
     (node,) = apply_rules(model, load_ops(LEAKY))[0].graph.node
     assert node.op_type == "LeakyForward"
     assert onnx.helper.get_node_attr_value(node, "alpha") == np.float32(alpha)
+
+
+def test_the_examples_pass_check_op():
+    result = check_op(ROOT / "examples", cuda=False)
+    assert result.failures == []
+    said = {one.name: str(one.lines) for one in result.subjects}
+    assert said.keys() == {"ClampScale", "Int8FullyConnected", "LeakyBackward", "LeakyForward"}
+    assert "dp4a in" in said["Int8FullyConnected"] and "general in" in said["Int8FullyConnected"]
+    assert "differences of LeakyForward" in said["LeakyBackward"]
+
+
+def test_the_skeleton_passes_check_op_untouched(skeleton):
+    result = check_op(skeleton, cuda=False)
+    assert ([one.name for one in result.subjects], result.failures) == (["MyOp"], [])
+
+
+def test_the_docs_quote_the_examples_as_they_are():
+    page = (ROOT / "docs/custom-ops.md").read_text()
+    part = page[page.index("## Three examples") : page.index("## The declaration")]
+    files = [one / name for one in (CLAMP, LEAKY, INT8) for name in ("op.py", "kernel.cu")]
+    sources = " ".join(word for file in files for word in file.read_text().split())
+    quotes = re.findall(r"(?s)```\w+\n(.*?)```", part)
+    assert quotes and [one for one in quotes if " ".join(one.split()) not in sources] == []

@@ -20,7 +20,7 @@ def new_op(
     steps = [
         "Edit the reference and the rules in op.py, and the kernel in kernel.cu. Then:",
         f"boxforge check-op {folder}",
-        f"boxforge convert model.onnx --ops {folder} -o out",
+        f"boxforge convert model.onnx --images some/images --ops {folder} -o out",
         f"boxforge build-plugin --ops {folder} -o libboxforge_plugin.so",
     ]
     show_sections(
