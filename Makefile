@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 PEERS := .venv-bench
 SAMPLE := examples/sample/shapes_obb.onnx
 NATIVE_SOURCES := $(shell find plugins -type f)
-NATIVE_CODE = $(shell find plugins tests/native -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu*' \))
+NATIVE_CODE = $(shell find plugins tests examples -type f \( -name '*.[ch]pp' -o -name '*.h' -o -name '*.cu*' \))
 # Steps that leave each other's files alone run side by side. If one fails, make does.
 TOGETHER := --no-print-directory --jobs 3
 # Most modules are never imported. Python compiles the others on first use, and keeps them.
