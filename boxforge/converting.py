@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,15 +14,17 @@ from boxforge import bundle, portable
 from boxforge.calib.cache import CALIBRATION_FILE
 from boxforge.calib.options import Data
 from boxforge.converted import default_thresholds
+from boxforge.disk.basics import real_path
 from boxforge.engine import EnginePlan, build_engine, engine_runner, plan_engine
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.profiles import Profile, check_holds_image, image_sizes
 from boxforge.evaluation import Labels
 from boxforge.feeding import Request, Sample, checked_samples, resolve_preprocessing
 from boxforge.feeding.request import Source
-from boxforge.files import StrPath, check_output, check_outputs, staged
+from boxforge.files import StrPath, check_output, check_outputs, sha256_of, staged
 from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.samples import Samples
+from boxforge.inputs import label_files
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
@@ -53,11 +55,8 @@ def convert(job: Job) -> Conversion:
     original, choices = _fed_within_the_profile(read_model(job.source), job)
     samples = checked_samples(original, job.images)
     plan = plan_engine(job.target, job.require_plugin, bool(job.building.version_compatible))
-    stale = bundle.earlier_extras(job.folder)
     if plan.is_for_elsewhere:
-        bundle.check_replaceable(job.folder, portable.ENTRIES, stale)
-    inputs = {one.resolve() for one in files_read(job.source, None, job.images, job.calib_images)}
-    stale = [name for name in stale if (job.folder / name).resolve() not in inputs]
+        bundle.check_replaceable(job.folder, portable.ENTRIES, bundle.earlier_extras(job.folder))
     truth = None
 
     def read_labels(found: Recognition | None) -> None:
@@ -68,23 +67,41 @@ def convert(job: Job) -> Conversion:
     data = Data(samples, samples_if_given(original, job.calib_images), job.progress)
     rewritten = rewrite_model(job.source, original, choices, True, data, read_labels)
     names = list(bundle.files_of(rewritten, job.folder, choices.lowering.cache_file))
-    theirs = bundle.users_libraries(job.folder)
-    with staged(job.folder, names) as staging:
+    with staged(job.folder, names, lambda: _settle(names, job, staging)) as staging:
         unseen = list(rewritten.plan.unseen or samples)
         result = _built_and_verified(job, plan, original, rewritten, unseen, truth, staging)
         bundle.write(result, staging, names)
-        names[:0] = sorted({*stale, *bundle.files_in(staging)} - set(names))
-        names[:] = [name for name in names if name not in theirs or (staging / name).exists()]
     return result
+
+
+def _settle(names: list[str], job: Job, staging: Path) -> None:
+    """What to replace and remove, by the folder as it is now: another run may have written it."""
+    inputs = {real_path(one) for one in _inputs(job, job.calibration)}
+    written, stale = bundle.files_in(staging), bundle.earlier_extras(job.folder)
+    kept = bundle.users_libraries(job.folder).difference(written)
+    for name in {*written, *stale}:
+        if real_path(path := job.folder / name) in inputs:
+            if name not in written:
+                kept.add(name)
+            elif sha256_of(path) != sha256_of(staging / name):
+                check_output(path, [path])
+    names[:0] = sorted({*stale, *written} - set(names))
+    names[:] = [name for name in names if name not in kept]
+
+
+def _inputs(job: Job, calibration: StrPath | None) -> Iterator[Path]:
+    yield from job.choices.files
+    yield from files_read(job.source, calibration, job.images, job.calib_images)
+    yield from label_files(job.labels, job.images)
 
 
 def _check_outputs(job: Job) -> None:
     check_output(job.folder, is_folder=True)
     written = [job.folder / name for name in bundle.FILES]
     written += filter(None, [job.building.timing_cache])
-    check_outputs(written, lambda: files_read(job.source, job.calibration, job.labels))
+    check_outputs(written, lambda: _inputs(job, job.calibration))
     if job.choices.precision == "int8":
-        check_output(job.folder / CALIBRATION_FILE, files_read(job.source, None, job.labels))
+        check_output(job.folder / CALIBRATION_FILE, _inputs(job, None))
 
 
 def _fed_within_the_profile(model: onnx.ModelProto, job: Job) -> tuple[onnx.ModelProto, Choices]:

@@ -1,5 +1,10 @@
 """The errors that a user can act on, each with the command line's exit status."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
 
 class BoxforgeError(Exception):
     """A step or a check failed."""
@@ -17,6 +22,33 @@ class MissingCapabilityError(BoxforgeError):
     """The machine lacks something that was asked for."""
 
     exit_status = 3
+
+
+class NoSpaceError(OSError):
+    """A disk is full. It is no BoxforgeError, so that no job records it as a result and goes on."""
+
+    exit_status = 3
+    _NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}. Make room, and run it again"
+
+    @classmethod
+    @contextlib.contextmanager
+    def naming(cls, place: object) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in cls._NUMBERS and not isinstance(error, cls):
+                raise cls(error.errno, os.strerror(error.errno), str(place)) from None
+            raise
+
+    @classmethod
+    def raise_if_told(cls, message: str, place: str) -> None:
+        """For what another process printed."""
+        for number in cls._NUMBERS:
+            if os.strerror(number) in message:
+                raise cls(number, os.strerror(number), place)
 
 
 def first_line(error: BaseException) -> str:

@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
-import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from boxforge.errors import InputError
+from boxforge.disk.basics import locked, real_path, sha256_of
+from boxforge.disk.commit import NEW, commit, recover, recover_while_locked, replace_file
+from boxforge.disk.scratch import scratch_in
+from boxforge.errors import InputError, NoSpaceError
+
+__all__ = [
+    "StrPath", "check_output", "check_outputs", "recover", "sha256_of", "staged", "staged_file",
+    "write_atomically",
+]  # fmt: skip
 
 StrPath = str | os.PathLike[str]
 
 
 def check_output(path: Path, inputs: Iterable[Path] = (), is_folder: bool = False) -> None:
     """Fails now, rather than after the work, if `path` cannot or must not be written."""
+    real = real_path(path)
+    recover(real if is_folder else real.parent)
+    if os.path.lexists(real) and not path.exists():
+        raise InputError(f"cannot write {path}: it leads through a missing folder, or in a loop")
+    if _is_our_own_stream(path):
+        raise InputError(f"{path} is not a file to write, as boxforge prints there: name another")
     if path.exists() and not (path.is_dir() if is_folder else path.is_file()):
         raise InputError(f"{path} exists and is not a {'folder' if is_folder else 'file'}")
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is an input, and would be overwritten: choose another output")
-    folder = _nearest_existing(path if is_folder else path.parent)
+    folder = _nearest_existing(real if is_folder else real.parent)
     if not folder.is_dir():
         raise InputError(f"cannot write {path}: {folder} is not a folder")
     if not os.access(folder, os.W_OK | os.X_OK):
@@ -30,53 +41,65 @@ def check_output(path: Path, inputs: Iterable[Path] = (), is_folder: bool = Fals
 
 def check_outputs(paths: Sequence[Path], inputs: Callable[[], Iterable[Path]]) -> None:
     for index, path in enumerate(paths):
-        if path.resolve() in [one.resolve() for one in paths[:index]]:
+        if real_path(path) in map(real_path, paths[:index]):
             raise InputError(f"{path} is named for two outputs")
         check_output(path, inputs())
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def write_atomically(path: Path, content: bytes) -> None:
-    with staged(path.parent, [path.name]) as staging:
-        (staging / path.name).write_bytes(content)
+    with staged_file(path) as new:
+        new.write_bytes(content)
 
 
 @contextlib.contextmanager
-def staged(folder: Path, names: Sequence[str]) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder`, in the order of `names`, if all goes well.
+def staged_file(path: Path) -> Iterator[Path]:
+    """A file to write, which replaces `path`, or what that links to, if all goes well."""
+    check_output(path)
+    target = real_path(path)
+    with NoSpaceError.naming(path), _staging_for(target.parent) as staging:
+        yield staging / target.name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(staging / target.name, target)
+
+
+@contextlib.contextmanager
+def staged(
+    folder: Path, names: Sequence[str], before_commit: Callable[[], None] | None = None
+) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder`, all or none, if all goes well.
 
     Those of `names` that were not written are removed from `folder`, as they would be stale.
     Any other file there is left alone. `names` is read at the end, and may lead into subfolders.
+    The last of them is the first to go and the last to appear. `before_commit` runs when no other
+    run can change the folder any more, and may still change `names` or refuse.
     """
-    staging = _nearest_existing(folder) / f".boxforge-{uuid.uuid4().hex}"
-    staging.mkdir()
-    try:
+    real = real_path(folder)
+    with NoSpaceError.naming(folder), _staging_for(real) as staging:
         yield staging
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in names:
-            if (staging / name).exists():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (staging / name).replace(folder / name)
-            else:
-                _remove(folder, Path(name))
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        real.mkdir(parents=True, exist_ok=True)
+        with locked(real):
+            recover_while_locked(real)
+            if before_commit:
+                before_commit()
+            commit(staging.parent, real, names)
 
 
-def _remove(folder: Path, name: Path) -> None:
-    """With the subfolders that this leaves empty."""
-    (folder / name).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        for subfolder in list(name.parents)[:-1]:
-            (folder / subfolder).rmdir()
+@contextlib.contextmanager
+def _staging_for(folder: Path) -> Iterator[Path]:
+    """On the same file system, and without making the folder before there is anything for it."""
+    with scratch_in(_nearest_existing(folder)) as scratch:
+        (scratch / NEW).mkdir()
+        yield scratch / NEW
+
+
+def _is_our_own_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which passes for a file when the shell has redirected it to one."""
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(stream)):
+                return True
+    return False
 
 
 def _nearest_existing(path: Path) -> Path:
-    return next(one for one in (path.absolute(), *path.absolute().parents) if one.exists())
+    return next(one for one in (path, *path.parents) if os.path.lexists(one))

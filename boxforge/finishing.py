@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
@@ -29,12 +30,14 @@ from boxforge.engine.profiles import Profile, check_holds_image
 from boxforge.engine.targets import target_named
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.feeding import checked_samples
-from boxforge.files import StrPath, check_output, sha256_of, staged
+from boxforge.files import StrPath, check_output, check_outputs, sha256_of, staged
+from boxforge.inputs import settings_files
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
 from boxforge.report import html_page
 from boxforge.results import Section, verdict_sections
-from boxforge.verify import Progress, Settings, Verdict, verify_files
+from boxforge.spelling import checks_keywords
+from boxforge.verify import Progress, Settings, Verdict, files_read, verify_files
 from boxforge.verify.interface import check_same_input
 from boxforge.verify.sides import is_results
 
@@ -70,6 +73,7 @@ class Build:
         return [("Engine", list(self.engine.notes)), *compared]
 
 
+@checks_keywords(*inspect.signature(BuildOptions.checked).parameters)
 @takes_ops
 def build(
     folder: StrPath,
@@ -103,8 +107,9 @@ def build(
     plan = _plan(target, require_plugin, options)
     _check_has_ops(folder, model, plan)
     names = _files_to_replace(folder, manifest, plan)
+    _check_outputs(folder, manifest, options, original, images)
 
-    with staged(folder, names) as staging:
+    with staged(folder, names, lambda: _check_is_as_read(folder, manifest)) as staging:
         reference, images = _reference(folder, manifest, original, images, staging)
         if plan.builder == STANDARD:
             _check_can_verify(model, manifest, reference, images)
@@ -153,10 +158,27 @@ def _files_to_replace(folder: Path, manifest: Mapping[str, Any], plan: EnginePla
             f"{folder} holds an engine for {manifest['engine'].get('gpus')}, which one of "
             "TensorRT-RTX would replace: build in a copy of the folder"
         )
-    for name in _WRITTEN:
-        check_output(folder / name)
     bundle.check_replaceable(folder, REPORTS, recorded)
     return [*recorded, MANIFEST_FILE]
+
+
+def _check_outputs(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    options: BuildOptions,
+    original: StrPath | None,
+    images: StrPath | None,
+) -> None:
+    read = [folder / name for name in manifest["files"] if name not in _WRITTEN]
+    read += [*files_read([Path(original)] if original else [], images), *settings_files()]
+    written = [*(folder / name for name in _WRITTEN), *filter(None, [options.timing_cache])]
+    check_outputs(written, lambda: read)
+
+
+def _check_is_as_read(folder: Path, manifest: Mapping[str, Any]) -> None:
+    """Or the engine would land beside another model."""
+    if read_manifest(folder) != manifest:
+        raise InputError(f"another run wrote {folder} during the build: build again")
 
 
 def _check_has_ops(folder: Path, model: onnx.ModelProto, plan: EnginePlan) -> None:

@@ -16,6 +16,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from boxforge.errors import InputError, first_line
+from boxforge.files import recover
 from boxforge.ops.schema import USER_DOMAIN
 from boxforge.preprocessing import DTYPES, LARGEST_SIDE
 
@@ -43,15 +44,21 @@ def read_model(path: Path) -> onnx.ModelProto:
 def model_files(path: Path) -> Iterator[Path]:
     """The model's file, then those of its external data."""
     yield path
-    graph = _parse(path).graph
-    constants = (attribute.t for node in graph.node for attribute in node.attribute)
-    for tensor in (*graph.initializer, *constants):
+    model = _parse(path)
+    graphs, tensors = [model.graph, *model.functions], list[onnx.TensorProto]()
+    for graph in graphs:  # Subgraphs join the list as they are found.
+        tensors += getattr(graph, "initializer", ())
+        for attribute in (one for node in graph.node for one in node.attribute):
+            tensors += [attribute.t, *attribute.tensors]
+            graphs += [attribute.g] * attribute.HasField("g") + list(attribute.graphs)
+    for tensor in tensors:
         yield from (
             path.parent / one.value for one in tensor.external_data if one.key == "location"
         )
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    recover(path.parent)
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -101,7 +108,7 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
 def open_session(
     model: onnx.ModelProto, optimise: bool = True, fuse_quantisers: bool = True
 ) -> onnxruntime.InferenceSession:
-    """Where a user's op has no function, it is a stand-in that runs the op's kernel."""
+    """Where a user's op has no function, it is a stand-in that runs the op's reference."""
     defined = {(one.domain, one.name, one.overload) for one in model.functions}
     called = {(one.domain, one.op_type, one.overload) for one in model.graph.node}
     if any(key[0] == USER_DOMAIN for key in called - defined):

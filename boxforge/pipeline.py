@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
 from boxforge.calib.options import Data
+from boxforge.converted import OVERRIDABLE
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.profiles import ShapesLike
 from boxforge.errors import InputError
@@ -23,11 +25,13 @@ from boxforge.models import read_model
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
+from boxforge.spelling import checks_keywords
 
 if TYPE_CHECKING:
     from boxforge.verify import Progress
 
 
+@checks_keywords(*OVERRIDABLE)
 @takes_ops
 def rewrite(
     model: StrPath,
@@ -66,13 +70,14 @@ def rewrite(
         percentile=percentile, calibration=calibration, calib_images=calib_images,
     )  # fmt: skip
     source, original = Path(model), _read(model, choices)
-    check_output(Path(output), files_read(source, calibration, calib_images))
+    check_output(Path(output), chain(choices.files, files_read(source, calibration, calib_images)))
     data = Data((), samples_if_given(original, calib_images), progress)
     result = rewrite_model(source, original, choices, data=data)
     write_atomically(Path(output), result.model.SerializeToString())
     return result
 
 
+@checks_keywords()
 @takes_ops
 def calibrate(
     model: StrPath,
@@ -101,7 +106,7 @@ def calibrate(
     if val_images is not None and max_drop is None:
         raise InputError("--val-images only judges a budget: add --max-drop")
     source, original = Path(model), _read(model, choices)
-    check_output(Path(output), files_read(source, None, images, val_images))
+    check_output(Path(output), chain(choices.files, files_read(source, None, images, val_images)))
     samples = checked_samples(original, images)
     judging = () if max_drop is None else samples_if_given(original, val_images) or samples
     result = rewrite_model(source, original, choices, data=Data(judging, samples, progress))
@@ -111,6 +116,7 @@ def calibrate(
     return result
 
 
+@checks_keywords(*OVERRIDABLE)
 @takes_ops
 def convert(
     model: StrPath,

@@ -35,8 +35,9 @@ from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
 from boxforge.graph_rewrite.prepare import AfterPass, find_detector
 from boxforge.graph_rewrite.tail import count_tail_nodes
 from boxforge.graph_rewrite.user_rules import RuleReport, apply_rules
-from boxforge.models import copy_of, model_files
-from boxforge.ops.nodes import with_min_opset
+from boxforge.inputs import settings_files
+from boxforge.models import copy_of, fed_inputs, model_files
+from boxforge.ops.nodes import MIN_IR_VERSION, with_min_opset
 from boxforge.ops.registry import user_ops
 from boxforge.ops.user_nodes import adopted, mark_converted, user_nodes
 from boxforge.results import Rewrite
@@ -53,6 +54,8 @@ class Choices:
     interface: Interface = field(default_factory=Interface)
     dump: Path | None = None
     lowering: Options = field(default_factory=Options)
+    #: Those that these choices were read from, and the user's ops.
+    files: tuple[Path, ...] = ()
 
     @classmethod
     def checked(
@@ -79,6 +82,7 @@ class Choices:
             interface._replace(fixed_rules=tuple(overrides)),
             Path(dump) if dump else None,
             options,
+            tuple(settings_files(head, preprocessing)),
         )
 
 
@@ -92,7 +96,7 @@ def rewrite_model(
 ) -> Rewrite:
     """`after_recognition` can refuse bad input ahead of a long calibration."""
     data, dequantise = data or Data(), dequantise or choices.precision == "int8"
-    save = _saver(choices.dump, source)
+    save = _saver(choices, source)
     resolved = resolve_preprocessing(original, choices.preprocessing)
     original = resolved.applied_to(original)
     prepared = prepare(original, choices.head_spec, dequantise, save)
@@ -108,7 +112,7 @@ def rewrite_model(
         save("replace_tail", model)
     else:
         _check_needs_no_detector(choices, unrecognised_because)
-        rules, model = None, copy_of(source_model)
+        rules, model = None, _without_weights_as_inputs(source_model)
 
     overlaps = find_overlaps(model)
     if overlaps.found:
@@ -158,6 +162,15 @@ def rewrite_model(
     )  # fmt: skip
 
 
+def _without_weights_as_inputs(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Old exporters list them, and one that a later pass drops would have to be fed."""
+    result = copy_of(model)
+    del result.graph.input[:]
+    result.graph.input.extend(fed_inputs(model))
+    result.ir_version = max(model.ir_version, MIN_IR_VERSION)
+    return result
+
+
 def _with_user_ops(
     model: onnx.ModelProto, unrecognised_because: str | None, save: AfterPass
 ) -> tuple[onnx.ModelProto, RuleReport]:
@@ -189,14 +202,14 @@ def _check_needs_no_detector(choices: Choices, unrecognised_because: str | None)
         raise InputError(f"{asked[0]} cannot be applied: {unrecognised_because}")
 
 
-def _saver(folder: Path | None, source: Path) -> AfterPass:
+def _saver(choices: Choices, source: Path) -> AfterPass:
     numbers = itertools.count(1)
 
     def save(name: str, model: onnx.ModelProto) -> None:
         logging.getLogger(__name__).debug("after %s: %d nodes", name, len(model.graph.node))
-        if folder:
-            path = folder / f"{next(numbers)}_{name}.onnx"
-            check_output(path, model_files(source))
+        if choices.dump:
+            path = choices.dump / f"{next(numbers)}_{name}.onnx"
+            check_output(path, itertools.chain(choices.files, model_files(source)))
             write_atomically(path, model.SerializeToString())
 
     return save

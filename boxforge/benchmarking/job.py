@@ -16,12 +16,15 @@ from boxforge.benchmarking.timing import interleaved
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, sample_files
 from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.inputs import settings_files
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
+from boxforge.spelling import checks_keywords
 
 _DEFAULT_SECONDS = 5.0
 
 
+@checks_keywords()
 @takes_ops
 def bench(
     original: StrPath,
@@ -47,7 +50,7 @@ def bench(
         seconds = _DEFAULT_SECONDS
     paths = [Path(one) for one in (original, converted) if one is not None]
     if json is not None:
-        check_output(Path(json), _files_read(paths, images))
+        check_output(Path(json), _files_read(paths, images, preprocessing))
 
     with contextlib.ExitStack() as opened:
         sides = [open_side(path, opened) for path in paths]
@@ -81,7 +84,10 @@ def _check_numbers(batch: object, iterations: object, seconds: object, warmup: o
         raise InputError(f"seconds must be a positive number, not {seconds!r}")
 
 
-def _files_read(paths: Sequence[Path], images: StrPath | None) -> Iterator[Path]:
+def _files_read(
+    paths: Sequence[Path], images: StrPath | None, preprocessing: PreprocessingLike
+) -> Iterator[Path]:
+    yield from settings_files(preprocessing)
     for path in paths:
         folder = path if path.is_dir() else path.parent
         yield from (folder / "manifest.json", *folder.glob("libboxforge_*.so"))

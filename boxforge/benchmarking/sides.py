@@ -24,6 +24,7 @@ from boxforge.engine.loading import described, is_engine, load_engine
 from boxforge.engine.plan import STANDARD
 from boxforge.engine.session import EngineSession
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
+from boxforge.files import recover
 from boxforge.models import fed_inputs, open_session, read_model, run_session
 from boxforge.native import toolchain
 from boxforge.ops.nodes import function_for
@@ -59,6 +60,7 @@ def open_side(path: Path, opened: contextlib.ExitStack) -> Side:
     """A folder stands for its engine if that runs here, and otherwise for its model."""
     if not path.is_dir():
         return _on_gpu(path, opened) if is_engine(path) else _on_cpu(path)
+    recover(path)
     model, engine, notes = path / "model.onnx", path / ENGINE_FILES[STANDARD], list[str]()
     if engine.is_file():
         try:
@@ -94,12 +96,12 @@ def as_plain_engine(side: Side, feeds: Feeds, opened: contextlib.ExitStack) -> S
 def _on_cpu(path: Path) -> Side:
     model, runtime = read_model(path), f"onnxruntime {onnxruntime.__version__}"
     run: Callable[[Feeds], object]
-    emulated = set[str]()
+    bare = set[str]()
     if op_nodes(model) or user_nodes(model):
         # The executor is made to check a kernel, and its time says nothing.
-        loaded = Model(model, prefer_functions=True)
+        loaded = Model(model, without_kernels=True)
         run, runtime = loaded.run, f"{runtime} with boxforge's native ops"
-        emulated = {one.op_type for one in user_nodes(model) if not function_for(model, one)}
+        bare = {one.op_type for one in user_nodes(model) if not function_for(model, one)}
     else:
         run = functools.partial(run_session, open_session(model))
     types = {one.data_type for one in model.graph.initializer}
@@ -109,8 +111,7 @@ def _on_cpu(path: Path) -> Side:
     note = f"{path} is in FP16 or INT8, which can slow a CPU down: only an engine shows its gain"
     defaults = default_thresholds(model)
     notes = [note] * is_lowered + [
-        f"{name} has no ONNX function, so its CUDA kernel is emulated, which is very slow"
-        for name in sorted(emulated)
+        f"{name} has no ONNX function, so its NumPy reference is timed" for name in sorted(bare)
     ]
     return Side(path, model, run, "cpu", _processor(), runtime, defaults, None, tuple(notes))
 

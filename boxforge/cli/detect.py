@@ -1,6 +1,7 @@
 """The `detect` command. Its parameters are those of `boxforge.detect`, by name."""
 
 import contextlib
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +10,9 @@ import typer
 from typer import Argument, Option
 
 from boxforge.cli import options
-from boxforge.cli.display import progress_bar, show_sections
+from boxforge.cli.display import progress_bar, show_sections, silence
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
+from boxforge.errors import NoSpaceError
 
 
 @with_preprocessing_flags
@@ -59,8 +61,15 @@ def detect(
 
     output = None if output == Path("-") else output
     context.params.update(output=output or sys.stdout, format=format.lower())
-    with progress_bar() as progress:
-        run = detecting.detect(**context.params, progress=progress)
+    try:
+        with progress_bar() as progress:
+            run = detecting.detect(**context.params, progress=progress)
+    except OSError as error:
+        if not output and isinstance(error, BrokenPipeError | NoSpaceError):
+            silence(sys.stdout)
+        if isinstance(error, BrokenPipeError):  # As after `| head`. Typer would exit with 1.
+            raise typer.Exit(128 + signal.SIGPIPE) from None
+        raise
     # Standard output holds the detections or the summary, never both.
     with contextlib.redirect_stdout(sys.stdout if output else sys.stderr):
         show_sections([*run.sections(), ("Wrote", [str(one) for one in (output, draw) if one])])

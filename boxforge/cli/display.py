@@ -4,20 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TextIO
+
+from boxforge.errors import NoSpaceError
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
     """Names from files stay text: they cannot steer the terminal or break its encoding."""
-    stream = stream or sys.stdout
+    if not (stream := stream or sys.stdout):
+        return
     shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     encoding = stream.encoding or "utf-8"
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    try:
+        print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError as error:
+        silence(stream)
+        # A reader that has left changes neither the work nor the exit status.
+        if stream is not sys.stderr and not isinstance(error, BrokenPipeError):
+            with NoSpaceError.naming("to standard output"):
+                raise
+
+
+def silence(stream: TextIO) -> None:
+    """Or Python would try the broken stream again as it exits, and complain."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show_sections(sections: Iterable[tuple[str, Sequence[str]]]) -> None:

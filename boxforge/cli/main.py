@@ -191,10 +191,11 @@ def build_plugin(
 ) -> None:
     """Compile the TensorRT plugin, with headers from the system or TENSORRT_ROOT."""
     from boxforge.files import check_output, write_atomically
+    from boxforge.inputs import settings_files
     from boxforge.native import plugin
     from boxforge.ops.registry import user_ops
 
-    check_output(output)
+    check_output(output, settings_files())
     ops = user_ops()
     library = plugin.build_plugin(architectures or (), list(ops.values()))
     write_atomically(output, library.read_bytes())
@@ -205,7 +206,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     start_logging()
     if threading.current_thread() is threading.main_thread():
         # As after Ctrl-C, the builder is stopped and unfinished outputs are removed.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         app(args=arguments, prog_name="boxforge")
     except (BoxforgeError, OSError) as error:

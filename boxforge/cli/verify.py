@@ -53,12 +53,13 @@ def verify(
     from boxforge.files import check_outputs, write_atomically
     from boxforge.report import html_page, junit_xml
     from boxforge.results import preprocessing_section, verdict_sections
-    from boxforge.verify import Settings, files_read, verify_files
+    from boxforge.verify import Settings, verify_files
+    from boxforge.verify.files import all_inputs
 
     settings = Settings.checked(tolerance, layers, sizes, runner, save_reference, save_results)
     sides = list(filter(None, [original, converted]))
     written = list(filter(None, [json_file, html, junit, save_reference, save_results]))
-    check_outputs(written, lambda: files_read(sides, images, labels))
+    check_outputs(written, lambda: all_inputs(sides, images, labels, head, preprocessing))
     with progress_bar() as progress:
         resolved, verdict = verify_files(
             original, converted, images, preprocessing, progress, labels, head, settings

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TextIO
 
 from boxforge.detecting.json_formats import KIND
-from boxforge.errors import InputError
+from boxforge.disk.basics import real_path
+from boxforge.errors import InputError, NoSpaceError
 from boxforge.evaluation.dataset import labels_beside, looks_like_yaml
 from boxforge.evaluation.pairing import absolute
 from boxforge.evaluation.text_files import read_start
-from boxforge.files import check_output, staged
+from boxforge.files import check_output, staged, staged_file
 
 _COCO_KEY = re.compile(r'"(annotations|categories|images|info|licenses)"\s*:')
 
@@ -23,7 +24,7 @@ _COCO_KEY = re.compile(r'"(annotations|categories|images|info|licenses)"\s*:')
 def check_targets(targets: Sequence[Path], inputs: Iterable[Path]) -> None:
     """As `check_output`, in linear time, and with no two targets in each other's way."""
     read = {_identity(path) for path in inputs if path.is_file()}
-    folders = {folder: folder.resolve() for folder in {target.parent for target in targets}}
+    folders = {folder: real_path(folder) for folder in {target.parent for target in targets}}
     for folder in folders:
         check_output(folder, is_folder=True)
     taken = {above for folder in folders.values() for above in (folder, *folder.parents)}
@@ -68,24 +69,22 @@ def staged_tree(folder: Path, names: Sequence[str]) -> Iterator[Path]:
         for one in below:
             (staging / one).mkdir(parents=True, exist_ok=True)
         yield staging
-        for one in below:
-            (folder / one).mkdir(parents=True, exist_ok=True)
 
 
 @contextlib.contextmanager
 def staged_text(output: Path | TextIO) -> Iterator[TextIO]:
     """A stream too gets nothing unless all goes well."""
     if isinstance(output, Path):
-        with (
-            staged(output.parent, [output.name]) as staging,
-            (staging / output.name).open("w", encoding="utf-8") as file,
-        ):
+        with staged_file(output) as new, new.open("w", encoding="utf-8") as file:
             yield file
     else:
         with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
             yield spool
             spool.seek(0)
-            shutil.copyfileobj(spool, output)
+            with NoSpaceError.naming("the detections"):
+                shutil.copyfileobj(spool, output)
+                if hasattr(output, "flush"):
+                    output.flush()
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
+from boxforge.converted import OVERRIDABLE
 from boxforge.detecting import destinations
 from boxforge.detecting.coco_ids import CocoIds
 from boxforge.detecting.detector import Detector
@@ -21,11 +22,14 @@ from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, Sample
 from boxforge.files import StrPath, check_output
+from boxforge.inputs import settings_files
 from boxforge.models import model_files
+from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.preprocessing import check_choice
 from boxforge.results import Section
+from boxforge.spelling import checks_keywords
 
 FORMATS = ("json", "coco", "yolo", "dota")
 _FOLDER_FORMATS = ("yolo", "dota")
@@ -49,6 +53,7 @@ class DetectionRun:
         return [*self.settings, ("Found", [found]), ("Warning", self.warnings)]
 
 
+@checks_keywords(*OVERRIDABLE)
 @takes_ops
 def detect(
     model: StrPath,
@@ -131,14 +136,11 @@ def _check_request(format: str, target: Path | TextIO | None, annotations: StrPa
 
 def _files_read(model: Path, *others: object) -> Iterator[Path]:
     if is_engine(model):
-        beside = ("manifest.json", "model.onnx", PLUGIN_FILE)
+        beside = ("manifest.json", "model.onnx", PLUGIN_FILE, CUDA_FILE)
         yield from (model, *map(model.with_name, beside))
     else:
         yield from model_files(model)
-    for one in others:
-        given = one.get("base") if isinstance(one, Mapping) else one
-        if isinstance(given, str | os.PathLike):
-            yield Path(given)
+    yield from settings_files(*others)
 
 
 def _coco_ids(annotations: StrPath | None, samples: Sequence[Sample], names: list[str]) -> CocoIds:

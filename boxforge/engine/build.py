@@ -7,7 +7,6 @@ import hashlib
 import importlib.metadata
 import json
 import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 import onnx
 from onnx import inliner
 
+from boxforge.disk.scratch import temporary_folder
 from boxforge.engine import builder_process, built_precision, tensorrt_calls
 from boxforge.engine.builder_process import BuildProgress
 from boxforge.engine.manifest import is_as_recorded, read_manifest
@@ -180,7 +180,7 @@ def _run_builder(
     options: BuildOptions,
     progress: BuildProgress | None,
 ) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
         onnx.save(_for_the_parser(without_functions(model) if plugin else model), source)
         if cache := options.timing_cache:
@@ -197,7 +197,7 @@ def _run_builder(
             "version_compatible": asked.version_compatible,
             "ops": list(map(str, files_in_use())),
         }
-        answer = builder_process.run_builder(request, Path(folder), progress)
+        answer = builder_process.run_builder(request, folder, progress)
         if cache and answer["cache_fits"]:
             write_atomically(cache, timings.read_bytes())
         elif cache:
@@ -205,7 +205,7 @@ def _run_builder(
                 f"{cache} is no timing cache of this TensorRT and GPU, and was left as it is."
             ]
         # A TensorRT-RTX engine is only finished on the GPU that runs it.
-        layers = _layers(request, Path(folder)) if plan.builder == STANDARD else ""
+        layers = _layers(request, folder) if plan.builder == STANDARD else ""
     return answer | {"built": built_precision.count_built(layers)}
 
 

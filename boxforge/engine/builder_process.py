@@ -5,10 +5,12 @@ Polygraphy picks TensorRT or TensorRT-RTX when it is first imported, and a build
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
 import re
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -17,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.engine import tensorrt_calls
-from boxforge.errors import BoxforgeError
+from boxforge.errors import BoxforgeError, NoSpaceError
+from boxforge.processes import tethered
 
 #: Called with the percentage done, and 100.
 BuildProgress = Callable[[int, int], None]
@@ -34,7 +37,7 @@ def run_builder(
     is_rtx, log = bool(request.get("rtx_architectures")), deque[str](maxlen=_LINES_KEPT)
     with (
         asked.open() as given,
-        subprocess.Popen(
+        tethered(
             [sys.executable, "-m", tensorrt_calls.__name__, str(reply)],
             stdin=given,
             env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(is_rtx))},
@@ -45,23 +48,24 @@ def run_builder(
             errors="replace",
         ) as process,
     ):
-        try:
-            for line in process.stdout or ():
-                if not (step := re.search(rf"{tensorrt_calls.PROGRESS_MARK} (\d+)$", line)):
-                    log.append(line.strip())
-                    logging.getLogger(__name__).debug("builder: %s", log[-1])
-                elif progress:
-                    progress(int(step[1]), 100)
-        except BaseException:
-            process.kill()
-            raise
+        for line in process.stdout or ():
+            if not (step := re.search(rf"{tensorrt_calls.PROGRESS_MARK} (\d+)$", line)):
+                log.append(line.strip())
+                logging.getLogger(__name__).debug("builder: %s", log[-1])
+            elif progress:
+                progress(int(step[1]), 100)
     if progress:
         progress(100, 100)
-    answer = json.loads(reply.read_text()) if reply.exists() else {}
+    answer: dict[str, Any] = {}
+    with contextlib.suppress(FileNotFoundError, ValueError):  # It died before or while replying.
+        answer = json.loads(reply.read_text())
     if answer and "error" not in answer:
         return answer
     problem = answer.get("error", f"the builder died with status {process.returncode}")
-    if process.returncode == -9:
+    NoSpaceError.raise_if_told(" ".join([problem, *list(log)[-1:]]), "the engine")
+    if process.returncode < 0:
+        problem += f" ({signal.strsignal(-process.returncode)})"
+    if process.returncode == -signal.SIGKILL:
         problem += ", perhaps out of memory: try a smaller --workspace or --optimization-level"
     raise BoxforgeError(f"{problem} {_cause([one for one in log if one])[:400]}".strip())
 

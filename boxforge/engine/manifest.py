@@ -10,12 +10,13 @@ from typing import Any
 
 from boxforge.engine.profiles import Profile, ShapeRange
 from boxforge.errors import InputError
-from boxforge.files import sha256_of
+from boxforge.files import recover, sha256_of
 
 MANIFEST_FILE, MANIFEST_FORMAT = "manifest.json", 1
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    recover(folder)
     file = folder / MANIFEST_FILE
     if not file.is_file():
         raise InputError(f"{folder} is not a folder that `convert` wrote: it has no {file.name}")

@@ -28,7 +28,7 @@ from boxforge.engine.manifest import (
 from boxforge.engine.plan import PYTHON, RTX, STANDARD
 from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError, MissingCapabilityError
-from boxforge.files import sha256_of
+from boxforge.files import recover, sha256_of
 from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
@@ -41,6 +41,7 @@ __all__ = ["MANIFEST_FORMAT", "StoredEngine", "is_engine", "read_manifest"]
 
 
 def is_engine(path: Path) -> bool:
+    recover(path.parent)
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(4) == b"ftrt" or path.suffix.lower() in (".engine", ".plan", ".trt")
     return False
@@ -68,6 +69,7 @@ class StoredEngine:
     @classmethod
     def at(cls, path: Path) -> StoredEngine:
         folder, file = path.parent, path.with_name(MANIFEST_FILE)
+        recover(folder)
         if not file.is_file():
             raise InputError(f"{path} needs the manifest.json that `convert` wrote beside it")
         manifest = read_manifest(folder)

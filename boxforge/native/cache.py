@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
-from boxforge.errors import BoxforgeError
-from boxforge.files import write_atomically
+from boxforge.disk.scratch import temporary_folder
+from boxforge.errors import BoxforgeError, MissingCapabilityError, NoSpaceError
+from boxforge.files import sha256_of, staged
+from boxforge.processes import tethered
 
 SOURCES = Path(__file__).parents[1] / "plugins"
+_ADVICE = "Set BOXFORGE_CACHE to a folder of yours"
+
+_log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
@@ -30,23 +38,70 @@ def cached_build(name: str, settings: object, build: Callable[[Path], None]) -> 
     identity = hashlib.sha256(repr((name, settings)).encode())
     for source in sorted(path for path in SOURCES.rglob("*") if path.is_file()):
         identity.update(source.name.encode() + source.read_bytes())
-    library = cache_folder() / identity.hexdigest()[:20] / name
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(library.with_suffix(".lock")):
-        if not library.is_file():
-            with tempfile.TemporaryDirectory() as folder:
-                build(Path(folder))
-                write_atomically(library, Path(folder, name).read_bytes())
+    entry = Path(identity.hexdigest()[:20], name)
+    try:
+        library = cache_folder() / entry
+        if _is_intact(library):  # Before any lock, so that a read-only cache serves.
+            return library
+        lock = _lock_for(library)
+    except (OSError, RuntimeError) as error:  # The latter if the user has no home.
+        library = _spare_cache(getattr(error, "strerror", None) or str(error)) / entry
+        lock = _lock_for(library)
+    with lock:
+        if not _is_intact(library):
+            checksum = _checksum_file(library).name
+            with temporary_folder() as folder, staged(library.parent, [name, checksum]) as staging:
+                build(folder)
+                shutil.copyfile(folder / name, staging / name)
+                (staging / checksum).write_text(sha256_of(folder / name))
     return library
 
 
+def _checksum_file(library: Path) -> Path:
+    return library.with_name(f"{library.name}.sha256")
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a truncated library would kill the process."""
+    with contextlib.suppress(OSError):
+        return _checksum_file(library).read_bytes() == sha256_of(library).encode()
+    return False
+
+
+def _lock_for(library: Path) -> BaseFileLock:
+    file = library.with_suffix(".lock")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.touch()
+    return FileLock(file)
+
+
+def _spare_cache(reason: str) -> Path:
+    folder = Path(tempfile.gettempdir(), f"boxforge-cache-{os.geteuid()}")
+    with contextlib.suppress(OSError):
+        folder.mkdir(0o700, exist_ok=True)
+        status = folder.lstat()
+        # Its libraries get loaded, so nobody else may have had a hand in it.
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+            _warn_once(f"The cache cannot be written ({reason}): using {folder}. {_ADVICE}")
+            return folder
+    raise MissingCapabilityError(f"the cache cannot be written ({reason}). {_ADVICE}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
 def run_tool(*command: object) -> str:
-    logging.getLogger(__name__).debug("running %s", shlex.join(map(str, command)))
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode != 0:
-        lines = (done.stderr or done.stdout).strip().splitlines()
+    words, pipe = list(map(str, command)), subprocess.PIPE
+    _log.debug("running %s", shlex.join(words))
+    with tethered(words, stdout=pipe, stderr=pipe, text=True, errors="replace") as tool:
+        printed, complaints = tool.communicate()
+    if tool.returncode != 0:
+        NoSpaceError.raise_if_told(complaints, f"the compiler's files in {tempfile.gettempdir()}")
+        lines = (complaints or printed).strip().splitlines()
         # The first error is the cause of the others.
         first = next((n for n, line in enumerate(lines) if "error" in line.lower()), len(lines))
         shown = lines[max(min(first - 1, len(lines) - 20), 0) :][:20]
         raise BoxforgeError("\n".join(["the CUDA code did not compile:", *shown]))
-    return done.stdout
+    return printed

@@ -15,12 +15,13 @@ from typing import IO, Any
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.op_checks.faults import Cause, Fault
 from boxforge.op_checks.results import Failure, Subject
+from boxforge.processes import tethered
 
 WHOLE_MODEL = "the whole model"
 #: For starting, compiling and running a whole model.
 _SLOW_SECONDS = 600
 _ERRORS = {one.exit_status: one for one in (BoxforgeError, InputError, MissingCapabilityError)}
-_SIGNALS = {
+_SIGNALS: dict[int, str] = {
     signal.SIGSEGV: "touches memory far outside its buffers, or at an unaligned address",
     signal.SIGBUS: "touches memory at an unaligned address",
     signal.SIGFPE: "divides an integer by zero",
@@ -53,8 +54,9 @@ def watch(job: Job, time_limit: float) -> list[Subject]:
         subjects, status = _one_child(
             replace(job, subjects=waiting, crashed=list(crashes)), time_limit
         )
-        if status == -signal.SIGSEGV and (last := subjects[-1]).name not in (*crashes, WHOLE_MODEL):
-            crashes[last.name] = subjects.pop().failure  # type: ignore[assignment]
+        last = subjects[-1]
+        if status == -signal.SIGSEGV and last.failure and last.name not in (*crashes, WHOLE_MODEL):
+            crashes[subjects.pop().name] = last.failure
         for one in subjects:
             done[one.name] = one
             if one.name in crashes and not one.failure:
@@ -69,7 +71,7 @@ def _one_child(job: Job, time_limit: float) -> tuple[list[Subject], int | None]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-m", "boxforge.op_checks.child"]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as child:
+    with tethered(command, stdin=pipe, stdout=pipe, env=environment) as child:
         assert child.stdin and child.stdout
         try:
             with child.stdin:
@@ -99,7 +101,7 @@ def _one_child(job: Job, time_limit: float) -> tuple[list[Subject], int | None]:
         if status is None:
             fault = Fault(Cause.ENDLESS, f"{doing} has not returned after {limit[0]:g} s", case)
         else:
-            how = _SIGNALS.get(-status, f"ends the process with status {status}")  # type: ignore[call-overload]
+            how = _SIGNALS.get(-status, f"ends the process with status {status}")
             fault = Fault(Cause.CRASH, f"{doing} {how}", case)
         subjects[-1].failure = Failure(fault.cause, str(fault))
     return subjects, status if is_open else 0

@@ -7,6 +7,7 @@ import string
 import unicodedata
 from pathlib import Path
 
+from boxforge.disk.scratch import sweep
 from boxforge.errors import InputError
 from boxforge.files import StrPath, check_output, staged
 from boxforge.ops.declaring import is_name_taken
@@ -23,6 +24,7 @@ def new_op(folder: StrPath) -> str:
     """Writes op.py and kernel.cu into a new or empty folder, and returns the op's name."""
     target = Path(folder).resolve()
     check_output(target, is_folder=True)
+    sweep(target)
     if target.exists() and any(target.iterdir()):
         raise InputError(f"{folder} is not empty: choose another name")
     name = op_name(target.name)

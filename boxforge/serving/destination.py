@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.errors import InputError
-from boxforge.files import check_output, sha256_of, staged
+from boxforge.files import check_output, recover, sha256_of, staged
 
 RECORD_FILE = "boxforge-export.json"
 RECORD_FORMAT = 1
@@ -30,6 +30,7 @@ class Destination:
 
     @classmethod
     def at(cls, folder: Path) -> Destination:
+        recover(folder)
         file = folder / RECORD_FILE
         if not file.is_file():
             return cls(folder)
@@ -73,7 +74,9 @@ class Destination:
         kept = {name: digest for name, digest in hashes.items() if name not in removed}
         record = {"format": RECORD_FORMAT, "files": kept, "model": dict(facts)}
 
-        with staged(self.folder, [*changed, *removed, RECORD_FILE]) as staging:
+        with staged(
+            self.folder, [*changed, *removed, RECORD_FILE], self._check_is_as_read
+        ) as staging:
             for name in changed:
                 (staging / name).parent.mkdir(exist_ok=True)
                 if isinstance(content := files[name], Path):
@@ -81,6 +84,10 @@ class Destination:
                 else:
                     (staging / name).write_bytes(content)
             (staging / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
+
+    def _check_is_as_read(self) -> None:
+        if self.at(self.folder) != self:
+            raise InputError(f"another export wrote {self.folder} meanwhile: export again")
 
 
 def sha256(content: Content) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,9 +28,11 @@ from boxforge.files import StrPath, check_outputs
 from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
 from boxforge.graph_rewrite.head_spec import load_head_spec
 from boxforge.graph_rewrite.prepare import find_detector
+from boxforge.inputs import label_files, settings_files
 from boxforge.models import class_names, model_files
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.ops.user_nodes import user_nodes
+from boxforge.spelling import checks_keywords
 from boxforge.verify.accuracy import labels_for
 from boxforge.verify.no_detector import verify_tensors
 from boxforge.verify.pairing import Given, paired
@@ -45,6 +48,7 @@ _PREPARED = {
 }
 
 
+@checks_keywords(*inspect.signature(Settings.checked).parameters)
 @takes_ops
 def verify(
     original: StrPath,
@@ -83,7 +87,7 @@ def verify_files(
     if converted is None:
         settings = _for_one_side(settings)
     saves = list(filter(None, [settings.save_reference, settings.save_results]))
-    check_outputs(saves, lambda: files_read(paths, images, labels))
+    check_outputs(saves, lambda: all_inputs(paths, images, labels, head, preprocessing))
     given = sorted(map(Given.at, paths), key=lambda one: not one.is_original)
     if settings.layers and not (len(given) == 2 and all(one.is_model for one in given)):
         raise InputError("--layers needs two ONNX models: an engine or saved results show no layer")
@@ -129,10 +133,19 @@ def _for_one_side(settings: Settings) -> Settings:
     return replace(settings, save_reference=saved, save_results=None)
 
 
+def all_inputs(
+    sides: Sequence[Path], images: StrPath | None, labels: StrPath | None, *settings: object
+) -> Iterator[Path]:
+    yield from files_read(sides, images, labels)
+    yield from label_files(labels, images)
+    yield from settings_files(*settings)
+
+
 def files_read(sides: Sequence[Path], *places: StrPath | None) -> Iterator[Path]:
     for path in sides:
         if is_engine(path):
             yield from [path, *path.parent.glob("model.onnx"), *path.parent.glob("manifest.json")]
+            yield from path.parent.glob("libboxforge_*.so")
         else:
             yield from [path] if is_results(path) else model_files(path)
     for place in filter(None, places):

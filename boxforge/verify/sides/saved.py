@@ -23,7 +23,7 @@ from boxforge import __version__
 from boxforge.converted import checked_overrides
 from boxforge.detections import Decoded, Detections
 from boxforge.errors import InputError
-from boxforge.files import staged
+from boxforge.files import staged_file
 from boxforge.models import fed_inputs
 from boxforge.rules import NmsRules
 from boxforge.verify.before_nms import Anchors
@@ -74,8 +74,8 @@ class ResultsWriter:
         interface.graph.input.extend(fed_inputs(facts.interface))
         interface.graph.output.extend(graph.output)
         with (
-            staged(path.parent, [path.name]) as folder,
-            zipfile.ZipFile(folder / path.name, "w", zipfile.ZIP_DEFLATED, True, 1) as archive,
+            staged_file(path) as new,
+            zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED, True, 1) as archive,
         ):
             archive.writestr(_INTERFACE, interface.SerializeToString())
             yield (writer := cls(archive, facts.rules))

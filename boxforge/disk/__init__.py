@@ -1,0 +1,1 @@
+"""What boxforge/files.py stands on: scratch folders, locks and the commit of several files."""
