@@ -16,10 +16,12 @@ from boxforge.native.cpu import NativeOp, cpu_library, native_array
 from boxforge.native.library import address_of, last_error
 from boxforge.ops import NMS, ROTATED_IOU
 from boxforge.ops.rotated_iou import PairLayout
+from boxforge.spelling import checks_keywords
 
 _FLOAT32 = np.dtype(np.float32)
 
 
+@checks_keywords()
 def rotated_iou(
     a: ArrayLike, b: ArrayLike, aligned: bool = False, *, overlap: str = "iou"
 ) -> np.ndarray:
@@ -43,6 +45,7 @@ def rotated_iou(
     return op([first, second])[0].reshape(layout.result)
 
 
+@checks_keywords()
 def nms(
     boxes: ArrayLike,
     scores: ArrayLike,

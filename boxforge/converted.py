@@ -20,6 +20,7 @@ from boxforge.ops.nodes import read_node
 from boxforge.ops.user_nodes import CONVERTED_KEY
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
+from boxforge.spelling import hint
 
 RECORD_FORMAT = 1
 #: The rules that a user may set.
@@ -122,7 +123,10 @@ def default_thresholds(model: onnx.ModelProto) -> dict[str, np.ndarray]:
 def checked_overrides(given: Mapping[str, Any]) -> dict[str, Any]:
     """The rules that were set, without those that are None."""
     if unknown := sorted(set(given) - set(OVERRIDABLE)):
-        raise InputError(f"{unknown[0]} is not one of the rules {', '.join(OVERRIDABLE)}")
+        raise InputError(
+            f"{unknown[0]} is not one of the rules {', '.join(OVERRIDABLE)}"
+            + hint(unknown[0], OVERRIDABLE)
+        )
     return {
         name: type(getattr(NmsRules, name))(DECODE_NMS.attribute(name).check(value))
         for name, value in given.items()

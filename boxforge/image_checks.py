@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 _MOST_THREADS, _MANY_IMAGES = 4, 1000
 #: 14 bits of 16 stay below this, of 255.
 _DIM = 64
+_END_OF_JPEG = b"\xff\xd9"
 
 
 class _Finding(NamedTuple):
@@ -64,8 +65,17 @@ def _examine(path: Path) -> _Finding:
             if image.format == "PNG":
                 image.verify()  # Its checksums find more than decoding would, and sooner.
             else:
+                if image.format in ("JPEG", "MPO"):
+                    _check_is_finished(image.fp)
                 image.draft(None, (1, 1))  # A JPEG is still read to its end.
                 image.load()
             return _Finding(None, has_more)
     except UnreadableImageError as error:
         return _Finding(error.reason)
+
+
+def _check_is_finished(scans: IO[bytes] | None) -> None:
+    """A download that stopped may leave zeros, which a JPEG decoder takes for pixels."""
+    content = scans.read() if scans else b""
+    if content.endswith(bytes(16)) and _END_OF_JPEG not in content:
+        raise ValueError("it is truncated, and filled up with zeros")

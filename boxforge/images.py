@@ -2,42 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError
+from boxforge.folders import files_below
+from boxforge.image_checks import check_images, warn_of
+from boxforge.image_files import opened_image
+from boxforge.pixels import as_displayed, orientation
+from boxforge.pixels import eight_bit as eight_bit
 from boxforge.preprocessing import Placement, Preprocessing
 
-SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+SUFFIXES = (".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_OTHER_FORMATS = (".avif", ".dng", ".gif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
 _USUAL = Preprocessing()
 
 
-def files_below(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """In order, without hidden ones."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes
-        and not path.is_dir()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-
-
 def find_images(place: Path) -> list[Path]:
-    """The images in and below a folder, or the one image named. Each must open."""
+    """The images in and below a folder, or the one image named. Each must be readable."""
+    check_images(paths := list_images(place))
+    return paths
+
+
+def list_images(place: Path) -> list[Path]:
+    """The same, unopened."""
     if not place.exists():
         raise InputError(f"the image folder {place} does not exist")
-    paths = files_below(place, SUFFIXES) if place.is_dir() else [place]
+    if not place.is_dir():
+        return [place]
+    found = files_below(place, SUFFIXES + _OTHER_FORMATS)
+    others = [path for path in found if path.suffix.lower() in _OTHER_FORMATS]
+    warn_of(others, f"left out, as only {', '.join(SUFFIXES)} are read from a folder")
+    paths = [path for path in found if path.suffix.lower() in SUFFIXES]
     if not paths:
         raise InputError(f"{place} holds no images ({', '.join(SUFFIXES)})")
-    for path in paths:
-        with opened_image(path):
-            pass
     return paths
 
 
@@ -57,8 +58,7 @@ def preprocess_and_place(
 ) -> tuple[np.ndarray, Placement]:
     """The same, with what maps boxes back to the image as it is displayed."""
     with opened_image(path) as opened:
-        image = eight_bit(ImageOps.exif_transpose(opened) or opened)
-        image = image.convert("RGB" if channels == 3 else "L")
+        image = as_displayed(opened).convert("RGB" if channels == 3 else "L")
     placement = spec.place(image.size, height, width)
     pixels = np.atleast_3d(np.asarray(image))
     (left, top), (columns, rows) = placement.corner, placement.resized
@@ -72,10 +72,12 @@ def displayed_size(path: Path) -> tuple[int, int]:
     with opened_image(path) as image:
         # Pillow decodes a whole PNG to see whether any tags follow its pixels.
         is_bare = image.format == "PNG" and not _has_tags_after_pixels(path)
-        tags, size = Image.Image.getexif(image) if is_bare else image.getexif(), image.size
+        turn = orientation(lambda: Image.Image.getexif(image) if is_bare else image.getexif())
+        size = image.size
         if image.format == "TIFF":  # Some versions of Pillow have already turned its size.
+            tags = image.getexif()
             size = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        return size[::-1] if tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) else size
+        return size[::-1] if turn in (5, 6, 7, 8) else size
 
 
 def _has_tags_after_pixels(png: Path) -> bool:
@@ -101,21 +103,3 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
         after = pixels.take(np.minimum(before + 1, last), axis)
         pixels = pixels.take(before, axis) * (1 - weights) + after * weights
     return (pixels + 0.5).astype(np.uint8)
-
-
-@contextlib.contextmanager
-def opened_image(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {first_line(error)}") from None
-
-
-def eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip deeper images instead of scaling them."""
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose range is unknown")
-    if not image.mode.startswith("I"):
-        return image.convert("RGBA") if image.mode == "P" else image
-    return Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))

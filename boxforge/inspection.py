@@ -21,8 +21,10 @@ from boxforge.ops.nodes import standard_opset
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.results import Section, preprocessing_section
 from boxforge.rewriting import Choices, rewrite_model
+from boxforge.spelling import checks_keywords
 
 
+@checks_keywords()
 def inspect(
     model: StrPath, *, head: StrPath | None = None, dump: StrPath | None = None
 ) -> list[Section]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from boxforge.errors import InputError
+from boxforge.spelling import suggestion
 
 RESIZES = ("centred-letterbox", "top-left-letterbox", "stretch")
 LAYOUTS = ("nchw", "nhwc")
@@ -149,11 +149,6 @@ def _checked_constants(inputs: Any) -> dict[str, tuple[float, ...]]:
     if not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
         raise InputError(f"inputs must be a table of names and numbers, not {inputs!r}")
     return {name: check_numbers(f"input {name}", values) for name, values in inputs.items()}
-
-
-def suggestion(word: Any, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(str(word).lower(), known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
 
 
 def check_keys(what: str, table: Any, known: Collection[str]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -22,11 +23,12 @@ from boxforge.models import (
     run_on,
 )
 from boxforge.native.cpu import NativeOp
-from boxforge.native.user_op import UserOp
+from boxforge.native.user_op import UserOp, run_reference
 from boxforge.ops.nodes import function_for, read_node
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op, Values
 from boxforge.ops.user_code import blaming
+from boxforge.spelling import checks_keywords
 from boxforge.subgraphs import names_read, needed_nodes, part_of
 
 if TYPE_CHECKING:
@@ -44,11 +46,14 @@ class Model:
         model: onnx.ModelProto,
         make_op: OpFactory | None = NativeOp,
         *,
-        prefer_functions: bool = False,
+        without_kernels: bool = False,
         optimise: bool = True,
         fuse_quantisers: bool = True,
     ) -> None:
-        """Our ops run as their functions if `make_op` is None, and users' if `prefer_functions`."""
+        """If `make_op` is None, our ops run as their functions.
+
+        With `without_kernels` users' ops do, or where they have none, as their references.
+        """
         self.input_names = [one.name for one in fed_inputs(model)]
         self.output_names = [one.name for one in model.graph.output]
         self._model, self._defaults = model, default_thresholds(model)
@@ -61,7 +66,7 @@ class Model:
         self._ops: list[tuple[onnx.NodeProto, RunOp]] = []
         for node in nodes:
             if node.domain == USER_DOMAIN:
-                if run := self._user_op(node, prefer_functions):
+                if run := self._user_op(node, without_kernels):
                     self._ops.append((node, run))
             elif node.domain == DOMAIN and make_op:
                 (ours,) = op_nodes(onnx.ModelProto(graph=onnx.GraphProto(node=[node])))
@@ -101,11 +106,11 @@ class Model:
             tensors |= self._run_stage(stage, tensors)
         return tensors
 
-    def _user_op(self, node: onnx.NodeProto, prefer_functions: bool) -> RunOp | None:
+    def _user_op(self, node: onnx.NodeProto, without_kernels: bool) -> RunOp | None:
         """None if it runs as its function."""
         label = node.name if node.name and node.name not in self.kernels else node.output[0]
         op = user_ops().get(node.op_type)
-        if function_for(self._model, node) and (prefer_functions or not op):
+        if function_for(self._model, node) and (without_kernels or not op):
             self.kernels[label] = "ONNX function"
             return None
         if not op:
@@ -114,6 +119,9 @@ class Model:
                 "folder with --ops, or in Python with ops="
             )
         values = read_node(op, node)
+        if without_kernels:
+            self.kernels[label] = "reference"
+            return blaming(op, "reference")(partial(run_reference, op, values))
         if (key := repr((op.name, values))) not in self._user_ops:
             self._user_ops[key] = UserOp(op, values)
         self.kernels[label], user_op = None, self._user_ops[key]
@@ -137,11 +145,14 @@ class Model:
 
 
 class StagedSession:
-    """Stands in for onnxruntime's session, which cannot run a user's op that has no function."""
+    """Stands in for onnxruntime's session, which cannot run a user's op that has no function.
+
+    The op's reference runs, so that `verify` has something to hold the kernel to.
+    """
 
     def __init__(self, model: onnx.ModelProto, optimise: bool, fuse_quantisers: bool) -> None:
         self._model = Model(
-            model, None, prefer_functions=True, optimise=optimise, fuse_quantisers=fuse_quantisers
+            model, None, without_kernels=True, optimise=optimise, fuse_quantisers=fuse_quantisers
         )
         self._inputs = list(map(_as_argument, fed_inputs(model)))
         self._outputs = list(map(_as_argument, model.graph.output))
@@ -174,6 +185,7 @@ def _as_argument(info: onnx.ValueInfoProto) -> SimpleNamespace:
     return SimpleNamespace(name=info.name, type=f"tensor({element})", shape=declared_shape(info))
 
 
+@checks_keywords()
 @takes_ops
 def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
     """Opens an ONNX model, converted or not, for the CPU; or a TensorRT engine, for the GPU."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.errors import InputError
+from boxforge.spelling import hint
 
 try:
     import torch
@@ -55,7 +56,10 @@ def iou_loss(
 ) -> torch.Tensor:
     """1 - IoU of each box with the target in its row. The mean of no boxes is 0."""
     if reduction not in _REDUCTIONS:
-        raise InputError(f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}")
+        raise InputError(
+            f"reduction must be one of {', '.join(_REDUCTIONS)}, not {reduction!r}"
+            + hint(reduction, _REDUCTIONS)
+        )
     losses = 1 - rotated_iou(predicted, target, aligned=True)
     if reduction == "none":
         return losses

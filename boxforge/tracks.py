@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from boxforge.errors import InputError
+from boxforge.spelling import checks_keywords
 
 _QUARTER_TURN = math.pi / 2
 #: Sums of distances that differ by less than this share of the period are a tie.
@@ -21,6 +22,7 @@ _FRAMES_COMPARED = 3
 _ASPECT_WEIGHT = 2.0
 
 
+@checks_keywords()
 def smooth_angles(angles: ArrayLike, window: int = 5, period: float = math.pi) -> np.ndarray:
     """Each of one track's angles [N], replaced by the circular median of the frames around it.
 
@@ -73,6 +75,7 @@ def align_boxes(boxes: ArrayLike) -> np.ndarray:
     return aligned
 
 
+@checks_keywords()
 def smooth_boxes(boxes: ArrayLike, window: int = 5) -> np.ndarray:
     """`align_boxes`, and then `smooth_angles` on their angles. Centres and lengths stay."""
     aligned = align_boxes(boxes)

@@ -19,6 +19,7 @@ from boxforge.calib.budget import Search
 from boxforge.calib.constants import LARGEST_HALF
 from boxforge.calib.histogram import LEVELS
 from boxforge.errors import InputError
+from boxforge.text_encoding import encoding_of
 
 CALIBRATION_FILE = "calibration.json"
 CALIBRATION_FORMAT = 1
@@ -93,8 +94,7 @@ def read_calibration(path: Path) -> Calibration:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the calibration {path}: {error.strerror}") from None
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    text = content.decode(encoding, "replace").strip("\0").strip()
+    text = content.decode(encoding_of(content), "replace").strip("\0").strip()
     if text.startswith("TRT-"):
         return _read_classic(path, text)
     try:

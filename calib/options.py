@@ -14,6 +14,7 @@ from boxforge.errors import InputError
 from boxforge.feeding import Sample
 from boxforge.files import StrPath
 from boxforge.preprocessing import check_choice
+from boxforge.spelling import hint
 
 PRECISIONS = ("fp32", "fp16", "int8")
 AUTO = "auto"
@@ -41,7 +42,10 @@ class Options:
         calib_images: StrPath | None = None,
     ) -> Options:
         if precision not in PRECISIONS:
-            raise InputError(f"the precision must be fp32, fp16 or int8, not {precision!r}")
+            raise InputError(
+                f"the precision must be fp32, fp16 or int8, not {precision!r}"
+                + hint(precision, PRECISIONS)
+            )
         needs: dict[str, object]
         needs = {"--method": method, "--percentile": percentile, "--max-drop": max_drop}
         if precision == "fp32":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ import onnx
 from boxforge.calib.constants import LARGEST_HALF, holds_peak
 from boxforge.calib.typed_graph import MEASURING, from_inputs
 from boxforge.errors import InputError
+from boxforge.spelling import closest
 
 #: Other images will reach higher than those that were seen.
 _HEADROOM = 2
@@ -54,8 +54,8 @@ def pins_asked_for(
         nodes = [*_matching(original, pattern), *_matching(model, pattern)]
         if not nodes:
             names = {name for node in original.graph.node for name in _names_of(node)}
-            close = difflib.get_close_matches(pattern, sorted(names), n=1)
-            advice = f"did you mean {close[0]!r}?" if close else "give a name, an op type or a glob"
+            close = closest(pattern, sorted(names))
+            advice = f"did you mean {close!r}?" if close else "give a name, an op type or a glob"
             raise InputError(f"--keep-fp32 {pattern!r} matches no node: {advice}")
         present = made.intersection(name for node in nodes for name in node.output if name)
         pins.update(dict.fromkeys(present, ASKED))

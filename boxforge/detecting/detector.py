@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.converted import checked_overrides
+from boxforge.converted import OVERRIDABLE, checked_overrides
 from boxforge.detecting.class_names import names_of_classes
 from boxforge.detecting.network import Arrays
 from boxforge.detecting.on_cpu import CpuBackend
@@ -25,6 +25,7 @@ from boxforge.files import StrPath
 from boxforge.images import displayed_size
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.results import Section
+from boxforge.spelling import checks_keywords
 
 
 class Detector:
@@ -33,6 +34,7 @@ class Detector:
     Use it in a `with` block, which frees an engine's memory.
     """
 
+    @checks_keywords(*OVERRIDABLE)
     def __init__(
         self,
         model: StrPath,

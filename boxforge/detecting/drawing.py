@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 
 from boxforge import images
 from boxforge.detecting.results import ImageDetections
@@ -32,14 +32,14 @@ def drawn_names(names: Sequence[str]) -> list[str]:
 
 
 def save_drawn(found: ImageDetections, class_names: Sequence[str], path: Path) -> None:
-    is_lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp")
+    is_lossy = path.suffix.lower() in (".jfif", ".jpg", ".jpeg", ".webp")
     draw(found, class_names).save(path, None, **({"quality": _QUALITY} if is_lossy else {}))
 
 
 def draw(found: ImageDetections, class_names: Sequence[str]) -> Image.Image:
     """The image as it is displayed, in RGB, with each box, its class and its score."""
     with images.opened_image(found.path) as opened:
-        image = images.eight_bit(ImageOps.exif_transpose(opened) or opened).convert("RGB")
+        image = images.as_displayed(opened).convert("RGB")
     image.info.clear()  # The tags describe the stored pixels, not these.
     pen, side = ImageDraw.Draw(image), sum(image.size) / 2
     thickness, text_size = max(round(side / 320), 1), max(round(side / 50), 10)

@@ -11,7 +11,8 @@ from boxforge.errors import InputError
 from boxforge.evaluation.pairing import absolute
 from boxforge.feeding import Sample
 from boxforge.files import StrPath
-from boxforge.images import find_images
+from boxforge.image_checks import check_images
+from boxforge.images import list_images
 
 #: A folder, an image, or several of those.
 Places = StrPath | Iterable[StrPath]
@@ -22,7 +23,8 @@ def named_images(images: Places) -> list[Sample]:
     places = [Path(one) for one in ([images] if isinstance(images, str | os.PathLike) else images)]
     if not places:
         raise InputError("give at least one image or folder of images")
-    paths = {absolute(path): path for place in places for path in find_images(place)}
+    paths = {absolute(path): path for place in places for path in list_images(place)}
+    check_images(list(paths.values()))
     root = os.path.commonpath([absolute(one if one.is_dir() else one.parent) for one in places])
     return [Sample(whole.relative_to(root).as_posix(), path) for whole, path in paths.items()]
 

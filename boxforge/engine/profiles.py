@@ -13,6 +13,7 @@ import onnx
 
 from boxforge.errors import InputError
 from boxforge.models import ImageInput, declared_shape, fed_inputs
+from boxforge.spelling import hint
 
 Dims = tuple[int, ...]
 #: As trtexec writes them ("images:1x3x640x640,scale:1x2"), or by name. The image may go unnamed.
@@ -122,7 +123,9 @@ def _parsed(flag: str, given: ShapesLike) -> dict[str, Dims]:
 
 def _check_fits(flag: str, name: str, dims: Dims, declared: Mapping[str, Sequence[Any]]) -> None:
     if name not in declared:
-        raise InputError(f"{flag} names {name}, but the inputs are {', '.join(declared)}")
+        raise InputError(
+            f"{flag} names {name}, but the inputs are {', '.join(declared)}" + hint(name, declared)
+        )
     own = list(declared[name])
     if len(dims) != len(own):
         raise InputError(f"{flag} gives {name} {len(dims)} sizes, but its shape is {own}")

@@ -15,6 +15,7 @@ from boxforge.engine.context_calls import EngineTensor
 from boxforge.engine.device_arrays import DeviceArray
 from boxforge.engine.execution import Array, Execution
 from boxforge.errors import InputError, first_line
+from boxforge.spelling import hint
 
 _OUTPUTS = ("copy", "view", "device")
 
@@ -50,7 +51,10 @@ class EngineSession:
         lent, and this thread's next run of the same kind overwrites them.
         """
         if outputs not in _OUTPUTS:
-            raise InputError(f"outputs must be one of {', '.join(_OUTPUTS)}, not {outputs!r}")
+            raise InputError(
+                f"outputs must be one of {', '.join(_OUTPUTS)}, not {outputs!r}"
+                + hint(outputs, _OUTPUTS)
+            )
         if not isinstance(inputs, Mapping):
             raise InputError(f"give a dict of arrays, by the names {self.input_names}")
         inputs = {**self.defaults, **inputs}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from boxforge.errors import InputError
 from boxforge.native.toolchain import OLDEST_TENSORRT, Gpu
+from boxforge.spelling import hint
 
 _GIB = 1024
 
@@ -46,7 +47,9 @@ TARGETS = {
 
 def target_named(name: str) -> Target:
     if not isinstance(name, str) or name.lower() not in TARGETS:
-        raise InputError(f"the target must be one of {', '.join(TARGETS)}, not {name!r}")
+        raise InputError(
+            f"the target must be one of {', '.join(TARGETS)}, not {name!r}" + hint(name, TARGETS)
+        )
     return TARGETS[name.lower()]
 
 

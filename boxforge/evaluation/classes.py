@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Mapping
 
 from boxforge.errors import InputError
 from boxforge.evaluation.text_files import quoted
+from boxforge.spelling import closest
 
 _SYNONYMS = {
     # Darknet's list of COCO's classes has VOC's words.
@@ -54,9 +54,9 @@ class ClassMap:
         if alike:
             raise InputError(f"the model's classes {alike[0]} and {alike[1]} are both {name!r}")
         if not are_placeholders(self.names):
-            close = difflib.get_close_matches(name[:100], self.names.values(), n=1)
+            close = closest(name, self.names.values())
             some = ", ".join(list(self.names.values())[:20]) + ", ..." * (len(self.names) > 20)
-            hint = f"did you mean {close[0]!r}?" if close else f"it has {some}"
+            hint = f"did you mean {close!r}?" if close else f"it has {some}"
             raise InputError(f"the model has no class {quoted(name)}: {hint}")
         if self.count == 1:
             self.names, self._spelt = {0: name}, {plain(name): [0]}

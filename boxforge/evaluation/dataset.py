@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ import yaml
 from boxforge.errors import InputError, first_line
 from boxforge.evaluation.pairing import absolute
 from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_lines, read_text
+from boxforge.spelling import closest
 
 _LARGEST_FILE = 4 * MEBIBYTE
 _MOST_ALIASES = 16
@@ -92,8 +92,8 @@ def _parsed(text: str) -> dict[Any, Any]:
 
 def _names(content: dict[Any, Any]) -> dict[int, str]:
     if "names" not in content:
-        if close := difflib.get_close_matches("names", map(str, content), n=1):
-            raise InputError(f"it has {close[0]!r}: did you mean 'names'?")
+        if close := closest("names", map(str, content)):
+            raise InputError(f"it has {close!r}: did you mean 'names'?")
         return {}
     listed = content["names"]
     if not isinstance(listed, list | dict):

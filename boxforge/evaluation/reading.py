@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from boxforge.errors import InputError
@@ -19,6 +19,7 @@ from boxforge.evaluation.pairing import Entry, absolute, pair
 from boxforge.evaluation.source import Labels, no_match
 from boxforge.evaluation.text_files import read_start
 from boxforge.evaluation.text_labels import read_text_labels
+from boxforge.folders import files_in
 
 
 def read_labels(
@@ -66,12 +67,12 @@ def _files_of_dataset(place: Path, dataset: Dataset, images: Sequence[Path]) -> 
 def _text_files(images: Sequence[Path], folders: Sequence[Path], home: Path) -> dict[Path, Path]:
     folders = [absolute(folder) for folder in folders]
     root = Path(os.path.commonpath([absolute(home), *folders]))
-    entries = (Entry(file.relative_to(root), file) for file in _files_in(folders, ".txt"))
+    entries = (Entry(file.relative_to(root), file) for file in files_in(folders, [".txt"]))
     return {image: Path(entry.whole) for image, entry in pair(images, entries).items()}
 
 
 def _coco_file(folder: Path, images: Sequence[Path]) -> Path:
-    files = sorted(_files_in([folder], ".json"))
+    files = sorted(files_in([folder], [".json"]))
     if len(files) > 1:
         names = ", ".join(str(file.relative_to(folder)) for file in files[:4])
         raise InputError(
@@ -79,29 +80,5 @@ def _coco_file(folder: Path, images: Sequence[Path]) -> Path:
             f"such as {names}: give the one with COCO's labels"
         )
     if not files:
-        raise no_match(folder, images, next(_files_in([folder], ".txt"), None))
+        raise no_match(folder, images, next(files_in([folder], [".txt"]), None))
     return files[0]
-
-
-def _files_in(folders: Sequence[Path], suffix: str) -> Iterator[Path]:
-    """In and below the folders, through links, each once and without what is hidden."""
-    visited: set[Path] = set()
-    for top in folders:
-        for parent, children, names in os.walk(top, onerror=_refuse, followlinks=True):
-            folder = Path(parent)
-            if folder in visited or _is_a_loop(folder):
-                children.clear()
-                continue
-            visited.add(folder)
-            children[:] = sorted(name for name in children if not name.startswith("."))
-            for name in sorted(names):
-                if name.lower().endswith(suffix) and not name.startswith("."):
-                    yield folder / name
-
-
-def _is_a_loop(folder: Path) -> bool:
-    return folder.is_symlink() and any(folder.samefile(one) for one in absolute(folder).parents)
-
-
-def _refuse(error: OSError) -> None:
-    raise InputError(f"cannot read {error.filename}: {error.strerror}")

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from boxforge.errors import InputError
+from boxforge.text_encoding import encoding_of
 
 MEBIBYTE = 1 << 20
 
 
 def read_text(path: Path, limit: int) -> str:
-    """UTF-8, or UTF-16 with its mark. A file over `limit` bytes is refused."""
+    """UTF-8, UTF-16 or UTF-32. A file over `limit` bytes is refused."""
     with _readable(path):
         if path.stat().st_size > limit:
             raise InputError(f"{path} is too large: the limit is {limit // MEBIBYTE} MiB")
         content = path.read_bytes()
     try:
-        return content.decode(_encoding(content))
+        return content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text") from None
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text: save it as UTF-8") from None
 
 
 def read_start(path: Path) -> str:
     """Enough to tell the format by."""
     with _readable(path), path.open("rb") as file:
         content = file.read(1 << 16)
-    return content.decode(_encoding(content), "replace").lstrip()
+    return content.decode(encoding_of(content), "replace").lstrip()
 
 
 def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
@@ -63,8 +63,3 @@ def _readable(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _encoding(content: bytes) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "utf-16" if is_utf16 else "utf-8-sig"

@@ -14,7 +14,8 @@ from boxforge.feeding.inference import DECLARED, RAW_PIXELS, declared_keys, infe
 from boxforge.feeding.request import PreprocessingLike, Request, Source
 from boxforge.feeding.slots import Slots
 from boxforge.models import ImageInput, copy_of, fed_inputs, takes_size
-from boxforge.preprocessing import PIXEL_KEYS, Preprocessing, suggestion
+from boxforge.preprocessing import PIXEL_KEYS, Preprocessing
+from boxforge.spelling import suggestion
 
 ASSUMED = "only assumed: the file does not say"
 _SHAPE_KEYS = ("size", "layout", "dtype")

@@ -18,6 +18,7 @@ from boxforge.feeding import tensor_files
 from boxforge.feeding.slots import Slots
 from boxforge.feeding.tensor_files import StoredArray, TensorReader, stored_arrays
 from boxforge.files import StrPath
+from boxforge.folders import files_below
 from boxforge.models import ImageInput
 
 
@@ -88,7 +89,7 @@ def find_samples(model: onnx.ModelProto, place: StrPath | None) -> list[Sample]:
 def sample_files(place: Path) -> list[Path]:
     """The images and tensor files there, unopened."""
     if place.is_dir():
-        return images.files_below(place, images.SUFFIXES + tensor_files.SUFFIXES)
+        return files_below(place, images.SUFFIXES + tensor_files.SUFFIXES)
     return [place]
 
 

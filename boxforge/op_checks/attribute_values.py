@@ -10,6 +10,7 @@ import numpy as np
 
 from boxforge.errors import InputError
 from boxforge.ops.schema import Attribute, Op, Values
+from boxforge.spelling import hint
 
 #: A bound beyond these only says "any", and is not tried.
 _WIDEST_FLOAT, _WIDEST_INT = 1e6, 2**31 - 2
@@ -21,7 +22,10 @@ def fixed_values(ops: Sequence[Op], given: Values) -> dict[str, dict[str, Any]]:
     known = {one.name for op in ops for one in op.attributes}
     if unknown := sorted(set(given) - known):
         names = ", ".join(sorted(known)) or "none"
-        raise InputError(f"no op here has the attribute {unknown[0]!r}. They have: {names}")
+        raise InputError(
+            f"no op here has the attribute {unknown[0]!r}. They have: {names}"
+            + hint(unknown[0], known)
+        )
     return {
         op.name: {
             one.name: one.check(_parsed(one, given[one.name]))

@@ -19,6 +19,7 @@ from boxforge.ops.dimensions import Dim as Dim
 from boxforge.ops.dimensions import Multiple as Multiple
 from boxforge.ops.dimensions import Symbol as Symbol
 from boxforge.rules import shortest_float32
+from boxforge.spelling import hint
 
 if TYPE_CHECKING:
     from boxforge.ops.builder import Builder, Value
@@ -82,7 +83,9 @@ class Attribute:
             return tuple(shortest_float32(item) for item in value)
         if self.kind == "ints" and is_list and all(in_range(item, Integral) for item in value):
             return tuple(map(int, value))
-        raise InputError(f"{self.name} must be {self.allowed()}, not {value!r}")
+        raise InputError(
+            f"{self.name} must be {self.allowed()}, not {value!r}" + hint(value, self.choices)
+        )
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,10 @@ class Op:
         for attribute in self.attributes:
             if attribute.name == name:
                 return attribute
-        raise InputError(f"{self.name} has no attribute {name!r}")
+        raise InputError(
+            f"{self.name} has no attribute {name!r}"
+            + hint(name, (one.name for one in self.attributes))
+        )
 
     def check_attributes(self, given: Values) -> dict[str, Any]:
         """Every attribute's value, checked, with the defaults filled in."""

@@ -6,11 +6,10 @@ import base64
 import io
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from boxforge.images import preprocess
-from boxforge.preprocessing import Preprocessing
+from boxforge.image_files import opened_image
+from boxforge.pixels import as_displayed
 
 _LONGEST_SIDE, _MOST_BYTES = 640, 40_000
 #: A JPEG quality and a divisor of the size, tried in turn until the picture is small enough.
@@ -31,11 +30,7 @@ def thumbnail(path: Path, size: tuple[int, int]) -> str:
 
 
 def _resized(path: Path, width: int, height: int) -> Image.Image:
-    with Image.open(path) as opened:
-        if opened.mode in ("L", "RGB", "RGBA", "CMYK"):
-            opened.draft(None, (max(width, height),) * 2)  # A large JPEG is decoded small.
-            upright = (ImageOps.exif_transpose(opened) or opened).convert("RGB")
-            return upright.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)
-    # Slower, but it gives deep and paletted images the colours that the model saw.
-    pixels = preprocess(path, 3, height, width, Preprocessing(resize="stretch", scale=1))
-    return Image.fromarray(pixels.transpose(1, 2, 0).astype(np.uint8))
+    with opened_image(path) as opened:
+        opened.draft(None, (max(width, height),) * 2)  # A large JPEG is decoded small.
+        upright = as_displayed(opened).convert("RGB")
+    return upright.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)

@@ -14,11 +14,13 @@ from boxforge.serving.export import Export
 from boxforge.serving.labels import LABELS_FILE, labels_file
 from boxforge.serving.nvinfer_config import config_text
 from boxforge.serving.source import ENGINE_FILE, Source
+from boxforge.spelling import checks_keywords
 
 CONFIG_FILE = "config_infer.txt"
 _PARSER_SOURCES = ("CMakeLists.txt", "detections.hpp", "parser.cpp")
 
 
+@checks_keywords()
 def export_deepstream(
     folder: StrPath,
     output: StrPath,

@@ -17,12 +17,14 @@ from boxforge.serving.export import Export
 from boxforge.serving.labels import LABELS_FILE, labels_file
 from boxforge.serving.source import Source
 from boxforge.serving.triton_config import batch_limit, config_text
+from boxforge.spelling import checks_keywords
 
 CONFIG_FILE = "config.pbtxt"
 #: A name is also a folder, a part of a URL and a label of metrics.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
 
 
+@checks_keywords()
 def export_triton(
     folder: StrPath,
     output: StrPath,

@@ -13,7 +13,7 @@ from boxforge.errors import InputError
 from boxforge.graph_rewrite.head_spec.evidence import Evidence
 from boxforge.graph_rewrite.head_spec.layouts import Layout, Level, Placed
 from boxforge.graph_rewrite.head_spec.spec import HeadSpec
-from boxforge.preprocessing import suggestion
+from boxforge.spelling import suggestion
 
 
 @dataclass(frozen=True)

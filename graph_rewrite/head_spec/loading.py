@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -19,8 +18,9 @@ from boxforge.preprocessing import (
     Preprocessing,
     check_choice,
     check_keys,
-    suggestion,
 )
+from boxforge.spelling import suggestion
+from boxforge.text_encoding import encoding_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -107,8 +107,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read it: {error.strerror}") from None
     if len(content) > _LARGEST_FILE:
         raise InputError("it is too large to be a TOML spec")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        return tomllib.loads(content.decode(encoding_of(content)))
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not valid TOML: {first_line(error)}") from None
