@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from boxforge.errors import InputError
-from boxforge.models import open_session, run_on
+from boxforge.models import open_session
 from boxforge.op_checks.bench import Bench, Declined
 from boxforge.op_checks.case import Case, smallest
 from boxforge.op_checks.diagnosis import diagnose, first_symptom
@@ -40,8 +41,8 @@ def accepted_cases(bench: Bench, cases: Sequence[Case], reporter: Reporter) -> l
     for case in cases:
         try:
             bench.plan(case)
-        except Declined as reason:
-            declined[case] = str(reason)
+        except Declined as error:
+            declined[case] = str(error)
         except Fault:
             pass  # It comes again when the case is run.
         accepted += [case] * (case not in declined)
@@ -168,9 +169,9 @@ def check_function(oracles: Sequence[Oracle], reporter: Reporter) -> None:
                 model = single_op_model(case.op, case.values, case.symbolic_shapes, case.dtypes)
                 sessions[key] = open_session(model, optimise=False)
             feeds = dict(zip((one.name for one in case.slots), oracle.inputs, strict=True))
-            outputs: list[np.ndarray] = list(run_on(sessions[key], feeds).values())
+            outputs = _run_function(sessions[key], feeds)
         except InputError as error:
-            return Fault(Cause.PYTHON, f"in the ONNX function, {error}", case)
+            return Fault(Cause.PYTHON, f"the ONNX function fails: {error}", case)
         except Fault as fault:
             return fault
         if not (difference := oracle.difference(outputs)):
@@ -182,9 +183,18 @@ def check_function(oracles: Sequence[Oracle], reporter: Reporter) -> None:
     for oracle in oracles:
         if fault := fault_of(oracle.case, oracle):
             if _needs_numbers(oracle.case):
-                detail = f"body needs each size as a number, and may get a name: {fault.detail}"
+                detail = f"body needs each size as a number. Given names, {fault.detail}"
                 raise Fault(Cause.FROZEN, detail, oracle.case)
             raise _named(fault, oracle.case, "the ONNX function from body", fault_of)
+
+
+def _run_function(session: Any, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+    try:
+        return session.run(None, feeds)
+    except Exception as error:  # onnxruntime's errors have no common base, and quote its source.
+        node = re.search(r"running (\w+) node", str(error))
+        reason = re.split(r"was false\. |Status Message: ", str(error))[-1].strip()
+        raise InputError(f"in {node[1]}, {reason}" if node else reason) from None
 
 
 def _needs_numbers(case: Case) -> bool:

@@ -116,9 +116,10 @@ class Case:
     def _neighbours(self) -> Iterator[Case]:
         yield self
         sizes = self.sizes
-        for more in range(1, 17):
+        for more in range(1, 33):
             yield from (self.resized({name: size + more}) for name, size in sizes.items())
-        for step in (2, 3, 4, 8, 16, 32, 64, 128, 256):
+        own = [value for _, value in self.attributes if isinstance(value, int) and value > 1]
+        for step in (*own, 2, 3, 4, 8, 16, 32, 48, 64, 96, 128, 256):
             rounded = {name: -(-max(size, 1) // step) * step for name, size in sizes.items()}
             yield from (self.resized({name: size}) for name, size in rounded.items())
             yield self.resized(rounded)
@@ -139,7 +140,7 @@ class Case:
         count = math.prod(shape)
         own = [n for _, v in self.attributes if not isinstance(v, str) for n in np.ravel(v)]
         if dtype.kind == "f":
-            array = rng.normal(0, 3, count)
+            array: np.ndarray = rng.normal(0, 3, count)
             edges = [0.0, *(one for one in own if abs(one) <= 1000), -0.0, 1.0, -1.0]
         else:
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -157,9 +158,9 @@ class Case:
         """An exception in the user's `function` becomes a fault that has its line."""
         try:
             yield
-        except (Fault, *passed_on):
-            raise
         except Exception as error:
+            if isinstance(error, (Fault, *passed_on)):
+                raise
             frames = traceback.extract_tb(error.__traceback__)
             lines = [one.lineno for one in frames if one.filename == str(self.op.declared_in)]
             where = f" at {self.op.declared_in}, line {lines[-1]}" if lines else ""

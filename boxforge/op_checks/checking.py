@@ -30,24 +30,29 @@ def check_op(
     *,
     time_limit: float = 20,
     cuda: bool = True,
+    only: Sequence[str] = (),
 ) -> OpCheck:
     """Checks each op declared at `path`: alone, in a two-node graph, and then in `model`.
 
     `attributes` keep these values in every case. `time_limit` is in seconds, for one run of a
-    kernel. Without `cuda`, neither nvcc nor a GPU is used.
+    kernel. Without `cuda`, neither nvcc nor a GPU is used. `only` names the ops to check.
     """
     with using_ops(path):
         user_ops()  # It refuses two ops of one name.
     ops = load_ops(path)
     fixed = fixed_values(ops, attributes or {})
     _check_arguments(ops, model, images, seed, time_limit)
-    job = Job(str(path), [op.name for op in ops], {}, fixed, seed)
-    job = replace(job, model=model and str(model), images=images and str(images))  # type: ignore[arg-type]
+    for name in set(only) - set(fixed):
+        raise InputError(f"{path} declares no op named {name}")
+    model_path, images_path = (str(one) if one else None for one in (model, images))
+    names = [*(only or fixed), *[WHOLE_MODEL] * bool(model)]
+    job = Job(str(path), names, {}, fixed, seed, model_path, images_path)
     notes, gpu = list[tuple[str, str]](), find_gpu() if cuda else None
     with ThreadPoolExecutor(1) as pool:
         on_gpu = pool.submit(compiling.gpu_library, ops, gpu) if gpu else None
         compiled = pool.submit(compiling.compile_with_nvcc, ops) if cuda and not gpu else None
-        job = replace(job, libraries=compiling.executor_libraries(ops))
+        libraries = compiling.executor_libraries(ops)
+        job = replace(job, libraries={name: libraries[name] for name in only or fixed})
         try:
             if gpu and on_gpu:
                 job = replace(job, gpu_library=on_gpu.result(), gpu_name=gpu.name)
@@ -62,12 +67,9 @@ def check_op(
             notes.append(("Not done", f"a compile for a GPU: {error}"))
     if not gpu:
         notes.append(("Not done", "a run on a GPU" + ": none was found" * cuda))
-    if model and not any(one.failure for one in subjects):
-        _log.info("Checking %s", model)
-        subjects += watch(replace(job, subjects=[WHOLE_MODEL]), time_limit)
-    elif model:
+    if model and subjects[-1].name != WHOLE_MODEL:
         notes.append(("Not done", "the whole model, since an op fails by itself"))
-    elif any(op.rules for op in ops):
+    if not model and any(op.rules for op in ops):
         notes.append(("Not done", "the rules: give --model a model that has their chain"))
     return OpCheck(subjects, notes)
 

@@ -7,7 +7,6 @@ import logging
 import os
 import resource
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +38,8 @@ def check_one(op: Op, job: Job, reporter: Reporter) -> None:
     reporter.say("Cases", alone.describe_cases(cases))
     oracles = alone.check_reference(cases, reporter)
     ran = alone.check_kernels(bench, oracles, reporter)
+    if op.name in job.crashed:
+        return  # The crash stands, since the guard bands show no nearer cause.
     reporter.say("Kernels", f"match the reference on the CPU executor: {ran}")
     if workspace := alone.check_workspace(bench, cases):
         reporter.say("Scratch", f"keeps to its lifetimes, in up to {counted(workspace, 'byte')}")
@@ -71,23 +72,20 @@ def run(job: Job, reporter: Reporter) -> None:
         images = Path(job.images) if job.images else None
         check_model(Path(str(job.model)), images, list(ops.values()), job.seed, reporter)
 
+    has_failed = job.has_failed
     with using_ops(job.path), np.errstate(all="ignore"):
         for subject in job.subjects:
-            reporter.send("start", subject)
-            if not _reported(check, subject, reporter):
+            if subject == WHOLE_MODEL and has_failed:
                 return
-
-
-def _reported(check: Callable[[str], None], subject: str, reporter: Reporter) -> bool:
-    try:
-        check(subject)
-    except Fault as fault:
-        reporter.fail(fault)
-    except BoxforgeError as error:
-        reporter.send("error", error.exit_status, str(error))
-        return False
-    reporter.send("end")
-    return True
+            reporter.send("start", subject)
+            try:
+                check(subject)
+            except Fault as fault:
+                has_failed = True
+                reporter.fail(fault)
+            except BoxforgeError as error:
+                return reporter.send("error", error.exit_status, str(error))
+            reporter.send("end")
 
 
 if __name__ == "__main__":

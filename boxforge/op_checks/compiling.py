@@ -12,7 +12,7 @@ from boxforge.native.cache import SOURCES, cached_build, run_tool
 from boxforge.native.cuda import build_cuda_library
 from boxforge.native.executor import build_executor_library
 from boxforge.native.toolchain import Gpu, find_nvcc
-from boxforge.native.user_sources import generated_sources
+from boxforge.native.user_sources import generated_sources, included_files
 from boxforge.ops.schema import Op
 
 _USUAL_ARCHITECTURE = 80
@@ -30,7 +30,11 @@ def _as_bad_input(compiler: str) -> Iterator[None]:
 
 def executor_libraries(ops: Sequence[Op]) -> dict[str, str]:
     """By the op's name. The ops of one kernel file share a library."""
-    libraries = {}
+    libraries: dict[str, str] = {}
+    for op in ops:
+        sources = (one.read_text(errors="replace") for one in included_files(Path(str(op.kernel))))
+        if not any(op.name in one or "##" in one for one in sources):
+            raise InputError(f"{op.kernel} must define `struct {op.name} : Kernel`")
     with _as_bad_input("for the CPU executor"):
         for kernel in dict.fromkeys(op.kernel for op in ops):
             own = [op for op in ops if op.kernel == kernel]

@@ -18,7 +18,7 @@ from boxforge.op_checks.oracle import Oracle
 
 _NEVER = 1 << 30
 #: A frozen size explains none of these.
-_CERTAIN = (Cause.OVERLAP, Cause.LIFETIME, Cause.INPUT_CHANGED)
+_CERTAIN = (Cause.OVERLAP, Cause.LIFETIME, Cause.INPUT_CHANGED, Cause.NEGATIVE_OFFSET)
 
 
 def first_symptom(bench: Bench, oracle: Oracle, general_only: bool) -> Fault | None:
@@ -52,7 +52,7 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
     fault = symptom_of(case) or symptom
     if fault.cause is Cause.WRONG_VALUES:
         fault = _Examination(bench, Oracle(case), large, general_only).cause() or fault
-    if fault.cause in _CERTAIN or fault.detail.startswith("in prepare, the tiling's offset"):
+    if fault.cause in _CERTAIN:
         return fault
 
     def counts(one: Case) -> list[int]:
@@ -62,15 +62,16 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
     hint = ""
     for frozen in find_frozen(case, numbers, lambda one: not symptom_of(one)):
         is_tiled_alike = counts(frozen.right) == counts(frozen.doubled) != []
-        # Nearly any slip in an index is harmless while a size is 1.
-        is_plain = frozen.size > 1 or fault.cause in (Cause.MISSED_TILE, Cause.UNWRITTEN)
         is_unwritten = fault.cause in (Cause.MISSED_TILE, Cause.UNWRITTEN)
-        if (is_tiled_alike and is_unwritten) or (frozen.is_only and is_plain):
+        # Nearly any slip in an index is harmless while a size is 1.
+        if (is_tiled_alike and is_unwritten) or (
+            frozen.is_only and (frozen.size > 1 or is_unwritten)
+        ):
             where = ", and prepare's tiling does not grow with it" * is_tiled_alike
             detail = f"the kernel {frozen}{where}. Elsewhere {fault.detail}"
             return Fault(Cause.FROZEN, detail, fault.case)
-        if frozen.size == 1 and fault.cause is Cause.WRONG_VALUES:
-            hint = f". It {frozen}, as if that were frozen to 1 or had a wrong stride"
+        if frozen.size == 1 and fault.cause is not Cause.RACE:
+            hint = f". It {frozen}, as if that were frozen to 1 or an index were wrong"
     return Fault(fault.cause, fault.detail + hint, fault.case)
 
 

@@ -119,5 +119,6 @@ def _boundaries(launches: Callable[[int], Sequence[Tiling]], step: int) -> set[i
         found.add(tiling.block)
         for target in (tiling.block, *(tiling.per_block * n for n in (1, 2, _MANY_BLOCKS))):
             if count(sizes[0]) < count(sizes[-1]) >= target:
-                found.add(sizes[bisect.bisect_left(sizes, target, key=count)])
+                end = next(n for n in (64, 2048, len(sizes)) if count(sizes[:n][-1]) >= target)
+                found.add(sizes[bisect.bisect_left(sizes, target, hi=end, key=count)])
     return found

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from boxforge.op_checks.case import AXIS, Case
 
-_MOST_TRIALS, _MOST_ELEMENTS = 250, 1 << 22
+_MOST_TRIALS, _MOST_ELEMENTS = 150, 1 << 22
 
 
 class Frozen(NamedTuple):
@@ -48,17 +48,18 @@ def find_frozen(
     verdicts: dict[Case, bool] = {}
 
     def verdict(base: Case, name: str, size: int) -> bool | None:
-        trial = base.resized({name: size})
-        if trial.sizes[name] != size or not trial.is_allowed or trial.elements > _MOST_ELEMENTS:
+        if (trial := base.resized({name: size})).sizes[name] != size:
             return None
         if trial not in verdicts:
+            if not trial.is_allowed or trial.elements > _MOST_ELEMENTS:
+                return None
             verdicts[trial] = is_right(trial)
         return verdicts[trial]
 
     for base, name in _sweeps(case, sizes):
+        if len(verdicts) > _MOST_TRIALS:
+            return
         for size in sizes:
-            if len(verdicts) > _MOST_TRIALS:
-                return
             if verdict(base, name, size) and verdict(base, name, 2 * size) is False:
                 if verdict(base, name, size + 1) or verdict(base, name, 3 * size):
                     continue
@@ -75,7 +76,7 @@ def _sweeps(case: Case, sizes: list[int]) -> Iterator[tuple[Case, str]]:
     for others, base in itertools.product((3, 1), bases):
         start = base.resized(dict.fromkeys(base.sizes, others))
         yield from ((start.nearest_allowed() or start, name) for name in base.sizes)
-    for size, base in itertools.product(sizes[:-1], bases):
+    for size, base in itertools.product(sizes[:-1], bases[:1] if len(case.sizes) > 1 else bases):
         start = base.resized(dict.fromkeys(base.sizes, 2))
         for other, name in itertools.permutations(base.sizes, 2):
             yield start.resized({other: size}), name

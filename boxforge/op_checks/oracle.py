@@ -13,7 +13,7 @@ from boxforge.op_checks.case import Case
 from boxforge.op_checks.faults import Cause, Fault, counted
 from boxforge.ops.schema import Values
 
-_OTHER_DRAWS = 8
+_FEW_VALUES, _OTHER_DRAWS = 8, 5
 
 
 class Oracle:
@@ -41,7 +41,7 @@ class Oracle:
                     f"not {due.dtype} {list(due.shape)}"
                 )
             wrong = mismatches(found, due, tolerance, largest(self.outputs[index]))
-            if wrong.any() and due.dtype.kind == "f":
+            if wrong.any() and due.dtype.kind == "f" and due.size < _FEW_VALUES:
                 wrong = mismatches(found, due, tolerance, self._usual_scales[index])
             if wrong.any():
                 return describe(name, found, due, wrong)
@@ -51,12 +51,8 @@ class Oracle:
     def _usual_scales(self) -> list[float]:
         """A lone sum may cancel to nearly 0. Its rounding follows its size on like inputs."""
         draws = [reference_outputs(self.case, self.case.inputs(n + 1)) for n in range(_OTHER_DRAWS)]
-        return [
-            max(largest(own), float(np.median([largest(one[index]) for one in draws])) * 2)
-            if own.size < _OTHER_DRAWS
-            else largest(own)
-            for index, own in enumerate(self.outputs)
-        ]
+        usual = [np.median([largest(one) for one in drawn]) for drawn in zip(*draws, strict=True)]
+        return [max(largest(own), 2 * float(n)) for own, n in zip(self.outputs, usual, strict=True)]
 
 
 def reference_outputs(case: Case, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -69,7 +65,7 @@ def reference_outputs(case: Case, inputs: Sequence[np.ndarray]) -> list[np.ndarr
 
     with case.blaming("the reference"):
         op = replace(case.op, reference=listed)
-        return run_reference(op, case.exact_values, [one.copy() for one in inputs])
+        return run_reference(op, case.values, [one.copy() for one in inputs])
 
 
 def largest(array: np.ndarray) -> float:

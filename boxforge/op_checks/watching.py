@@ -33,7 +33,7 @@ _SIGNALS: dict[int, str] = {
 @dataclass(frozen=True)
 class Job:
     path: str
-    #: The names of ops, or WHOLE_MODEL.
+    #: The names of ops, then perhaps WHOLE_MODEL, which is left out if one of them fails.
     subjects: list[str]
     #: Both by the op's name.
     libraries: dict[str, str]
@@ -45,15 +45,18 @@ class Job:
     gpu_name: str = ""
     #: These get a second try, in memory where a stray access does not crash.
     crashed: list[str] = field(default_factory=list)
+    has_failed: bool = False
 
 
 def watch(job: Job, time_limit: float) -> list[Subject]:
     done: dict[str, Subject] = {}
     crashes: dict[str, Failure] = {}
     while waiting := [one for one in job.subjects if one not in done]:
-        subjects, status = _one_child(
-            replace(job, subjects=waiting, crashed=list(crashes)), time_limit
-        )
+        has_failed = bool(crashes) or any(one.failure for one in done.values())
+        if waiting == [WHOLE_MODEL] and has_failed:
+            break
+        rest = replace(job, subjects=waiting, crashed=list(crashes), has_failed=has_failed)
+        subjects, status = _one_child(rest, time_limit)
         last = subjects[-1]
         if status == -signal.SIGSEGV and last.failure and last.name not in (*crashes, WHOLE_MODEL):
             crashes[subjects.pop().name] = last.failure
@@ -61,7 +64,7 @@ def watch(job: Job, time_limit: float) -> list[Subject]:
             done[one.name] = one
             if one.name in crashes and not one.failure:
                 one.failure, one.lines = crashes[one.name], one.lines[:1]
-    return [done[one] for one in job.subjects]
+    return [done[one] for one in job.subjects if one in done]
 
 
 def _one_child(job: Job, time_limit: float) -> tuple[list[Subject], int | None]:

@@ -1,0 +1,223 @@
+"""check-op passes correct ops, and names each planted fault of tests/checked_ops."""
+
+import ctypes
+import io
+import re
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from boxforge.cli.check_op import check_op as command
+from boxforge.custom import Attribute, InputError, Symbol, Tensor, load_ops, using_ops
+from boxforge.native.executor import executor_library
+from boxforge.op_checks import Cause, check_op, checking, compiling
+from boxforge.op_checks.alone import check_kernels
+from boxforge.op_checks.attribute_values import draw_values, fixed_values
+from boxforge.op_checks.bench import Bench
+from boxforge.op_checks.case import Case
+from boxforge.op_checks.drawing import draw_cases
+from boxforge.op_checks.faults import Fault
+from boxforge.op_checks.memory import DeviceRegion, Memory
+from boxforge.op_checks.oracle import Oracle
+from boxforge.op_checks.reporting import Reporter
+from boxforge.op_checks.whole_model import check_model
+from tests.support.paths import ROOT
+from tests.support.user_ops import CLAMP, shared_cache  # noqa: F401
+
+FOLDER = ROOT / "tests/checked_ops"
+OPS = {op.name: op for op in load_ops(FOLDER)}
+CORRECT = "AddColumn", "Total", "Relay", "WindowMax", "GateGradient"
+#: The cause, and words that the message must have.
+PLANTED = {
+    "FrozenOutput": (Cause.FROZEN, r"dims of output y have 1 .*Case: x float32 \[2, 1\]"),
+    "FrozenTiling": (Cause.FROZEN, "only where C is 40, and prepare's tiling"),
+    "FrozenBatch": (Cause.FROZEN, "only where N is 1, and prepare's tiling"),
+    "FrozenStride": (Cause.FROZEN, "the kernel is right only where C is 24"),
+    "FrozenBody": (Cause.FROZEN, "ONNX function from body is right only where N is 6.*Reshape"),
+    "BodyNeedsNumbers": (Cause.FROZEN, "body needs each size as a number"),
+    "NegativeTiling": (Cause.NEGATIVE_OFFSET, "in prepare, .*-1"),
+    "NegativeIndex": (Cause.NEGATIVE_OFFSET, "writes up to 1 element before the start of output y"),
+    "NegativeRead": (Cause.NEGATIVE_OFFSET, "reads before the start of input x"),
+    "GridRoundedDown": (Cause.MISSED_TILE, "in prepare, .*0 blocks"),
+    "CountTruncated": (Cause.MISSED_TILE, "output y unwritten"),
+    "LoopEndsEarly": (Cause.MISSED_TILE, "1 of the 65 in output y"),
+    "SkipsLastTile": (Cause.MISSED_TILE, "never reads the last element of input x"),
+    "NoBoundsCheck": (Cause.WRITE_PAST_END, r"63 elements past the end of output y.*\[1, 1\]"),
+    "OneTooMany": (Cause.WRITE_PAST_END, "1 element past the end of output y"),
+    "FarWrite": (Cause.WRITE_PAST_END, "or more past the end of output y"),
+    "ScratchTooSmall": (Cause.WRITE_PAST_END, "past the end of scratch third"),
+    "RunsIntoNeighbour": (Cause.WRITE_PAST_END, "scratch first.*second.*buffers overlap"),
+    "ShortLifetime": (Cause.OVERLAP, "first and second share .*launch 1 .* reads scratch first"),
+    "LateLifetime": (Cause.OVERLAP, "second and first share .*launch 1 .* writes scratch second"),
+    "UnreadOverlap": (Cause.OVERLAP, "spare and second share .* writes scratch spare"),
+    "ShrinkingScratch": (Cause.WORKSPACE, "the larger x"),
+    "WildWrite": (Cause.CRASH, r"general kernel touches memory .*Case: x float32 \[1, 1\]"),
+    "WritesInput": (Cause.INPUT_CHANGED, "input x"),
+    "FastIsWrong": (Cause.WRONG_VALUES, r"the fours kernel's y\[0, 0\]"),
+    "GeneralIsWrong": (Cause.WRONG_VALUES, r"the general kernel's .*\[1, 4\]"),
+    "NoClear": (Cause.UNSET_READ, "adds to output sum"),
+    "NoBarrier": (Cause.RACE, "order of threads"),
+    "ReferenceRaises": (Cause.PYTHON, r"KeyError at .*op.py, line \d+"),
+    "DoubledGradient": (Cause.GRADIENT, "differences of Gate"),
+}
+
+
+def quiet_bench(region=None):
+    memory = Memory(region) if region else Memory()
+    return Bench(executor_library(list(OPS.values())), memory, lambda *_: None)
+
+
+def test_correct_ops_pass_and_each_planted_fault_is_named():
+    """One test, so that parallel workers do not each repeat the run."""
+    result = check_op(FOLDER, cuda=False, only=[*CORRECT, *PLANTED])
+    found = {one.name: one for one in result.subjects}
+    assert {name: found[name].failure for name in CORRECT} == dict.fromkeys(CORRECT)
+    causes = {name: getattr(found[name].failure, "cause", None) for name in PLANTED}
+    assert causes == {name: cause for name, (cause, _) in PLANTED.items()}
+    for name, (cause, words) in PLANTED.items():
+        assert re.match(f"{cause.value}: .*{words}", found[name].failure.message), name
+    assert not result.passed and len(result.failures) == len(PLANTED)
+    lines = dict(found["AddColumn"].lines)
+    assert re.search(
+        r"general in \d+ cases, fours in (\d+) cases, general forced in \1", lines["Kernels"]
+    )
+    assert {"Function", "Graph"} <= set(lines)
+    assert re.search(r"at [1-9]\d* kinks", dict(found["GateGradient"].lines)["Gradient"])
+    assert ("Not done", ["a run on a GPU", result.notes[-1][1]]) in result.sections()
+
+
+def test_an_endless_loop_is_named_with_its_case():
+    (failure,) = check_op(FOLDER, cuda=False, only=["NeverEnds"], time_limit=1).failures
+    assert re.match(r"NeverEnds: an endless loop: the \w+ kernel .*Case: x float32", failure)
+
+
+def test_cases_meet_each_tile_boundary_and_the_declared_limits():
+    cases = draw_cases(OPS["Total"], [{}], 0, quiet_bench().tilings)
+    for dtype in ("float32", "float16"):
+        sizes = {one.sizes["N"] for one in cases if one.dtypes == [dtype]}
+        assert {0, 1, 127, 128, 129, 255, 256, 257} <= sizes and max(sizes) > 12 * 128
+
+    def check_shapes(values, shapes):
+        if shapes[0][1] % 24:
+            raise InputError("C must be a multiple of 24")
+
+    rows = Symbol("N", low=2, high=9)
+    inputs = (Tensor("x", "float32", (rows, Symbol("C"))), Tensor("w", "int8", (rows * 2 + 1,)))
+    op = replace(OPS["AddColumn"], inputs=inputs, check_shapes=check_shapes)
+    shapes = [one.shapes for one in draw_cases(op, [{}], 1, lambda *_: [])]
+    assert all(2 <= n <= 9 and c % 24 == 0 and w == 2 * n + 1 for (n, c), (w,) in shapes)
+    assert {2, 9} <= {x[0] for x, _ in shapes} and {0, 24, 48} <= {x[1] for x, _ in shapes}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_attributes_cover_their_ranges_and_stay_sensible(seed):
+    def check_together(values):
+        if values["gain"] > values["limit"]:
+            raise InputError("gain must not exceed limit")
+
+    attributes = (
+        Attribute("gain", "float"),
+        Attribute("limit", "float", default=6.0),
+        Attribute("shift", "int", low=-31, high=30),
+        Attribute("mode", "choice", default="a", choices=("a", "b", "c")),
+        Attribute("steps", "ints", default=(1,), max_length=3),
+    )
+    op = replace(OPS["Gate"], attributes=attributes, check_together=check_together)
+    settings = draw_values(op, {}, np.random.default_rng(seed))
+    assert all(-20 < one["gain"] <= one["limit"] < 20 for one in settings)
+    assert {-31, 0, 30} <= {one["shift"] for one in settings}
+    assert {one["mode"] for one in settings} == {"a", "b", "c"}
+    fixed = fixed_values([op], {"steps": "4,5", "gain": "-2"})["Gate"]
+    held = draw_values(op, fixed, np.random.default_rng(seed))
+    assert {(one["steps"], one["gain"]) for one in held} == {((4, 5), -2.0)}
+
+
+def test_the_path_for_a_gpu_finds_the_same_through_polygraphy(monkeypatch):
+    """Polygraphy's own DeviceArray, with host memory in place of the CUDA runtime's."""
+    from polygraphy.cuda import cuda
+
+    blocks = []
+
+    def malloc(nbytes):
+        blocks.append(np.empty(nbytes + 256, np.uint8))
+        return -(-blocks[-1].ctypes.data // 256) * 256
+
+    def memcpy(dst, src, nbytes, kind, stream_ptr=None):
+        ctypes.memmove(dst, src, nbytes)
+
+    runtime = SimpleNamespace(malloc=malloc, memcpy=memcpy, free=lambda ptr: None)
+    monkeypatch.setattr(cuda, "wrapper", lambda: runtime)
+
+    def check(name):
+        case = Case.least(OPS[name], {}, ("float32",), 1, 0).resized({"axis 0": 70})
+        return check_kernels(quiet_bench(DeviceRegion), [Oracle(case)], Reporter(io.StringIO()))
+
+    assert check("Relay") == "general in 1 case"
+    for name in ("ShortLifetime", "LateLifetime", "NegativeIndex"):
+        with pytest.raises(Fault, match=PLANTED[name][1]):
+            check(name)
+
+
+def saved_model(folder, node):
+    text = f"""<ir_version: 8, opset_import: ["": 17]>
+        net (float[N, C] x) => (float[N, C] y) {{ a = Neg(x) b = {node}(a) y = Tanh(b) }}"""
+    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def test_an_op_goes_through_a_whole_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDACXX", str(tmp_path / "no nvcc"))
+    monkeypatch.setattr(checking, "find_gpu", lambda: None)
+    path = saved_model(tmp_path, "ThresholdedRelu<alpha = 0.5>")
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(3, 50)).astype("f4"))
+    result = check_op(FOLDER, path, tmp_path / "x.npy", only=["Gate"])
+    sections = dict(result.sections())
+    assert result.passed and "Gate replaces 1 x ThresholdedRelu" in sections["Model"][0]
+    assert "matches the original in onnxruntime on 1 sample from" in sections["Model"][1]
+    assert "nvcc" not in sections and "a compile for a GPU" in sections["Not done"][0]
+
+
+def test_a_model_passes_on_random_inputs_and_fails_without_the_chain(tmp_path):
+    def check(node):
+        with using_ops(FOLDER):
+            check_model(
+                saved_model(tmp_path, node), None, [OPS["Gate"]], 0, Reporter(io.StringIO())
+            )
+
+    check("ThresholdedRelu")
+    with pytest.raises(Fault, match=r"no node of Gate: the model has no ThresholdedRelu"):
+        check("Relu")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--set", "low"], "NAME=VALUE"),
+        (["--set", "lo=1"], "no op here has the attribute 'lo'"),
+        (["--set", "low=x"], "low must be a number"),
+        (["--images", "."], "give --model too"),
+        (["--model", "absent.onnx"], "cannot read absent.onnx"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, words):
+    (app := typer.Typer()).command()(command)
+    error = CliRunner().invoke(app, [str(CLAMP), *arguments]).exception
+    assert isinstance(error, InputError) and words in str(error)
+
+
+def test_a_kernel_that_does_not_compile_is_bad_input(tmp_path):
+    folder = shutil.copytree(CLAMP, tmp_path / "my op")
+    for source, words in (
+        ("struct Other {};", "must define `struct ClampScale"),
+        ("\nstruct ClampScale { absent field; };", r"my op/kernel.cu:2.*absent"),
+    ):
+        (folder / "kernel.cu").write_text(source)
+        with pytest.raises(InputError, match=words):
+            compiling.executor_libraries(load_ops(folder))
