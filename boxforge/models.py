@@ -13,29 +13,31 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
 
 from boxforge.errors import InputError, first_line
-from boxforge.files import recover
+from boxforge.onnx_files import external, structure, weights
+from boxforge.onnx_files.parsing import parse
+from boxforge.onnx_files.refusals import why_refused
+from boxforge.onnx_files.tensors import check_sizes
 from boxforge.ops.schema import USER_DOMAIN
 from boxforge.preprocessing import DTYPES, LARGEST_SIDE
+from boxforge.subgraphs import names_read
 
 #: The metadata entry that says how a model was converted.
 RECORD_KEY = "boxforge"
 _DEFAULT_SIDE = 640
-_LOOKALIKES = {
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint: export it to ONNX first",
-    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
-    b"ftrt": "a TensorRT engine, not an ONNX model",
-}
+_PROVIDERS = ["CPUExecutionProvider"]
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    model = _parse(path)
+    """Checked, and with its nodes in order. A large model's weights are held: see `weights`."""
+    model = parse(path)
     try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"cannot read the external data of {path}: {first_line(error)}") from None
+        structure.check_and_sort(model)
+        check_sizes(model)
+        model = external.with_data(model, path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     from boxforge.ops.user_nodes import adopted  # It needs this module.
 
     return adopted(model)
@@ -44,44 +46,13 @@ def read_model(path: Path) -> onnx.ModelProto:
 def model_files(path: Path) -> Iterator[Path]:
     """The model's file, then those of its external data."""
     yield path
-    model = _parse(path)
-    graphs, tensors = [model.graph, *model.functions], list[onnx.TensorProto]()
-    for graph in graphs:  # Subgraphs join the list as they are found.
-        tensors += getattr(graph, "initializer", ())
-        for attribute in (one for node in graph.node for one in node.attribute):
-            tensors += [attribute.t, *attribute.tensors]
-            graphs += [attribute.g] * attribute.HasField("g") + list(attribute.graphs)
-    for tensor in tensors:
-        yield from (
-            path.parent / one.value for one in tensor.external_data if one.key == "location"
-        )
-
-
-def _parse(path: Path) -> onnx.ModelProto:
-    recover(path.parent)
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if not content:
-        raise InputError(f"{path} is empty")
-    for start, explanation in _LOOKALIKES.items():
-        if content.startswith(start):
-            raise InputError(f"{path} is {explanation}")
-    model = onnx.ModelProto()
-    try:
-        model.ParseFromString(content)
-    except DecodeError:
-        model.Clear()
-    if not model.graph.node or not model.opset_import:
-        raise InputError(f"{path} is truncated or is not an ONNX model")
-    return model
+    yield from external.data_files(parse(path), path)
 
 
 def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     """The inputs that a caller must give; old exporters list the weights as inputs too."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [one for one in model.graph.input if one.name not in weights]
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return [one for one in model.graph.input if one.name not in stored]
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None]:
@@ -116,18 +87,39 @@ def open_session(
 
         return StagedSession(model, optimise, fuse_quantisers)
     try:
+        if weights.is_large(model.graph):
+            return _load_large(model, _options(optimise, fuse_quantisers))
         return _load_session(model.SerializeToString(), optimise, fuse_quantisers)
     except Exception as error:  # onnxruntime's errors have no common base.
-        is_unknown = "not a registered function/op" in str(error) or "No Op regis" in str(error)
-        advice = ". If it is an op of your own, give its folder with --ops" * is_unknown
-        raise InputError(
-            f"onnxruntime cannot load the model: {first_line(error)}{advice}"
-        ) from None
+        reason = why_refused(model, error)
+        raise InputError(f"onnxruntime cannot load the model: {reason}") from None
 
 
 def _load_session(
     content: bytes, optimise: bool, fuse_quantisers: bool, threads: int = 0
 ) -> onnxruntime.InferenceSession:
+    options = _options(optimise, fuse_quantisers, threads)
+    return onnxruntime.InferenceSession(content, options, providers=_PROVIDERS)
+
+
+def _load_large(model: onnx.ModelProto, options: Any) -> onnxruntime.InferenceSession:
+    graph = model.graph
+    # It drops a weight that nothing mentions, and then refuses to be given it.
+    used = {name for node in graph.node for name in names_read(node)}
+    used.update(one.name for one in (*graph.input, *graph.output))
+    lent = {
+        one.name: onnxruntime.OrtValue.ortvalue_from_numpy(weights.values_of(one))
+        for one in weights.held_tensors(graph)
+        if one.name in used
+    }
+    if lent:
+        options.add_external_initializers(list(lent), list(lent.values()))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=_PROVIDERS)
+    session.lent_weights = lent  # They must live as long as it does.
+    return session
+
+
+def _options(optimise: bool, fuse_quantisers: bool, threads: int = 0) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     # Several sessions take turns, and an idle one should not keep a core busy.
@@ -136,7 +128,7 @@ def _load_session(
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    return options
 
 
 def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

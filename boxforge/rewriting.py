@@ -26,7 +26,7 @@ from boxforge.feeding import (
     resolve_preprocessing,
     sample_files,
 )
-from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.files import StrPath, check_output
 from boxforge.graph_rewrite import Interface, Recognition, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
 from boxforge.graph_rewrite.head_spec import Spec, load_head_spec
@@ -37,6 +37,7 @@ from boxforge.graph_rewrite.tail import count_tail_nodes
 from boxforge.graph_rewrite.user_rules import RuleReport, apply_rules
 from boxforge.inputs import settings_files
 from boxforge.models import copy_of, fed_inputs, model_files
+from boxforge.onnx_files.saving import write_model
 from boxforge.ops.nodes import MIN_IR_VERSION, with_min_opset
 from boxforge.ops.registry import user_ops
 from boxforge.ops.user_nodes import adopted, mark_converted, user_nodes
@@ -209,7 +210,6 @@ def _saver(choices: Choices, source: Path) -> AfterPass:
         logging.getLogger(__name__).debug("after %s: %d nodes", name, len(model.graph.node))
         if choices.dump:
             path = choices.dump / f"{next(numbers)}_{name}.onnx"
-            check_output(path, itertools.chain(choices.files, model_files(source)))
-            write_atomically(path, model.SerializeToString())
+            write_model(model, path, itertools.chain(choices.files, model_files(source)))
 
     return save

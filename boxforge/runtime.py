@@ -83,6 +83,11 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def open(self) -> None:
+        """Loads the first stage now, so that a model which onnxruntime refuses fails early."""
+        if self._stages[0]:
+            self._session(0, {})
+
     def close(self) -> None:
         """Frees onnxruntime's memory, so that a model and an engine can be used alike."""
         self._sessions.clear()
@@ -137,11 +142,14 @@ class Model:
     def _run_stage(self, stage: int, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         if not self._stages[stage]:
             return {}
+        return run_on(self._session(stage, tensors), tensors)
+
+    def _session(self, stage: int, tensors: Mapping[str, np.ndarray]) -> Any:
         if stage not in self._sessions:
             given = {name: one for name, one in tensors.items() if name not in self.input_names}
             part = part_of(self._model, self._stages[stage], given)
             self._sessions[stage] = open_session(part, *self._options)
-        return run_on(self._sessions[stage], tensors)
+        return self._sessions[stage]
 
 
 class StagedSession:
@@ -190,7 +198,9 @@ def _as_argument(info: onnx.ValueInfoProto) -> SimpleNamespace:
 def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
     """Opens an ONNX model, converted or not, for the CPU; or a TensorRT engine, for the GPU."""
     try:
-        return Model(read_model(Path(path)))
+        model = Model(read_model(Path(path)))
+        model.open()
+        return model
     except InputError:
         from boxforge.engine import loading  # Only now, so that a model needs nothing of it.
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 import boxforge
 from boxforge.calib.typed_graph import tensor_types
@@ -17,7 +17,8 @@ from boxforge.ops.nodes import single_op_model, with_min_opset, without_function
 from boxforge.ops.user_nodes import adopted, user_nodes
 from boxforge.runtime import Model
 from boxforge.verify import verify
-from tests.support.precision import conv, detector_with, write_images
+from tests.support.exports import constants_to_initializers
+from tests.support.precision import conv, detector_with, model_of, write_images
 from tests.support.user_ops import CLAMP, shared_cache  # noqa: F401
 
 (OP,) = load_ops(CLAMP)
@@ -207,6 +208,24 @@ def test_a_model_that_is_no_detector_converts_and_a_wrong_kernel_fails(tmp_path)
     kernel.write_text(kernel.read_text().replace("* scale", "+ scale"))
     assert "output y differs" in verify(source, output, ops=kernel.parent).failures[0]
     assert "kernel gives" in apply_rules(model(CHAIN), load_ops(kernel.parent))[1].wrong[0].reason
+
+    source = saved(model("y = mine.ClampScale(x)"), tmp_path, "holding.onnx")
+    boxforge.rewrite(source, output, ops=CLAMP)
+    assert not verify(source, output, ops=CLAMP).failures
+    assert verify(source, output, ops=kernel.parent).failures
+
+
+def test_weights_that_are_listed_as_inputs_need_not_be_fed(tmp_path):
+    original = model_of(clamped, (1, 12, 4, 4))
+    constants_to_initializers(original.graph)
+    original.graph.input.extend(
+        helper.make_tensor_value_info(one.name, one.data_type, one.dims)
+        for one in original.graph.initializer
+    )
+    source = saved(original, tmp_path)
+    with using_ops(CLAMP):
+        result = boxforge.rewrite(source, tmp_path / "converted.onnx", precision="fp16")
+    assert len(original.graph.input) > len(result.model.graph.input) == 1
 
 
 def clamped(g, x):
