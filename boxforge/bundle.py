@@ -19,12 +19,15 @@ from boxforge.files import sha256_of
 from boxforge.models import class_names, declared_shape, element_type
 from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.onnx_files.saving import data_name, save_model
 from boxforge.ops.registry import user_ops_in
 from boxforge.report import html_page
 from boxforge.results import Conversion, Rewrite
 from boxforge.verify.verdict import ENGINE_SIDE
 
 ENGINE_PARTS = (*ENGINE_FILES.values(), PLUGIN_FILE, CUDA_FILE)
+#: Only a model over 2 GB has it.
+DATA_FILE = data_name("model.onnx")
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
 FILES = ("model.onnx", *ENGINE_PARTS, "report.json", "report.html", "manifest.json")
 
@@ -92,7 +95,7 @@ def write(result: Conversion, folder: Path, names: Sequence[str] = FILES) -> Non
     }
     if CALIBRATION_FILE in names and (calibration := result.rewrite.plan.calibration):
         (folder / CALIBRATION_FILE).write_bytes(calibration.to_bytes())
-    (folder / "model.onnx").write_bytes(result.rewrite.model.SerializeToString())
+    save_model(result.rewrite.model, folder / "model.onnx")
     (folder / "report.json").write_bytes(json_bytes(report))
     page = html_page(result.rewrite.source.name, result.verdict, result.sections(), report)
     (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")

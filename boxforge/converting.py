@@ -26,6 +26,8 @@ from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.inputs import label_files
 from boxforge.models import ImageInput, read_model, sample_feeds
+from boxforge.onnx_files.saving import embed_if_it_fits
+from boxforge.onnx_files.weights import is_large
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
 from boxforge.verify import Progress, Settings, labels_for, verify_prepared
@@ -57,6 +59,8 @@ def convert(job: Job) -> Conversion:
     plan = plan_engine(job.target, job.require_plugin, bool(job.building.version_compatible))
     if plan.is_for_elsewhere:
         bundle.check_replaceable(job.folder, portable.ENTRIES, bundle.earlier_extras(job.folder))
+    if is_large(original.graph):
+        bundle.check_replaceable(job.folder, [bundle.DATA_FILE], bundle.earlier_extras(job.folder))
     truth = None
 
     def read_labels(found: Recognition | None) -> None:
@@ -71,6 +75,7 @@ def convert(job: Job) -> Conversion:
         unseen = list(rewritten.plan.unseen or samples)
         result = _built_and_verified(job, plan, original, rewritten, unseen, truth, staging)
         bundle.write(result, staging, names)
+    embed_if_it_fits(rewritten.model)
     return result
 
 

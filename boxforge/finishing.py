@@ -33,6 +33,7 @@ from boxforge.feeding import checked_samples
 from boxforge.files import StrPath, check_output, check_outputs, sha256_of, staged
 from boxforge.inputs import settings_files
 from boxforge.models import ImageInput, read_model, sample_feeds
+from boxforge.onnx_files.saving import data_name
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
 from boxforge.report import html_page
 from boxforge.results import Section, verdict_sections
@@ -202,7 +203,8 @@ def _check_can_verify(
 
 
 def _check_is_whole(folder: Path, manifest: Mapping[str, Any]) -> None:
-    read = ("model.onnx", portable.REFERENCE, portable.ORIGINAL, portable.SAMPLES)
+    read: tuple[str, ...] = ("model.onnx", portable.REFERENCE, portable.ORIGINAL, portable.SAMPLES)
+    read += (bundle.DATA_FILE, data_name(portable.ORIGINAL))
     for name in ["model.onnx", *(one for one in manifest["files"] if one.split("/")[0] in read)]:
         if not is_as_recorded(folder, name, manifest):
             state = "has changed" if (folder / name).exists() else "is missing"

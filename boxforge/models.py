@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import MALFORMED, InputError, first_line
 from boxforge.onnx_files import external, structure, weights
 from boxforge.onnx_files.parsing import parse
 from boxforge.onnx_files.refusals import why_refused
@@ -159,8 +159,10 @@ def class_names(model: onnx.ModelProto) -> dict[int, str]:
     names = metadata_literal(model, "names")
     pairs = enumerate(names) if isinstance(names, list) else []
     if isinstance(names, dict):
-        pairs = [(int(key), name) for key, name in names.items() if str(key).isdecimal()]
-    return {index: str(name) for index, name in pairs}
+        pairs = ((int(key), name) for key, name in names.items() if str(key).isdecimal())
+    with contextlib.suppress(ValueError):  # Python converts no number of thousands of digits.
+        return {index: str(name) for index, name in pairs}
+    return {}
 
 
 def element_type(info: onnx.ValueInfoProto) -> np.dtype:
@@ -246,7 +248,7 @@ def _as_size(size: Any) -> list[int] | None:
 
 
 def _recorded_preprocessing(model: onnx.ModelProto) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, KeyError, TypeError):  # `Record.of` names the damage.
+    with contextlib.suppress(*MALFORMED):  # `Record.of` names the damage.
         return dict(json.loads(metadata(model)[RECORD_KEY])["preprocessing"])
     return {}
 

@@ -21,7 +21,13 @@ from boxforge.feeding import (
 )
 from boxforge.files import StrPath, check_output, write_atomically
 from boxforge.graph_rewrite import Interface
-from boxforge.models import read_model
+from boxforge.models import model_files, read_model
+from boxforge.onnx_files.saving import (
+    check_data_output,
+    embed_if_it_fits,
+    needs_data_file,
+    write_model,
+)
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
@@ -71,9 +77,12 @@ def rewrite(
     )  # fmt: skip
     source, original = Path(model), _read(model, choices)
     check_output(Path(output), chain(choices.files, files_read(source, calibration, calib_images)))
+    if needs_data_file(original):
+        check_data_output(Path(output), model_files(source))
     data = Data((), samples_if_given(original, calib_images), progress)
     result = rewrite_model(source, original, choices, data=data)
-    write_atomically(Path(output), result.model.SerializeToString())
+    write_model(result.model, Path(output), model_files(source))
+    embed_if_it_fits(result.model)
     return result
 
 
@@ -113,6 +122,7 @@ def calibrate(
     if not result.plan.calibration:
         raise InputError("the model needs no calibration: it has its own Q/DQ, which stays")
     write_atomically(Path(output), result.plan.calibration.to_bytes())
+    embed_if_it_fits(result.model)
     return result
 
 

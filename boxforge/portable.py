@@ -21,6 +21,7 @@ from boxforge.feeding import Sample
 from boxforge.feeding.tensor_files import TensorReader
 from boxforge.native.cache import SOURCES
 from boxforge.native.user_sources import generated_sources, included_files, write_sources
+from boxforge.onnx_files.saving import data_name, save_model
 from boxforge.ops import Op
 from boxforge.ops.nodes import without_functions
 from boxforge.ops.registry import DECLARATION_FILE, modules_beside, user_ops, user_ops_in
@@ -34,9 +35,11 @@ ENTRIES = (
     OPS,
     by_hand.PLUGIN_SOURCES,
     by_hand.PLUGIN_MODEL,
+    data_name(by_hand.PLUGIN_MODEL),
     by_hand.SCRIPT,
     REFERENCE,
     ORIGINAL,
+    data_name(ORIGINAL),
     SAMPLES,
 )
 _MOST_SAMPLES = 32
@@ -68,7 +71,7 @@ def add_bundle(
     ops = list(filter(None, user_ops_in(model).values()))
     write_sources(generated_sources(ops, with_paths=False), sources / "user_ops")
     copy_ops(ops, folder / OPS)
-    (folder / by_hand.PLUGIN_MODEL).write_bytes(without_functions(model).SerializeToString())
+    save_model(without_functions(model), folder / by_hand.PLUGIN_MODEL)
     lines = by_hand.commands(engine, dynamic_inputs(model))
     (folder / by_hand.SCRIPT).write_text(by_hand.script(target, lines), encoding="utf-8")
     (folder / by_hand.SCRIPT).chmod(0o755)
@@ -77,7 +80,7 @@ def add_bundle(
         counts = SavedSource(folder / REFERENCE).detection_counts()
         samples = sorted(samples, key=lambda one: -counts[one.digest()])
     else:
-        (folder / ORIGINAL).write_bytes(original.SerializeToString())
+        save_model(original, folder / ORIGINAL)
     # From the busiest to the emptiest.
     ranks = np.linspace(0, len(samples) - 1, min(len(samples), _MOST_SAMPLES)).round()
     _copy_samples([samples[int(rank)] for rank in ranks], folder / SAMPLES)

@@ -18,7 +18,8 @@ from boxforge import __version__
 from boxforge.calib.budget import Search
 from boxforge.calib.constants import LARGEST_HALF
 from boxforge.calib.histogram import LEVELS
-from boxforge.errors import InputError
+from boxforge.errors import MALFORMED, InputError
+from boxforge.onnx_files.weights import values_of
 from boxforge.text_encoding import encoding_of
 
 CALIBRATION_FILE = "calibration.json"
@@ -81,7 +82,7 @@ def model_key(model: onnx.ModelProto) -> str:
     for part in (*model.graph.node, *model.functions):
         digest.update(part.SerializeToString(deterministic=True))
     for tensor in model.graph.initializer:
-        values = onnx.numpy_helper.to_array(tensor)
+        values = values_of(tensor)
         digest.update(repr((tensor.name, tensor.data_type, values.shape)).encode())
         digest.update(values.tobytes())
     return digest.hexdigest()
@@ -104,7 +105,7 @@ def read_calibration(path: Path) -> Calibration:
         return _from_json(stored)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+    except MALFORMED:
         raise InputError(
             f"{path} is damaged, or is neither boxforge's calibration cache nor TensorRT's"
         ) from None

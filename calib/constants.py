@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+
+from boxforge.onnx_files.weights import values_of
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
 #: FP16 errs by more than this only below 3e-6, among its subnormal values.
@@ -16,7 +17,7 @@ _VARIANCE, _USUAL_EPSILON = 4, 1e-5
 
 def fits_half(node: onnx.NodeProto, index: int, tensor: onnx.TensorProto) -> bool:
     """`tensor` is the node's input at `index`."""
-    values = np.abs(numpy_helper.to_array(tensor))
+    values = np.abs(values_of(tensor))
     values = values[np.isfinite(values)]
     if not (peak := float(values.max(initial=0))):
         return True

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from boxforge.calib.casts import drop_needless_casts
 from boxforge.calib.constants import LARGEST_HALF as LARGEST_HALF
@@ -28,6 +27,7 @@ from boxforge.calib.typed_graph import (
     tensor_types,
 )
 from boxforge.models import copy_of
+from boxforge.onnx_files.weights import values_of, weight_for
 from boxforge.ops import DECODE_NMS, DOMAIN, USER_DOMAIN
 from boxforge.ops.nodes import attach_function, function_for, read_node, standard_opset, typed_for
 from boxforge.ops.registry import user_ops
@@ -242,8 +242,8 @@ class _Lowering:
         if name not in self._lowered_copies:
             twin = self._lowered_copies[name] = self._written.fresh_name(f"{name}_fp16")
             if name in self._choice.constants:
-                values = numpy_helper.to_array(self._choice.constants[name]).astype(np.float16)
-                self._graph.initializer.append(numpy_helper.from_array(values, twin))
+                values = values_of(self._choice.constants[name]).astype(np.float16)
+                self._graph.initializer.append(weight_for(self._graph, values, twin))
             else:
                 self._written.cast(name, twin, HALF)
         return self._lowered_copies[name]

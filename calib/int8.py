@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from boxforge.calib.histogram import LEVELS
 from boxforge.calib.placement import Layer, quantised_inputs, with_shared_ranges
 from boxforge.calib.typed_graph import NodeList, constant_tensors
 from boxforge.models import copy_of
+from boxforge.onnx_files.weights import values_of, weight_for
 
 #: The first in which Q/DQ take FP16. Before it, Casts would part them from their layers.
 INT8_OPSET = 19
@@ -29,7 +30,7 @@ def to_int8(
 
     def constant(stem: str, values: np.ndarray) -> str:
         name = written.fresh_name(stem)
-        result.graph.initializer.append(numpy_helper.from_array(values, name))
+        result.graph.initializer.append(weight_for(result.graph, values, name))
         return name
 
     def pair(name: str, scale: np.ndarray, **axis: Any) -> str:
@@ -49,7 +50,7 @@ def to_int8(
                 restored[source] = pair(source, scale_for(np.array(ranges[source])))
             node.input[list(node.input).index(source)] = restored[source]
         if (axis := axes.get(node.output[0])) is not None:
-            weights, scale = _on_the_grid(numpy_helper.to_array(constants[node.input[1]]), axis)
+            weights, scale = _on_the_grid(values_of(constants[node.input[1]]), axis)
             node.input[1] = pair(constant(f"{node.input[1]}_rounded", weights), scale, axis=axis)
         written.nodes.append(node)
     written.commit()

@@ -8,6 +8,7 @@ from onnx import TensorProto, numpy_helper
 
 from boxforge.calib.typed_graph import FLOAT, constant_tensors, label_of
 from boxforge.models import copy_of
+from boxforge.onnx_files.weights import values_of
 from boxforge.subgraphs import prune
 
 
@@ -21,7 +22,7 @@ def float_biases(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
         stored = [constants[name] for name in names]
         if (stored[0].data_type, stored[1].data_type) != (TensorProto.INT32, FLOAT):
             continue
-        values, scale = map(numpy_helper.to_array, stored[:2])  # An INT32 zero point is 0.
+        values, scale = map(values_of, stored[:2])  # An INT32 zero point is 0.
         shape = [1] * values.ndim
         if scale.size > 1:
             shape[next((one.i for one in node.attribute if one.name == "axis"), 1)] = -1
@@ -41,7 +42,7 @@ def warnings_about_quantisers(model: onnx.ModelProto) -> list[str]:
         for node in model.graph.node
         if node.op_type in ("QuantizeLinear", "DequantizeLinear")
         for name in node.input[2:]
-        if name in constants and numpy_helper.to_array(constants[name]).any()
+        if name in constants and values_of(constants[name]).any()
     ]
     return [
         f"TensorRT takes only symmetric Q/DQ, but {label_of(node)} has a zero point other than 0: "

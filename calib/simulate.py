@@ -7,12 +7,11 @@ fuses nodes and so rounds less often: this predicts the risk, not its exact outp
 
 from __future__ import annotations
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, from_inputs, tensor_types
 from boxforge.models import copy_of
+from boxforge.onnx_files.weights import widen
 from boxforge.ops import USER_DOMAIN
 
 
@@ -49,8 +48,7 @@ def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     graph, written = result.graph, NodeList(result.graph)
     for tensor in graph.initializer:
         if tensor.name in halves:
-            values = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+            widen(tensor)
     for info in (*graph.value_info, *graph.output):
         if info.name in halves:
             info.type.tensor_type.elem_type = FLOAT

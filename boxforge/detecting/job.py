@@ -136,7 +136,7 @@ def _check_request(format: str, target: Path | TextIO | None, annotations: StrPa
 
 def _files_read(model: Path, *others: object) -> Iterator[Path]:
     if is_engine(model):
-        beside = ("manifest.json", "model.onnx", PLUGIN_FILE, CUDA_FILE)
+        beside = ("manifest.json", "model.onnx", "model.onnx.data", PLUGIN_FILE, CUDA_FILE)
         yield from (model, *map(model.with_name, beside))
     else:
         yield from model_files(model)

@@ -29,6 +29,7 @@ from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
 from boxforge.native import toolchain
 from boxforge.native.cuda import CUDA_FILE, build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
+from boxforge.onnx_files.saving import save_model
 from boxforge.ops import DOMAIN
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import without_functions
@@ -182,7 +183,7 @@ def _run_builder(
 ) -> dict[str, Any]:
     with temporary_folder() as folder:
         source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
-        onnx.save(_for_the_parser(without_functions(model) if plugin else model), source)
+        save_model(_for_the_parser(without_functions(model) if plugin else model), source)
         if cache := options.timing_cache:
             timings.write_bytes(cache.read_bytes() if cache.exists() else b"")
         request = {

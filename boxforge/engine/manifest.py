@@ -9,8 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from boxforge.engine.profiles import Profile, ShapeRange
-from boxforge.errors import InputError
+from boxforge.errors import MALFORMED, InputError
 from boxforge.files import recover, sha256_of
+from boxforge.onnx_files.saving import data_name
 
 MANIFEST_FILE, MANIFEST_FORMAT = "manifest.json", 1
 
@@ -38,7 +39,7 @@ def damage_named(folder: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
+    except MALFORMED:
         raise InputError(f"{folder / MANIFEST_FILE} is damaged") from None
 
 
@@ -51,6 +52,12 @@ def profile_in(manifest: Mapping[str, Any]) -> Profile:
 def is_as_recorded(folder: Path, name: str, manifest: Mapping[str, Any]) -> bool:
     path = folder / name
     return path.is_file() and sha256_of(path) == manifest["files"].get(name)
+
+
+def has_its_model(folder: Path, manifest: Mapping[str, Any]) -> bool:
+    """Whether model.onnx, and its data if it has any, are as they were converted."""
+    data = {data_name("model.onnx")}.intersection(manifest["files"])
+    return all(is_as_recorded(folder, name, manifest) for name in ("model.onnx", *data))
 
 
 def _is_inside(name: str) -> bool:

@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.converted import Record, checked_overrides
+from boxforge.converted import Record, checked_overrides, checked_units
 from boxforge.engine import tensorrt_calls
 from boxforge.engine.by_hand import SCRIPT
 from boxforge.engine.manifest import (
     MANIFEST_FILE,
     MANIFEST_FORMAT,
     damage_named,
-    is_as_recorded,
+    has_its_model,
     profile_in,
     read_manifest,
 )
@@ -33,6 +33,7 @@ from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
 from boxforge.native.plugin import PLUGIN_FILE
+from boxforge.onnx_files.parsing import ULTRALYTICS_HEADER
 from boxforge.ops.registry import user_ops
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
@@ -43,7 +44,10 @@ __all__ = ["MANIFEST_FORMAT", "StoredEngine", "is_engine", "read_manifest"]
 def is_engine(path: Path) -> bool:
     recover(path.parent)
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"ftrt" or path.suffix.lower() in (".engine", ".plan", ".trt")
+        start, suffix = file.read(16), path.suffix.lower()
+        if suffix == ".onnx" or re.match(ULTRALYTICS_HEADER, start, re.DOTALL):
+            return False  # `read_model` says what is wrong with it.
+        return start.startswith(b"ftrt") or suffix in (".engine", ".plan", ".trt")
     return False
 
 
@@ -79,12 +83,12 @@ class StoredEngine:
                 engine = engine | _as_built_by_hand(folder, profile_in(manifest))
             elif sha256_of(path) != manifest["files"].get(engine["file"]):
                 raise InputError(f"{path} is not the engine that {file} describes")
-            has_source = is_as_recorded(folder, "model.onnx", manifest)
+            has_source = has_its_model(folder, manifest)
             named = re.search(r"\(sm_(\d+)\)$", engine.get("gpus") or "")
             return cls(
                 path,
                 read_model(folder / "model.onnx") if has_source else _interface(manifest),
-                manifest["rules"] and NmsRules(**checked_overrides(manifest["rules"])),
+                NmsRules(**checked_overrides(manifest["rules"])) if manifest["rules"] else None,
                 str(manifest["precision"]),
                 engine["builder"],
                 engine["plugin_file"] and folder / engine["plugin_file"],
@@ -163,6 +167,6 @@ def _interface(manifest: dict[str, Any]) -> onnx.ModelProto:
         max_drop=manifest.get("max_drop"),
         preprocessing=spec and Preprocessing.from_dict(spec),
         keep_outputs="num_dets" not in manifest["outputs"],
-        box_units=units and (float(units[0]), float(units[1])),
+        box_units=checked_units(units),
     ).write(model)
     return model

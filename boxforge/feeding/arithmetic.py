@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from boxforge.onnx_files.weights import values_of
+
 _MOVING = (
     "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice",
     "Split", "Gather", "Resize", "Pad",
@@ -108,6 +110,6 @@ def _few(tensor: onnx.TensorProto) -> np.ndarray | None:
     if np.prod(tensor.dims) not in (1, 3) or tensor.data_type == onnx.TensorProto.STRING:
         return None
     try:
-        return onnx.numpy_helper.to_array(tensor).astype(float).ravel()
+        return values_of(tensor).astype(float).ravel()
     except (ValueError, TypeError, KeyError):  # onnxruntime explains a damaged weight later.
         return None

@@ -12,6 +12,7 @@ from onnx import helper, inliner, version_converter
 
 from boxforge.errors import InputError, first_line
 from boxforge.models import copy_of, declared_shape
+from boxforge.onnx_files.weights import restore_locations
 from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.chains import Operand
@@ -213,6 +214,7 @@ def with_min_opset(model: onnx.ModelProto, least: int = MIN_OPSET) -> onnx.Model
         if result.functions:  # The converter would drop them.
             result = inliner.inline_local_functions(result)
         result = version_converter.convert_version(result, least)
+        restore_locations(result.graph, model.graph)
         _raise_users_functions(result, model)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise InputError(

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from boxforge.converted import Record
-from boxforge.engine.manifest import damage_named, is_as_recorded, read_manifest
+from boxforge.converted import Record, checked_units
+from boxforge.engine.manifest import damage_named, has_its_model, is_as_recorded, read_manifest
 from boxforge.errors import InputError
 from boxforge.models import element_type, read_model
 from boxforge.native.plugin import PLUGIN_FILE
@@ -104,7 +103,7 @@ def _source(folder: Path, manifest: Mapping[str, Any]) -> Source:
     types = _OWN_TYPES | dict.fromkeys(manifest["inputs"], "float32")
     keeps_outputs = "num_dets" not in manifest["outputs"]
     # Early manifests lack the types, and none says whose outputs these are.
-    if is_as_recorded(folder, "model.onnx", manifest):
+    if has_its_model(folder, manifest):
         model = read_model(folder / "model.onnx")
         tensors = *model.graph.input, *model.graph.output
         types |= {one.name: element_type(one).name for one in tensors}
@@ -133,7 +132,7 @@ def _source(folder: Path, manifest: Mapping[str, Any]) -> Source:
         tuple(map(str, manifest["classes"])),
         manifest["precision"],
         Preprocessing.from_dict(spec) if spec else None,
-        _units(manifest.get("box_units")),
+        checked_units(manifest.get("box_units")),
         engine,
         version_compatible,
         needs_plugin,
@@ -173,12 +172,3 @@ def _tensor(name: str, dtype: Any, declared: Any, profile: Any) -> Tensor:
     if any(axis and not 0 < axis.least <= axis.usual <= axis.most < 2**31 for axis in axes):
         raise ValueError
     return Tensor(name, str(dtype), tuple(declared), tuple(axes))
-
-
-def _units(units: Any) -> tuple[float, float] | None:
-    if units is None:
-        return None
-    x, y = map(float, units)
-    if not (0 < x < math.inf and 0 < y < math.inf):
-        raise ValueError
-    return x, y

@@ -144,7 +144,7 @@ def all_inputs(
 def files_read(sides: Sequence[Path], *places: StrPath | None) -> Iterator[Path]:
     for path in sides:
         if is_engine(path):
-            yield from [path, *path.parent.glob("model.onnx"), *path.parent.glob("manifest.json")]
+            yield from [path, *path.parent.glob("model.onnx*"), *path.parent.glob("manifest.json")]
             yield from path.parent.glob("libboxforge_*.so")
         else:
             yield from [path] if is_results(path) else model_files(path)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from boxforge.graph_rewrite.backbone import chains, sums
 from boxforge.graph_rewrite.backbone.chains import NotFoldableError
@@ -19,6 +19,7 @@ from boxforge.graph_rewrite.backbone.edits import (
 )
 from boxforge.graph_rewrite.backbone.kernels import Kernel, add_up
 from boxforge.graph_rewrite.backbone.wiring import Wiring, op_of
+from boxforge.onnx_files.weights import weight_for
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -110,7 +111,9 @@ def _as_conv(
     """The edit that puts one Conv, and an Add or Sub for each other addend, in place of `old`."""
     output = old[-1].output[0]
     weights = [
-        numpy_helper.from_array(values.astype(np.float32), wiring.new_name(f"{output}_{role}"))
+        weight_for(
+            wiring.model.graph, values.astype(np.float32), wiring.new_name(f"{output}_{role}")
+        )
         for role, values in (("weight", kernel.weight), ("bias", kernel.bias))
     ]
     totals = [*(wiring.new_name(f"{output}_part{n}") for n in range(len(others))), output]

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from boxforge.errors import InputError
 from boxforge.models import open_session, run_session
+from boxforge.onnx_files.weights import is_at_hand, values_of
 
 #: What unsimplified exports put between a stored weight and its layer.
 _PREPARING = frozenset({
@@ -61,7 +62,7 @@ class Wiring:
             tensor.name: tensor
             for tensor in model.graph.initializer
             if tensor.name not in fed
-            and tensor.data_location != tensor.EXTERNAL
+            and is_at_hand(tensor)
             and tensor.data_type not in _QUANTISED_TYPES
         }
         self.constants = set(self.stored)
@@ -116,9 +117,9 @@ class Wiring:
             name = maker.input[0]
         value: np.ndarray | None
         if maker is None:
-            value = numpy_helper.to_array(self.stored[name])
+            value = values_of(self.stored[name])
         elif op_of(maker) == "Constant" and maker.attribute[0].name == "value":
-            value = numpy_helper.to_array(maker.attribute[0].t)
+            value = values_of(maker.attribute[0].t)
         else:
             if name not in self._computed:
                 self._computed[name] = self._compute(name)

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, inliner
 
 from boxforge.graph_rewrite.node_kinds import MEASURING
 from boxforge.models import fed_inputs
+from boxforge.onnx_files.weights import values_of
 from boxforge.ops import DOMAIN
 
 TURNING = frozenset({"Sin", "Cos"})
@@ -46,12 +47,12 @@ def describe(node: onnx.NodeProto) -> str:
 
 def constants(graph: onnx.GraphProto) -> Iterator[np.ndarray]:
     """All that a graph and its bodies store."""
-    yield from map(numpy_helper.to_array, graph.initializer)
+    yield from map(values_of, graph.initializer)
     for node in graph.node:
         if node.op_type in ("Constant", "ConstantOfShape"):
             for value in map(helper.get_attribute_value, node.attribute):
                 is_tensor = isinstance(value, onnx.TensorProto)
-                yield numpy_helper.to_array(value) if is_tensor else np.asarray(value)
+                yield values_of(value) if is_tensor else np.asarray(value)
         for body in bodies(node):
             yield from constants(body)
 

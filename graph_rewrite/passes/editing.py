@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from boxforge.models import copy_of
+from boxforge.onnx_files.weights import values_of
 
 STANDARD = "", "ai.onnx"
 #: What exporters leave between a stored constant and its reader.
@@ -146,7 +147,7 @@ class Scope:
 
     def constant(self, name: str) -> np.ndarray | None:
         if name in self._weights:
-            return numpy_helper.to_array(self._weights[name])
+            return values_of(self._weights[name])
         if name not in self._makers:
             return self._outer.constant(name) if self._outer else None
         node = self._makers[name]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes import editing
+from boxforge.onnx_files.weights import weight_for
 
 
 def refusal(node: onnx.NodeProto, reason: str) -> InputError:
@@ -45,7 +46,7 @@ class TwinGraph:
 
     def weight(self, values: Any, stem: str) -> str:
         name = self.names.fresh(f"{stem}_float")
-        self._graph.initializer.append(numpy_helper.from_array(np.asarray(values, "f4"), name))
+        self._graph.initializer.append(weight_for(self._graph, np.asarray(values, "f4"), name))
         return name
 
     def stored(self, node: onnx.NodeProto, name: str) -> np.ndarray:

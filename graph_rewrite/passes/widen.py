@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from boxforge.graph_rewrite.passes import editing
 from boxforge.graph_rewrite.passes.editing import is_op
 from boxforge.models import copy_of, fed_inputs
+from boxforge.onnx_files.weights import widen
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type"}
@@ -32,8 +32,7 @@ def widen_fp16(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     result = copy_of(model)
     for message, field in list(_half_fields(result)):
         if field == "data_type":
-            wide = numpy_helper.to_array(message).astype(np.float32)
-            message.CopyFrom(numpy_helper.from_array(wide, message.name))
+            widen(message)
         else:
             setattr(message, field, FLOAT)
     graph, names = result.graph, editing.Names(result.graph)

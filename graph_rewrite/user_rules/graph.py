@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes.editing import STANDARD, is_op, reads
 from boxforge.models import ImageInput, open_session, run_on, sample_feeds
+from boxforge.onnx_files.weights import values_of
 from boxforge.ops.chains import Node, Operand
 from boxforge.ops.inference import tensors_of
 from boxforge.ops.nodes import standard_opset
@@ -132,10 +133,10 @@ class Graph:
 
     def _computed(self, name: str) -> np.ndarray | None:
         if name in self.stored:
-            return numpy_helper.to_array(self.stored[name])
+            return values_of(self.stored[name])
         maker = self.nodes[self.makers[name]]
         if maker.op_type == "Constant" and maker.attribute[0].name == "value":
-            return numpy_helper.to_array(maker.attribute[0].t)
+            return values_of(maker.attribute[0].t)
         nodes = needed_nodes(self.upstream([name], lambda one: False), [name])
         read = dict.fromkeys(one for node in nodes for one in reads(node))
         part = self.model_of(nodes, [], [name])
@@ -181,5 +182,5 @@ class Graph:
 def _plain(attribute: onnx.AttributeProto) -> Any:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
+        return values_of(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else value

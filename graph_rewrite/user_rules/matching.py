@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes.editing import reads, subgraphs
 from boxforge.graph_rewrite.user_rules.graph import COMMUTATIVE, Chain, Graph
+from boxforge.onnx_files.weights import values_of
 from boxforge.ops.chains import Decline, Operand, Rule
 from boxforge.ops.nodes import function_of, output_infos
 from boxforge.ops.schema import Op, Slot
@@ -154,7 +155,7 @@ def _function(
             if name not in graph.stored:
                 raise Decline(f"it also reads {name}, which the rule does not pass to the op")
             names[name] = f"{prefix}{len(names)}"
-            value = numpy_helper.from_array(numpy_helper.to_array(graph.stored[name]))
+            value = numpy_helper.from_array(values_of(graph.stored[name]))
             body.append(helper.make_node("Constant", [], [names[name]], value=value))
         for name in filter(None, node.output):
             names[name] = f"{prefix}{len(names)}"

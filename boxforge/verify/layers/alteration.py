@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from boxforge.calib.fp16 import LARGEST_HALF
 from boxforge.calib.typed_graph import FLOAT, HALF
 from boxforge.graph_rewrite.node_kinds import LEARNED
+from boxforge.onnx_files.weights import values_of
 from boxforge.ops import DOMAIN
 from boxforge.verify.layers.measure import LIMIT, UNIT, error_of, percent
 from boxforge.verify.layers.opening import DEQUANTISE, QUANTISE
@@ -98,7 +99,7 @@ def _unrounded(route: Route) -> Route:
 
 def _slack(route: Route, name: str) -> np.ndarray:
     """How far rounding may have moved each value of a constant."""
-    values = numpy_helper.to_array(route.constants[name])
+    values = values_of(route.constants[name])
     slack = np.zeros(values.shape)
     if values.dtype.kind != "f" or route.precision == "fp32":
         return slack
@@ -106,7 +107,7 @@ def _slack(route: Route, name: str) -> np.ndarray:
     slack += np.spacing(sizes).astype(float) * np.where(sizes < np.abs(values) / 1.001, 1, 0.5)
     for node in route.nodes:
         if node.op_type == QUANTISE and node.input[0] == name and node.input[1] in route.constants:
-            scale = numpy_helper.to_array(route.constants[node.input[1]])
+            scale = values_of(route.constants[node.input[1]])
             axis = next((one.i for one in node.attribute if one.name == "axis"), 1)
             if scale.size > 1 and scale.ndim == 1:
                 scale = scale.reshape(-1, *[1] * (values.ndim - 1 - axis % values.ndim))
@@ -117,7 +118,7 @@ def _slack(route: Route, name: str) -> np.ndarray:
 def _shaken(route: Route, weights: list[str]) -> Route:
     constants, rng = dict(route.constants), np.random.default_rng(0)
     for name in weights:
-        values = numpy_helper.to_array(constants[name])
+        values = values_of(constants[name])
         moved = values + _slack(route, name) * rng.choice([-1, 1], values.shape)
         constants[name] = numpy_helper.from_array(moved.astype(values.dtype), name)
     return replace(route, constants=constants)
@@ -125,8 +126,8 @@ def _shaken(route: Route, weights: list[str]) -> Route:
 
 def _changed_constant(step: Step, ours: _Formula, theirs: _Formula) -> str | None:
     for our_name, their_name in zip(ours.constants, theirs.constants, strict=True):
-        found = numpy_helper.to_array(step.converted.constants[our_name])
-        due = numpy_helper.to_array(step.reference.constants[their_name])
+        found = values_of(step.converted.constants[our_name])
+        due = values_of(step.reference.constants[their_name])
         name = their_name.split("/", 1)[1].lstrip("_")
         if found.shape != due.shape or "f" not in (found.dtype.kind, due.dtype.kind):
             if not np.array_equal(found, due):

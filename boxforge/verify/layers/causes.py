@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 from boxforge.calib.fp16 import LARGEST_HALF
 from boxforge.calib.histogram import LEVELS
 from boxforge.calib.typed_graph import op_types
+from boxforge.onnx_files.weights import values_of
 from boxforge.verify.layers.measure import percent, rms
 from boxforge.verify.layers.opening import QUANTISE
 from boxforge.verify.layers.routes import Route
@@ -80,7 +81,7 @@ def _scales(route: Route) -> dict[str, float]:
         elif node.op_type == QUANTISE and node.input[0] in sources:
             coding = [route.constants[name] for name in node.input[1:] if name in route.constants]
             if len(coding) == 2 and coding[1].data_type == TensorProto.INT8:
-                scales[sources[node.input[0]]] = float(numpy_helper.to_array(coding[0]).max())
+                scales[sources[node.input[0]]] = float(values_of(coding[0]).max())
     return scales
 
 

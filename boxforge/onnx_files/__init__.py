@@ -1,0 +1,1 @@
+"""ONNX files: parsing and checking them, and keeping a large model's weights out of memory."""

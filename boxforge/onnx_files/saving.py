@@ -1,0 +1,75 @@
+"""Writes a model: as one file if it fits, and otherwise with its weights in NAME.data."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+
+from boxforge.disk.basics import real_path
+from boxforge.errors import InputError
+from boxforge.files import check_output, staged, staged_file
+from boxforge.onnx_files import weights
+from boxforge.onnx_files.external import data_files
+from boxforge.onnx_files.parsing import parse
+from boxforge.onnx_files.tensors import byte_size
+
+#: Bytes. Protobuf's limit, less room for what the tools that read it add.
+LARGEST_SINGLE_FILE = 2_000_000_000
+
+
+def data_name(model_name: str) -> str:
+    return f"{model_name}.data"
+
+
+def needs_data_file(model: onnx.ModelProto) -> bool:
+    held = sum(map(byte_size, weights.held_tensors(model.graph)))
+    return bool(held) and held + model.ByteSize() > LARGEST_SINGLE_FILE
+
+
+def embed_if_it_fits(model: onnx.ModelProto) -> None:
+    """Makes it an ordinary message, in place, for code that knows nothing of held weights."""
+    if not needs_data_file(model):
+        for tensor in weights.held_tensors(model.graph):
+            weights.embed(tensor, bytes(weights.bytes_of(tensor)))
+
+
+def save_model(model: onnx.ModelProto, path: Path) -> None:
+    """Into a staging or scratch folder. `write_model` is for any other."""
+    if weights.is_large(model.graph):
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        embed_if_it_fits(model)
+    if held := list(weights.held_tensors(model.graph)):
+        with path.with_name(name := data_name(path.name)).open("wb") as file:
+            for tensor in held:
+                file.write(bytes(-file.tell() % weights.ALIGNMENT))
+                offset, length = file.tell(), file.write(weights.bytes_of(tensor))
+                weights.set_location(tensor, location=name, offset=offset, length=length)
+    path.write_bytes(model.SerializeToString())
+
+
+def check_data_output(path: Path, inputs: Iterable[Path]) -> None:
+    """Only the data of the model that `path` replaces may be written over."""
+    target = real_path(path)
+    check_output(data := target.with_name(data_name(target.name)), inputs)
+    if os.path.lexists(data):
+        with contextlib.suppress(InputError):
+            if data in data_files(parse(target), target):
+                return
+        raise InputError(f"{data} is in the way of the weights: move it, or choose another output")
+
+
+def write_model(model: onnx.ModelProto, path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Whole or not at all, and never over one of `inputs`."""
+    check_output(path, inputs := list(inputs))
+    if not needs_data_file(model):
+        with staged_file(path) as new:
+            save_model(model, new)
+        return
+    check_data_output(path, inputs)
+    target = real_path(path)
+    with staged(target.parent, [data_name(target.name), target.name]) as staging:
+        save_model(model, staging / target.name)
