@@ -67,6 +67,11 @@ PLANTED = {
     "ReferenceRaises": (Cause.PYTHON, r"KeyError at .*op.py, line \d+"),
     "DoubledGradient": (Cause.GRADIENT, "differences of Gate"),
 }
+QUICK = (
+    *("FrozenOutput", "FrozenTiling", "FrozenBody", "NegativeTiling", "NegativeIndex"),
+    *("GridRoundedDown", "CountTruncated", "SkipsLastTile", "NoBoundsCheck", "RunsIntoNeighbour"),
+    *("ShortLifetime", "UnreadOverlap", "DoubledGradient"),
+)
 
 
 def quiet_bench(region=None):
@@ -74,16 +79,21 @@ def quiet_bench(region=None):
     return Bench(executor_library(list(OPS.values())), memory, lambda *_: None)
 
 
-def test_correct_ops_pass_and_each_planted_fault_is_named():
-    """One test, so that parallel workers do not each repeat the run."""
-    result = check_op(FOLDER, cuda=False, only=[*CORRECT, *PLANTED])
+def check_planted(planted, correct=()):
+    result = check_op(FOLDER, cuda=False, only=[*correct, *planted])
     found = {one.name: one for one in result.subjects}
-    assert {name: found[name].failure for name in CORRECT} == dict.fromkeys(CORRECT)
-    causes = {name: getattr(found[name].failure, "cause", None) for name in PLANTED}
-    assert causes == {name: cause for name, (cause, _) in PLANTED.items()}
-    for name, (cause, words) in PLANTED.items():
+    causes = {name: one.failure and one.failure.cause for name, one in found.items()}
+    assert causes == dict.fromkeys(correct) | {name: PLANTED[name][0] for name in planted}
+    for name in planted:
+        cause, words = PLANTED[name]
         assert re.match(f"{cause.value}: .*{words}", found[name].failure.message), name
-    assert not result.passed and len(result.failures) == len(PLANTED)
+    assert not result.passed and len(result.failures) == len(planted)
+    return result, found
+
+
+def test_correct_ops_pass_and_each_kind_of_fault_is_named():
+    """One test, so that parallel workers do not each start a checker."""
+    result, found = check_planted(QUICK, CORRECT)
     lines = dict(found["AddColumn"].lines)
     assert re.search(
         r"general in \d+ cases, fours in (\d+) cases, general forced in \1", lines["Kernels"]
@@ -93,6 +103,12 @@ def test_correct_ops_pass_and_each_planted_fault_is_named():
     assert ("Not done", ["a run on a GPU", result.notes[-1][1]]) in result.sections()
 
 
+@pytest.mark.slow
+def test_the_other_planted_faults_are_named():
+    check_planted([one for one in PLANTED if one not in QUICK])
+
+
+@pytest.mark.slow
 def test_an_endless_loop_is_named_with_its_case():
     (failure,) = check_op(FOLDER, cuda=False, only=["NeverEnds"], time_limit=1).failures
     assert re.match(r"NeverEnds: an endless loop: the \w+ kernel .*Case: x float32", failure)

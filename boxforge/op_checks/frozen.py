@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from boxforge.op_checks.case import AXIS, Case
 
-_MOST_TRIALS, _MOST_ELEMENTS = 150, 1 << 22
+_MOST_TRIALS, _MOST_ELEMENTS, _LONGEST_SIDE = 100, 1 << 22, 2048
 
 
 class Frozen(NamedTuple):
@@ -56,10 +56,10 @@ def find_frozen(
             verdicts[trial] = is_right(trial)
         return verdicts[trial]
 
-    for base, name in _sweeps(case, sizes):
+    for base, name, tried in _sweeps(case, sizes):
         if len(verdicts) > _MOST_TRIALS:
             return
-        for size in sizes:
+        for size in tried:
             if verdict(base, name, size) and verdict(base, name, 2 * size) is False:
                 if verdict(base, name, size + 1) or verdict(base, name, 3 * size):
                     continue
@@ -69,14 +69,14 @@ def find_frozen(
                 yield Frozen(name, size, right, doubled, is_only)
 
 
-def _sweeps(case: Case, sizes: list[int]) -> Iterator[tuple[Case, str]]:
+def _sweeps(case: Case, sizes: list[int]) -> Iterator[tuple[Case, str, list[int]]]:
     """A size to vary, with values for the others. A second one may be frozen too."""
-    ranks = [Case.least(case.op, case.values, case.float_types, n, case.seed) for n in (1, 2)]
-    bases = list(dict.fromkeys(one for one in [case, *ranks] if one.sizes))
-    for others, base in itertools.product((3, 1), bases):
-        start = base.resized(dict.fromkeys(base.sizes, others))
-        yield from ((start.nearest_allowed() or start, name) for name in base.sizes)
-    for size, base in itertools.product(sizes[:-1], bases[:1] if len(case.sizes) > 1 else bases):
-        start = base.resized(dict.fromkeys(base.sizes, 2))
-        for other, name in itertools.permutations(base.sizes, 2):
-            yield start.resized({other: size}), name
+    if not case.sizes:
+        case = Case.least(case.op, case.values, case.float_types, 1, case.seed)
+    for others in (3, 1):
+        start = case.resized(dict.fromkeys(case.sizes, others))
+        yield from ((start.nearest_allowed() or start, name, sizes) for name in case.sizes)
+    sides = [one for one in sizes if 4 < one <= _LONGEST_SIDE]
+    start = case.resized(dict.fromkeys(case.sizes, 2))
+    for size, (other, name) in itertools.product(sides, itertools.combinations(case.sizes, 2)):
+        yield start.resized({other: size}), name, sides

@@ -42,7 +42,7 @@ __global__ void add_column(Tiling tiling, const float* x, float* y, int64_t colu
   if (slip == kLoopEndsEarly && blockIdx.x > 0 && blockIdx.x + 1 == gridDim.x) return;
   if (slip == kNoBoundsCheck) end = begin + tiling.per_block;
   if (slip == kOneTooMany && end == last) end += 1;
-  if (slip == kFarWrite && end == last) end += 1 << 18;
+  if (slip == kFarWrite && end == last) end += 1 << 16;
   if (slip == kFrozenStride) columns = 24;
   for (int64_t i = begin + threadIdx.x; i < end; i += blockDim.x) {
     y[i] = x[i - (slip == kNegativeRead)] + i % columns;
@@ -123,7 +123,7 @@ struct Relay : Kernel {
     plan.scratch<float>("second", count, {slip == kLateLifetime ? 2 : 1, 2});
     plan.scratch<float>("third", slip == kScratchTooSmall ? count / 2 : count, {2, 3});
     if (slip == kUnreadOverlap) plan.scratch<float>("spare", count, {0, 0});
-    if (slip == kShrinkingScratch) plan.scratch<float>("extra", count < 9 ? 4096 : 0);
+    if (slip == kShrinkingScratch) plan.scratch<float>("extra", count < 9 ? 128 : 0);
     plan.tile(slip == kRunsIntoNeighbour ? count * 2 : count, 32);
     for (int launch = 1; launch < 4; ++launch) plan.tile(count, 32);
   }
