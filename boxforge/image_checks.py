@@ -61,12 +61,12 @@ def _examine(path: Path) -> _Finding:
             # A phone's second picture is a preview or a depth map.
             has_more = image.format != "MPO" and getattr(image, "is_animated", False)
             if is_deep(image):
-                return _Finding(None, has_more, int(np.max(as_displayed(image))))
+                return _Finding(None, has_more, int(np.asarray(as_displayed(image)).max()))
             if image.format == "PNG":
                 image.verify()  # Its checksums find more than decoding would, and sooner.
             else:
                 if image.format in ("JPEG", "MPO"):
-                    _check_is_finished(image.fp)
+                    _check_is_finished(getattr(image, "fp", None))
                 image.draft(None, (1, 1))  # A JPEG is still read to its end.
                 image.load()
             return _Finding(None, has_more)
