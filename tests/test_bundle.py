@@ -218,3 +218,13 @@ def test_an_engine_from_the_script_can_be_verified(moved, monkeypatch):
     assert verify(
         moved / "reference.zip", moved / "model.engine", moved / "reference-images"
     ).passed
+
+
+def test_build_names_all_bad_images_before_it_builds(moved, tmp_path, monkeypatch):
+    double = Double(monkeypatch, moved / "model.onnx", headers=None)
+    (images := tmp_path / "bad images").mkdir()
+    for name in ("a.jpg", "b.png"):
+        (images / name).touch()
+    with pytest.raises(InputError, match="2 of the 2 images"):
+        boxforge.build(moved, images=images)
+    assert not double.requests
