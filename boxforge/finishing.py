@@ -120,7 +120,11 @@ def build(
             progress=build_progress,
         )  # fmt: skip
         if not engine.file:
-            raise BoxforgeError(str(engine.error))
+            raise (
+                BoxforgeError(engine.error)
+                if engine.error
+                else MissingCapabilityError(*engine.notes)
+            )
         result = Build(engine, None, folder, model_passed)
         _write_manifest(manifest, result, staging)
         if engine.runs_here:

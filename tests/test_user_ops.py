@@ -13,6 +13,8 @@ from onnx import helper
 
 import boxforge
 from boxforge.custom import Attribute, Multiple, Symbol, Tensor, load_ops, using_ops
+from boxforge.engine import EnginePlan, build_engine
+from boxforge.engine.plan import RTX
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.native import toolchain
 from boxforge.native.cache import SOURCES
@@ -23,6 +25,7 @@ from boxforge.native.user_op import run_reference
 from boxforge.native.user_sources import generated_sources, write_sources
 from boxforge.ops import NMS, registry
 from boxforge.ops.declaring import check_declaration
+from boxforge.ops.nodes import make_node
 from boxforge.portable import copy_ops
 from tests.support import plugin_calls
 from tests.support.builder_double import Double, pretend_machine
@@ -247,3 +250,10 @@ def test_build_plugin_gives_a_library_whose_creator_the_runtime_lists(tmp_path, 
     if not toolchain.find_gpu():  # All works up to the launch.
         done = plugin_calls.start([program, runtime, plugin], [sums_case(0, (2,), 9)])
         assert b"WindowSums: CUDA: " in done.stderr
+
+
+def test_a_node_without_a_function_builds_only_with_the_plugin(tmp_path):
+    model = helper.make_model(helper.make_graph([make_node(SUMS, {}, ["x"], ["y"])], "g", [], []))
+    engine = build_engine(EnginePlan(RTX, obstacle="there is no GPU"), model, tmp_path, profile={})
+    assert (engine.file, engine.error) == (None, None)
+    assert "only the plugin can run your op WindowSums" in engine.notes[0]

@@ -71,5 +71,5 @@ def build(
         result = finishing.build(**context.params, progress=progress, build_progress=progress)
     show_sections([*result.sections(), ("Wrote", [str(folder)])])
     if result.verdict or result.failures:
-        show_outcome(result.failures)
+        show_outcome(result.failures, bool(result.verdict and result.verdict.rules))
     raise typer.Exit(0 if result.passed else 1)

@@ -44,9 +44,9 @@ def show_sections(sections: Iterable[tuple[str, Sequence[str]]]) -> None:
             say(f"{heading if index == 0 else '':<11} {line}")
 
 
-def show_outcome(failures: Sequence[str]) -> None:
-    outcome = ("FAIL", failures) if failures else ("PASS", ["the detections match the original's"])
-    show_sections([outcome])
+def show_outcome(failures: Sequence[str], is_detector: bool = True) -> None:
+    match = f"the {'detections' if is_detector else 'outputs'} match the original's"
+    show_sections([("FAIL", failures) if failures else ("PASS", [match])])
 
 
 @contextlib.contextmanager

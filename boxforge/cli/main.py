@@ -98,7 +98,7 @@ def convert(
     with progress_bar() as progress:
         result = pipeline.convert(**context.params, progress=progress, build_progress=progress)
     show_sections([*result.sections(), ("Wrote", [str(output)])])
-    show_outcome(result.failures)
+    show_outcome(result.failures, bool(result.verdict.rules))
     raise typer.Exit(0 if result.passed else 1)
 
 

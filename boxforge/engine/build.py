@@ -32,8 +32,9 @@ from boxforge.native.plugin import PLUGIN_FILE, build_plugin
 from boxforge.onnx_files.saving import save_model
 from boxforge.ops import DOMAIN
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
-from boxforge.ops.nodes import without_functions
+from boxforge.ops.nodes import function_for, without_functions
 from boxforge.ops.registry import files_in_use, user_ops_in
+from boxforge.ops.user_nodes import user_nodes
 
 _RTX_ARCHITECTURES = (86, 89, 120)
 _RTX_GPUS = "RTX 30, 40 and 50 series GPUs (sm_86, sm_89, sm_120)"
@@ -102,6 +103,10 @@ def build_engine(
     )  # fmt: skip
     if plan.builder is None:
         return replace(asked, notes=(f"No engine was built: {plan.obstacle}.", plan.advice()))
+    bare = [node.op_type for node in user_nodes(model) if not function_for(model, node)]
+    if bare and plan.obstacle:
+        why = f"only the plugin can run your op {bare[0]}, and {plan.obstacle}"
+        return replace(asked, builder=None, notes=(f"No engine was built: {why}.",))
     path = folder / ENGINE_FILES[plan.builder]
     try:
         plugin = _library(plan, model)
