@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -73,8 +74,10 @@ def nms(
     if not (isinstance(iou_threshold, (float, Real)) and 0 <= iou_threshold <= 1):
         raise InputError(f"iou_threshold must be a number from 0 to 1, not {iou_threshold!r}")
     floor = -math.inf if score_threshold is None else score_threshold
-    if not isinstance(floor, (float, Real)) or math.isnan(floor):
+    if not isinstance(floor, (float, Real)) or floor != floor:
         raise InputError(f"score_threshold must be a number, not {score_threshold!r}")
+    if abs(floor) > sys.float_info.max:  # An integer may be too large to convert.
+        floor = math.inf if floor > 0 else -math.inf
     if max_det is not None and not (isinstance(max_det, Integral) and max_det >= 0):
         raise InputError(f"max_det must be an integer, and not negative: {max_det!r}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import onnx
 
 from boxforge import __version__
-from boxforge.errors import InputError
+from boxforge.errors import MALFORMED, InputError
 from boxforge.graph_rewrite.head_spec import Spec, spec_from_dict
 from boxforge.models import RECORD_KEY, metadata
 from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
@@ -94,18 +95,28 @@ class Record:
             spec, preprocessing = record.get("head_spec"), record.get("preprocessing")
             return cls(
                 checked_overrides(record["overrides"]),
-                spec and spec_from_dict(spec),
-                preprocessing and Preprocessing.from_dict(preprocessing),
+                spec_from_dict(spec) if spec else None,
+                Preprocessing.from_dict(preprocessing) if preprocessing else None,
                 bool(record.get("dequantised")),
                 bool(record.get("keep_outputs")),
                 {key: str(one) for key, one in record.get("preprocessing_origins", {}).items()},
                 None if record.get("max_drop") is None else float(record["max_drop"]),
-                (float(units[0]), float(units[1])) if (units := record.get("box_units")) else None,
+                checked_units(record.get("box_units")),
             )
         except InputError:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except MALFORMED:
             raise InputError(f"the model's {RECORD_KEY!r} metadata is damaged") from None
+
+
+def checked_units(units: Any) -> tuple[float, float] | None:
+    """A stored `box_units`. Its caller names the file, if this raises one of MALFORMED."""
+    if units is None:
+        return None
+    x, y = map(float, units)
+    if not (0 < x < math.inf and 0 < y < math.inf):
+        raise ValueError
+    return x, y
 
 
 def default_thresholds(model: onnx.ModelProto) -> dict[str, np.ndarray]:

@@ -5,6 +5,9 @@ import errno
 import os
 from collections.abc import Iterator
 
+#: What code may raise as it walks through parsed data of the wrong shape, size or depth.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
 
 class BoxforgeError(Exception):
     """A step or a check failed."""

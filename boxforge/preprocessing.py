@@ -77,6 +77,8 @@ class Preprocessing:
             if len(values) not in (1, 3):
                 raise InputError(f"{key} must be one number or three, not {len(values)}")
             object.__setattr__(self, key, values)
+        if (255 / self.scale + max(map(abs, self.mean))) / min(self.std) > _LARGEST_FLOAT32:
+            raise InputError(f"mean {self.mean} and std {self.std} take pixels beyond float32")
         for key, choices in (("layout", LAYOUTS), ("dtype", DTYPES)):
             if getattr(self, key) is not None:
                 check_choice(key, getattr(self, key), choices)

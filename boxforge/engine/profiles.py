@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -134,7 +135,7 @@ def _check_fits(flag: str, name: str, dims: Dims, declared: Mapping[str, Sequenc
             f"{flag} cannot make {name} {list(dims)}: the file fixes it as {own}. "
             "Export the model with dynamic axes"
         )
-    if np.prod(dims, dtype=float) > _MOST_ELEMENTS:
+    if math.prod(map(int, dims)) > _MOST_ELEMENTS:
         raise InputError(f"{flag} gives {name} over 2^31 elements, which TensorRT 10 cannot take")
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import yaml
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import MALFORMED, InputError, first_line
 from boxforge.evaluation.pairing import absolute
 from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_lines, read_text
 from boxforge.spelling import closest
 
 _LARGEST_FILE = 4 * MEBIBYTE
-_MOST_ALIASES = 16
+_MOST_ALIASES, _MOST_BRACKETS = 16, 32
 _SPLITS = ("train", "val", "valid", "test")
 _YAML_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _LIST_FILES = ("classes.txt", "classes.names", "obj.names")
@@ -74,20 +74,35 @@ def _read_list(path: Path) -> Dataset:
 def _parsed(text: str) -> dict[Any, Any]:
     text = text.expandtabs(4)  # YAML forbids the tabs that editors indent with.
     try:
-        # Aliases that merge one another make a few lines take any amount of memory.
-        aliases = sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text))
-        content = yaml.safe_load(text) if aliases <= _MOST_ALIASES else None
+        excess = _excess_in(text)
+        content = None if excess else yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
         raise InputError(f"{line} is not plain YAML: {error.problem}") from None
     # PyYAML lets the errors of int() and its like through.
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+    except (yaml.YAMLError, *MALFORMED) as error:
         raise InputError(f"it is not plain YAML: {first_line(error)}") from None
-    if aliases > _MOST_ALIASES:
-        raise InputError(f"it has more than {_MOST_ALIASES} aliases")
+    if excess:
+        raise InputError(f"it has more than {excess}")
     if not isinstance(content, dict):
         raise InputError("it must have keys, such as names and val")
     return content
+
+
+def _excess_in(text: str) -> str | None:
+    """Aliases that merge one another take any amount of memory, and open brackets of time."""
+    aliases = depth = 0
+    for token in yaml.scan(text):
+        aliases += isinstance(token, yaml.AliasToken)
+        depth += isinstance(token, yaml.FlowSequenceStartToken | yaml.FlowMappingStartToken)
+        depth -= (
+            isinstance(token, yaml.FlowSequenceEndToken | yaml.FlowMappingEndToken) and depth > 0
+        )
+        if aliases > _MOST_ALIASES:
+            return f"{_MOST_ALIASES} aliases"
+        if depth > _MOST_BRACKETS:
+            return f"{_MOST_BRACKETS} brackets within one another"
+    return None
 
 
 def _names(content: dict[Any, Any]) -> dict[int, str]:

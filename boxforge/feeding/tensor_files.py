@@ -14,14 +14,15 @@ from typing import IO
 
 import numpy as np
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import MALFORMED, InputError, first_line
 
 SUFFIXES = (".npy", ".npz")
 _HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 _CHUNK_BYTES = 1 << 20
-_DAMAGE = (
-    OSError, ValueError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error,
-    tokenize.TokenError,
+#: What a damaged array or archive raises. NumPy reads a header as a Python literal.
+DAMAGE = (
+    *MALFORMED, OSError, EOFError, RuntimeError, MemoryError, SyntaxError, tokenize.TokenError,
+    zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
 
 
@@ -65,6 +66,8 @@ def _described(file: IO[bytes], path: Path, member: str | None, length: int) -> 
     if start[6] not in _HEADERS:
         raise ValueError(f"it has version {start[6]} of NumPy's format, which is not for numbers")
     shape, is_fortran, dtype = _HEADERS[start[6]](file)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {list(shape)}")
     if not dtype.hasobject and not 0 <= math.prod(shape) * dtype.itemsize <= length - file.tell():
         raise ValueError("it is truncated")
     return StoredArray(path, member, shape, dtype, is_fortran, file.tell())
@@ -122,5 +125,5 @@ def _interleaved(file: IO[bytes], itemsize: int, size: int, index: int, count: i
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InputError(f"cannot read the tensors in {path}: {first_line(error)}") from None

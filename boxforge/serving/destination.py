@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from boxforge.errors import InputError
+from boxforge.errors import MALFORMED, InputError
 from boxforge.files import check_output, recover, sha256_of, staged
 
 RECORD_FILE = "boxforge-export.json"
@@ -38,7 +38,7 @@ class Destination:
             record = json.loads(file.read_bytes())
             if record["format"] <= RECORD_FORMAT:
                 return cls(folder, dict(record["files"]), dict(record["model"]))
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except MALFORMED:
             raise InputError(f"{file} is damaged: export to another place") from None
         raise InputError(f"{file} has format {record['format']}: it needs a newer boxforge")
 

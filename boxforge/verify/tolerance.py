@@ -100,6 +100,8 @@ def parse_tolerance(
     """From words that are each a precision or KEY=VALUE, or from a mapping of those keys."""
     precision, changes = None, dict[str, object](given if isinstance(given, Mapping) else {})
     words = [given] if isinstance(given, str) else [] if isinstance(given, Mapping) else given or []
+    if not (isinstance(words, Sequence) and all(isinstance(one, str) for one in words)):
+        raise InputError(f"a tolerance is a precision, KEY=VALUE or a mapping, not {given!r}")
     for word in (part.strip() for one in words for part in one.split(",")):
         key, equals, value = word.partition("=")
         if equals:
@@ -123,7 +125,7 @@ def changed(tolerance: Tolerance, changes: Mapping[str, float]) -> Tolerance:
 def _checked(key: str, value: object) -> float:
     try:
         number = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     highest = 1 if key.endswith(("share", "recall")) else math.inf
     if not (0 <= number <= highest and math.isfinite(number)) or (key in _POSITIVE and not number):

@@ -9,7 +9,6 @@ import contextlib
 import io
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from boxforge import __version__
 from boxforge.converted import checked_overrides
 from boxforge.detections import Decoded, Detections
 from boxforge.errors import InputError
+from boxforge.feeding.tensor_files import DAMAGE
 from boxforge.files import staged_file
 from boxforge.models import fed_inputs
 from boxforge.rules import NmsRules
@@ -40,11 +40,24 @@ _PARTS = {
     "decoded": ("boxes", "scores", "extras", "class_cap"),
     "anchors": ("indices", "boxes", "scores", "floor"),
 }
-_COUNTS = ("overflow", "candidates", "has_nan", "export_faults", "broken")
-_DAMAGE = (
-    *(OSError, EOFError, ValueError, KeyError, TypeError, AttributeError, IndexError, MemoryError),
-    *(RuntimeError, zipfile.BadZipFile, zlib.error, DecodeError),
-)
+#: With the kinds of array that each may be.
+_COUNTS = {
+    "overflow": "iu",
+    "candidates": "iu",
+    "has_nan": "b",
+    "export_faults": "iu",
+    "broken": "U",
+}
+_RANKS = {
+    "boxes": 2,
+    "scores": 1,
+    "extras": 2,
+    "classes": 1,
+    "indices": 1,
+    "class_cap": 0,
+    "floor": 0,
+}
+_DAMAGE = (*DAMAGE, DecodeError)
 
 
 def is_results(path: Path) -> bool:
@@ -139,7 +152,7 @@ class SavedSource(Source):
         """By the images' keys."""
         with self._reading(), zipfile.ZipFile(self._path) as self._archive:
             return {
-                key: len(np.load(io.BytesIO(self._member(f"{number}.npz")))["detections.scores"])
+                key: len(self._arrays(number)["detections.scores"])
                 for key, number in self._numbers.items()
             }
 
@@ -149,8 +162,13 @@ class SavedSource(Source):
 
     def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
         with self._reading():
-            members = [self._member(f"{self._numbers[key]}.npz") for key in group.identities()]
-            return [[_observation(np.load(io.BytesIO(one), allow_pickle=False)) for one in members]]
+            return [[_observation(self._arrays(self._numbers[key])) for key in group.identities()]]
+
+    def _arrays(self, number: int) -> Mapping[str, np.ndarray]:
+        arrays = np.load(io.BytesIO(self._member(f"{number}.npz")), allow_pickle=False)
+        if sum(one.file_size for one in arrays.zip.infolist()) > _LARGEST_MEMBER:
+            raise ValueError
+        return arrays
 
     def _member(self, name: str) -> bytes:
         if self._archive.getinfo(name).file_size > _LARGEST_MEMBER:
@@ -180,9 +198,12 @@ def _observation(stored: Mapping[str, np.ndarray]) -> Observation:
             len(set(map(len, rows))) != 1 or arrays["boxes"].shape[1:] not in [(4,), (5,)]
         ):
             raise ValueError
-        if any(arrays[n].dtype.kind == "f" or arrays[n].ndim != 1 for n in _WHOLE if n in arrays):
+        if any(arrays[n].dtype.kind == "f" for n in _WHOLE if n in arrays):
             raise ValueError
-        if arrays and arrays["scores"].ndim != 1 + (name == "decoded"):
+        if any(arrays[n].dtype.kind != "f" for n in ("boxes", "scores") if n in arrays):
+            raise ValueError
+        ranks = _RANKS | {"scores": 1 + (name == "decoded")}
+        if any(one.ndim != ranks[field] for field, one in arrays.items()):
             raise ValueError
         if (
             "indices" in arrays
@@ -191,9 +212,17 @@ def _observation(stored: Mapping[str, np.ndarray]) -> Observation:
             raise ValueError
         return {field: one if one.ndim else one.item() for field, one in arrays.items()}
 
-    decoded, anchors = part("decoded"), part("anchors")
+    found, decoded, anchors = part("detections"), part("decoded"), part("anchors")
+    if len({one["boxes"].shape[1] for one in (found, decoded, anchors) if one}) > 1:
+        raise ValueError
+    if decoded:
+        classes = decoded["scores"].shape[1]
+        if not classes or ((found["classes"] < 0) | (found["classes"] >= classes)).any():
+            raise ValueError
+    if any(stored[n].dtype.kind not in kinds for n, kinds in _COUNTS.items() if n in stored):
+        raise ValueError
     return Observation(
-        Detections(**part("detections")),
+        Detections(**found),
         Decoded(**decoded) if decoded else None,
         Anchors(**anchors) if anchors else None,
         {
