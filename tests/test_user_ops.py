@@ -164,8 +164,8 @@ def test_files_as_people_save_them(tmp_path):
         using_ops([folder, CLAMP]),
     ):
         pass
-    (folder / "kernel.cu").write_text('#include "boxforge/kernel.cuh"\n\nint x = missing;\n')
-    with pytest.raises(BoxforgeError, match=r'öps"/clamp/kernel.cu:3:\d+: error: .missing'):
+    (folder / "kernel.cu").write_text('#include "boxforge/kernel.cuh"\n\n#include <missing.h>\n')
+    with pytest.raises(BoxforgeError, match=r'öps"/clamp/kernel.cu:3:\d+: fatal error: missing'):
         executor_library([op])
     (folder / "op.py").write_text("\nimport no_such_module\n")
     with pytest.raises(InputError, match=r"op\.py, line 2: ModuleNotFoundError"):

@@ -47,8 +47,9 @@ def _inlined(file: Path, seen: list[Path], headers: list[str], with_paths: bool)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     name = json.dumps(str(file) if with_paths else file.name, ensure_ascii=False)
-    lines = [f"#line 1 {name}"]
+    lines, depth = [f"#line 1 {name}"], 0
     for number, line in enumerate(text.split("\n"), start=1):
+        depth += bool(re.match(r"\s*#\s*if", line)) - bool(re.match(r"\s*#\s*endif", line))
         if not (include := _INCLUDE.match(line)):
             lines.append("" if re.match(r"\s*#\s*pragma\s+once", line) else line)
         elif include[1] == '"' and (own := (file.parent / include[2]).resolve()).is_file():
@@ -57,7 +58,8 @@ def _inlined(file: Path, seen: list[Path], headers: list[str], with_paths: bool)
         else:
             # Included ahead of the namespace too, it adds nothing where it stands.
             header = include[0].partition("include")[2].strip()
-            headers += [f"#if __has_include({header})", f"#include {header}", "#endif"]
+            ahead = [f"#line {number} {name}", f"#include {header}"]
+            headers += [f"#if __has_include({header})", *ahead, "#endif"] if depth else ahead
             lines.append(line)
     return lines
 
