@@ -14,7 +14,7 @@ from boxforge.calib.cache import read_calibration
 from boxforge.detecting.class_names import names_of_classes
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.stored import StoredEngine
-from boxforge.errors import InputError, MissingCapabilityError
+from boxforge.errors import InputError
 from boxforge.evaluation import read_labels
 from boxforge.feeding import ImageFeeder, find_samples
 from boxforge.graph_rewrite.head_spec import load_head_spec, load_preprocessing, spec_from_dict
@@ -134,15 +134,14 @@ def _folder(rng, folder):
 
 def manifests(rng, folder):
     out = _folder(rng, folder / "out")
-    bundle.recorded_files(out)
-    for read in (
+    readers = [
+        lambda: bundle.recorded_files(out),
         lambda: StoredEngine.at(out / "model.engine").check_runs_here(),
         lambda: boxforge.build(out, target="orin"),  # It stops where it needs the Jetson.
         lambda: export_deepstream(out, folder / "deepstream"),
-    ):
-        with contextlib.suppress(InputError, MissingCapabilityError):
-            read()
-    export_triton(out, folder / "triton")
+        lambda: export_triton(out, folder / "triton"),
+    ]
+    rng.choice(readers)()
 
 
 def benched_folders(rng, folder):
