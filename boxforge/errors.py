@@ -42,7 +42,9 @@ class NoSpaceError(OSError):
         try:
             yield
         except OSError as error:
-            if error.errno in cls._NUMBERS and not isinstance(error, cls):
+            # A name within a scratch folder would mean nothing to the user.
+            is_named = isinstance(error, cls) and "/.boxforge-" not in error.filename
+            if error.errno in cls._NUMBERS and not is_named:
                 raise cls(error.errno, os.strerror(error.errno), str(place)) from None
             raise
 

@@ -74,7 +74,7 @@ def bundle(image, tmp_path_factory):
 def test_an_input_is_never_overwritten(line, image, bundle, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Double(monkeypatch, None)
-    texts = {"fed.toml": "size = 128", "labels/a.txt": "", "data.yaml": "val: images\nnames: [a]"}
+    texts = {"fed.toml": "size = 256", "labels/a.txt": "", "data.yaml": "val: images\nnames: [a]"}
     fill(tmp_path, texts | {"images/a.png": "", "hard/notes": ""})
     shutil.copy(image, "images/a.png")
     os.link(shutil.copy(SAMPLE, "model.onnx"), "hard/model.onnx")
@@ -96,6 +96,7 @@ def test_external_data_of_a_subgraph_is_an_input_too(tmp_path):
     assert tmp_path / "inner.bin" in boxforge.models.model_files(tmp_path / "model.onnx")
 
 
+@pytest.mark.slow
 def test_a_run_heeds_what_another_wrote_meanwhile(image, bundle, tmp_path, monkeypatch):
     def other_run(*_):
         shutil.copytree(bundle, tmp_path, dirs_exist_ok=True)
@@ -242,5 +243,7 @@ print(build('a', sys.argv[1], lambda folder: (folder / 'a').touch()))"
     line += converting(image, "disk/out", "--target", "t4")
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     first, status, same, again, second = done.stdout.split()
-    assert (status, same, again) == ("3", "same", first) and "boxforge-cache-" in second
-    assert "cannot write disk/out: No space left" in done.stderr and "Traceback" not in done.stderr
+    assert (status, same, again) == ("3", "same", first), done.stderr
+    assert "boxforge-cache-" in second
+    assert "cannot write disk/out: No space left" in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr
