@@ -68,10 +68,10 @@ def bundle(image, tmp_path_factory):
         "detect model.onnx images --ops op -o op/op.py",
         "bench model.onnx --preprocess fed.toml --json fed.toml",
         "build-plugin --ops op -o op/kernel.cu",
-        "build bundle --timing-cache bundle/reference.zip",
+        pytest.param("build bundle --timing-cache bundle/reference.zip", marks=pytest.mark.slow),
     ],
 )
-def test_an_input_is_never_overwritten(line, image, bundle, tmp_path, monkeypatch, capsys):
+def test_an_input_is_never_overwritten(line, image, request, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Double(monkeypatch, None)
     texts = {"fed.toml": "size = 256", "labels/a.txt": "", "data.yaml": "val: images\nnames: [a]"}
@@ -81,7 +81,7 @@ def test_an_input_is_never_overwritten(line, image, bundle, tmp_path, monkeypatc
     Path("soft").symlink_to(".")
     shutil.copytree(ROOT / "examples/clamp_scale", "op")
     if "bundle" in line:
-        shutil.copytree(bundle, "bundle")
+        shutil.copytree(request.getfixturevalue("bundle"), "bundle")
     before = snapshot(tmp_path)
     status, _, error = command(capsys, *line.split())
     assert (status, "is an input" in error) == (2, True), error
@@ -90,8 +90,10 @@ def test_an_input_is_never_overwritten(line, image, bundle, tmp_path, monkeypatc
 
 def test_external_data_of_a_subgraph_is_an_input_too(tmp_path):
     model = onnx.load(SAMPLE)
-    branch = model.graph.node.add(op_type="If").attribute.add(name="then_branch").g
-    branch.initializer.add().external_data.add(key="location", value="inner.bin")
+    branch = model.graph.node.add(op_type="If").attribute.add(name="then_branch", type="GRAPH").g
+    branch.initializer.add(data_location="EXTERNAL").external_data.add(
+        key="location", value="inner.bin"
+    )
     onnx.save(model, tmp_path / "model.onnx")
     assert tmp_path / "inner.bin" in boxforge.models.model_files(tmp_path / "model.onnx")
 
@@ -112,6 +114,7 @@ def test_a_run_heeds_what_another_wrote_meanwhile(image, bundle, tmp_path, monke
     assert_is_whole(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_reader_puts_back_the_files_of_a_killed_run(bundle, tmp_path):
     journal = '{"format": 1, "inode": 0, "changes": [["%s", true, null]]}'
     folder = shutil.copytree(bundle, tmp_path / "out")
