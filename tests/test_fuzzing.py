@@ -13,6 +13,7 @@ import pytest
 
 import boxforge
 from boxforge.converted import Record
+from boxforge.engine.manifest import read_manifest
 from boxforge.engine.options import BuildOptions
 from boxforge.evaluation.dataset import read_yaml
 from boxforge.feeding.tensor_files import stored_arrays
@@ -20,7 +21,7 @@ from boxforge.models import RECORD_KEY, ImageInput, class_names
 from boxforge.preprocessing import Preprocessing
 from boxforge.verify import verify
 from boxforge.verify.tolerance import parse_tolerance
-from tests.compatibility.folders import TINY
+from tests.compatibility.folders import TINY, lay_out
 from tests.compatibility.storing import STORED
 from tests.fuzzing import native, parsers
 from tests.fuzzing.campaign import campaign
@@ -106,6 +107,14 @@ def test_a_damaged_record_is_named(entry):
 
 def test_a_class_number_of_thousands_of_digits_names_no_class():
     assert 0 not in class_names(with_metadata("names", json.dumps({"9" * 5000: "car"})))
+
+
+@pytest.mark.parametrize("name", ["a" * 300, "a/" * 3000, "\ud800"], ids=range(3))
+def test_a_manifest_that_lists_an_impossible_file_is_damaged(name, tmp_path):
+    manifest = lay_out("c59760c", tmp_path) | {"files": {name: "0"}}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(boxforge.InputError, match="damaged"):
+        read_manifest(tmp_path)
 
 
 def test_deep_brackets_in_yaml_are_refused_before_they_are_read(tmp_path):

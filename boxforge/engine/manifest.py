@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,6 +15,7 @@ from boxforge.files import recover, sha256_of
 from boxforge.onnx_files.saving import data_name
 
 MANIFEST_FILE, MANIFEST_FORMAT = "manifest.json", 1
+_LONGEST_NAME, _LONGEST_PATH = 255, 2048
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -62,6 +64,7 @@ def has_its_model(folder: Path, manifest: Mapping[str, Any]) -> bool:
 
 def _is_inside(name: str) -> bool:
     path = PurePosixPath(name)
-    return (
-        bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
-    )
+    lengths = [len(os.fsencode(part)) for part in path.parts]
+    can_exist = 0 < max(lengths, default=0) <= _LONGEST_NAME and "\0" not in name
+    is_short = len(os.fsencode(name)) <= _LONGEST_PATH
+    return can_exist and is_short and not path.is_absolute() and ".." not in path.parts
