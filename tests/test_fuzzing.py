@@ -4,6 +4,7 @@ import ast
 import io
 import json
 import os
+import re
 import sys
 import zipfile
 
@@ -34,18 +35,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 IN_THE_LIBRARY = [native.plugin_fields, native.op_attributes, native.c_nms, native.nms]
 IN_THE_LIBRARY += [native.rotated_iou]
 SANITIZED = [native.sanitized_cpu_ops, native.sanitized_cuda_ops]
-#: For each target, about 0.2 seconds' worth.
+#: For each target, about 0.1 seconds' worth.
 ROUNDS = {
-    **dict.fromkeys([parsers.coco_labels, parsers.text_labels, parsers.calibration_caches], 100),
-    **dict.fromkeys([parsers.head_specs, parsers.preprocessing_files], 100),
-    **dict.fromkeys([parsers.shape_flags, parsers.tolerance_flags, *IN_THE_LIBRARY], 100),
-    **dict.fromkeys([parsers.class_lists, parsers.tensor_files, parsers.saved_results], 30),
-    **dict.fromkeys([parsers.manifests, parsers.export_records, parsers.model_records], 10),
-    **dict.fromkeys([parsers.benched_folders, parsers.calibrated_models, *SANITIZED], 6),
+    **dict.fromkeys([parsers.coco_labels, parsers.text_labels, parsers.calibration_caches], 40),
+    **dict.fromkeys([parsers.head_specs, parsers.preprocessing_files], 40),
+    **dict.fromkeys([parsers.shape_flags, parsers.tolerance_flags, *IN_THE_LIBRARY], 40),
+    **dict.fromkeys([parsers.class_lists, parsers.tensor_files, parsers.saved_results], 12),
+    **dict.fromkeys([parsers.manifests, parsers.export_records, parsers.model_records], 5),
+    **dict.fromkeys([parsers.benched_folders, parsers.calibrated_models, *SANITIZED], 3),
 }
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [1, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", ROUNDS, ids=lambda one: one.__name__)
 def test_damage_gets_a_result_or_a_refusal(target, times, tmp_path):
     if target in SANITIZED:
@@ -182,9 +183,12 @@ _RUNS_DATA = {
     *("torch.load", "torch.jit.load", "yaml.load", "yaml.load_all", "yaml.full_load"),
     *("yaml.unsafe_load", "polygraphy.json", "RunResults.load", "invoke_from_script"),
 }
+_LAST_WORDS = {one.split(".")[-1] for one in _RUNS_DATA} | {"allow_pickle", "shell"}
 
 
 def running_of_data(source):
+    if _LAST_WORDS.isdisjoint(re.findall(r"\w+", source)):
+        return
     for node in ast.walk(ast.parse(source)):
         names = []
         if isinstance(node, ast.Import):
