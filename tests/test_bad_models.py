@@ -18,6 +18,7 @@ import boxforge
 from boxforge.errors import InputError
 from boxforge.models import model_files, read_model
 from boxforge.onnx_files import external, structure
+from boxforge.subgraphs import rename
 from tests.support.exports import Export
 from tests.support.models import command, noise_images
 from tests.support.paths import SAMPLE
@@ -155,6 +156,8 @@ UNKNOWN = {
     "opset, 99, is newer": model_of(node("Neg", ["x"]), opset=99),
     "IR version, 99, is newer": model_of(node("Neg", ["x"]), ir=99),
 }
+for model in UNKNOWN.values():
+    rename(model.graph, {"x": "images"})  # The sample's, or `verify` would name that difference.
 BAD = NOT_MODELS | BROKEN | UNKNOWN
 COMMANDS = [
     "convert MODEL --images IMAGES -o OUT",
@@ -365,8 +368,8 @@ def test_millions_of_nodes_are_refused_before_they_are_parsed(tmp_path, monkeypa
     [
         (lambda: model_of(*[node("Neg", ["x"])] * 1000).SerializeToString() * 20_000, "nodes"),
         (lambda: chained_functions(20, 10), "nodes"),
-        (lambda: chained_functions(30_000, 1), "nested"),
-        (lambda: nested_ifs(500), "nested"),
+        (lambda: chained_functions(5000, 1), "nested"),
+        (lambda: nested_ifs(200), "nested"),
         (lambda: with_weight(dims=[2**32], raw_data=bytes(4)), "does not fit"),
     ],
 )

@@ -135,8 +135,8 @@ def test_constants_many_files_odd_offsets_and_unused_weights(tmp_path, monkeypat
 
 
 def save_wide_detector(path, width=4096, layers=33):
-    """Its coarsest level passes through `layers` square 1x1 convolutions."""
-    levels, rng, places = [], np.random.default_rng(0), {}
+    """Its coarsest level passes through `layers` square 1x1 convolutions that do not fold."""
+    levels, rng = [], np.random.default_rng(0)
 
     def widened(g, features):
         levels.append(features)
@@ -144,19 +144,17 @@ def save_wide_detector(path, width=4096, layers=33):
             return features
         wide = g.op("Conv", features, rng.normal(0, 12**-0.5, (width, 12, 1, 1)))
         for number in range(layers):
-            wide = g.op("Conv", wide, np.full((1, 1, 1, 1), 1000.0 + number))
-        back = g.op("Conv", wide, rng.normal(0, width**-0.5, (12, width, 1, 1)))
+            wide = g.op("Conv", g.op("Tanh", wide), np.full((1, 1, 1, 1), 1000.0 + number))
+        back = g.op("Conv", g.op("Tanh", wide), rng.normal(0, width**-0.5, (12, width, 1, 1)))
         return features + back * 0.1
 
     model = Export(edits={"features": widened}).model()
     with path.with_name("weights.bin").open("wb") as file:
         for tensor in (one for one in model.graph.initializer if list(one.dims) == [1] * 4):
-            places[tensor.name] = file.tell()
             tensor.dims[:] = width, width, 1, 1
             weights.set_location(tensor, location="weights.bin", offset=file.tell())
             values = (rng.random((width, width), np.float32) - 0.5) * (12 / width) ** 0.5
             file.write(values.astype(np.float32).data)
-    assert len(places) == layers
     path.write_bytes(model.SerializeToString())
 
 

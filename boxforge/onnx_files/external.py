@@ -39,15 +39,17 @@ def data_files(model: onnx.ModelProto, path: Path) -> Iterator[Path]:
 
 def with_data(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     """Checks all external data, then reads it, or for a large model holds it. Changes `model`."""
-    if (total := sum(map(byte_size, stored_tensors(model)))) > MOST_WEIGHTS:
+    stored = list(stored_tensors(model))
+    if (total := sum(map(byte_size, stored))) > MOST_WEIGHTS:
         raise InputError(f"it has {total >> 30} GB of weights; the limit is {MOST_WEIGHTS >> 30}")
-    for tensor in _external(model):
-        _place(path, tensor)
-    widened = sum(max(byte_size(one), 4 * math.prod(one.dims)) for one in stored_tensors(model))
-    if is_large := widened > weights.LARGE_MODEL:
+    places = [_place(path, one) for one in stored if is_external(one)]
+    widened = sum(max(byte_size(one), 4 * math.prod(one.dims)) for one in stored)
+    if not ((is_large := widened > weights.LARGE_MODEL) or places):
+        return model
+    if is_large:
         _constants_to_initializers(model)
     held = [one for one in model.graph.initializer if is_large and weights.can_hold(one)]
-    if (rest := total - sum(map(byte_size, held))) > MOST_EMBEDDED and any(_external(model)):
+    if (rest := total - sum(map(byte_size, held))) > MOST_EMBEDDED and places:
         raise InputError(
             f"{rest >> 20:,} MB of its weights lie in subgraphs, functions, small tensors or rare "
             f"types, and the limit for those is {MOST_EMBEDDED >> 20:,}"

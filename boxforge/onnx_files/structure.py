@@ -40,8 +40,9 @@ def check_and_sort(model: onnx.ModelProto) -> None:
     _check_is_text(*(one.domain for one in model.opset_import))
     if not model.graph.output:
         raise InputError("it has no outputs")
-    for body in (model.graph, *model.functions):
-        _sort(body, ChainMap())
+    _sort(model.graph, ChainMap())
+    for function in model.functions:
+        _sort(function, ChainMap())
 
 
 class _Size(NamedTuple):

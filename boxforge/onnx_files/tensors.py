@@ -16,6 +16,7 @@ from boxforge.onnx_files.structure import subgraphs
 #: In one input or stored tensor: 64 colour images of 4,096 px have three quarters of it.
 MOST_VALUES = 2**32
 _MOST_AXES = 32
+_Stored = TensorProto | onnx.SparseTensorProto
 _BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8, "STRING": 8}
 _VALUE_FIELDS = [
     "float_data",
@@ -29,14 +30,18 @@ _VALUE_FIELDS = [
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     """Initializers and attributes, in subgraphs and functions too."""
-    for tensor in _stored(model):
+    return _dense(_stored(model))
+
+
+def _dense(tensors: Iterable[_Stored]) -> Iterator[TensorProto]:
+    for tensor in tensors:
         if isinstance(tensor, TensorProto):
             yield tensor
         else:
             yield from (getattr(tensor, n) for n in ("values", "indices") if tensor.HasField(n))
 
 
-def _stored(model: onnx.ModelProto) -> Iterator[TensorProto | onnx.SparseTensorProto]:
+def _stored(model: onnx.ModelProto) -> Iterator[_Stored]:
     yield from _in_graph(model.graph)
     for function in model.functions:
         yield from _in_attributes(function.attribute_proto)
@@ -44,18 +49,19 @@ def _stored(model: onnx.ModelProto) -> Iterator[TensorProto | onnx.SparseTensorP
             yield from _in_attributes(node.attribute)
 
 
-def _in_graph(graph: onnx.GraphProto) -> Iterator[TensorProto | onnx.SparseTensorProto]:
-    yield from (*graph.initializer, *graph.sparse_initializer)
-    for node in graph.node:
-        yield from _in_attributes(node.attribute)
+def _in_graph(graph: onnx.GraphProto) -> Iterator[_Stored]:
+    yield from graph.initializer
+    yield from graph.sparse_initializer
+    yield from _in_attributes(one for node in graph.node for one in node.attribute)
 
 
 def _in_attributes(
     attributes: Iterable[onnx.AttributeProto],
-) -> Iterator[TensorProto | onnx.SparseTensorProto]:
+) -> Iterator[_Stored]:
     for one in attributes:
         yield from (getattr(one, name) for name in ("t", "sparse_tensor") if one.HasField(name))
-        yield from (*one.tensors, *one.sparse_tensors)
+        yield from one.tensors
+        yield from one.sparse_tensors
         for graph in subgraphs([one]):
             yield from _in_graph(graph)
 
@@ -80,10 +86,10 @@ def check_sizes(model: onnx.ModelProto) -> None:
     for info in model.graph.input:
         dims = [max(dim.dim_value, 1) for dim in info.type.tensor_type.shape.dim]
         _check_dims(f"input {info.name}", dims)
-    for tensor in _stored(model):
+    for tensor in (stored := list(_stored(model))):
         name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
         _check_dims(label(name), list(tensor.dims))
-    for tensor in stored_tensors(model):
+    for tensor in _dense(stored):
         if not _bits(tensor.data_type):
             raise InputError(
                 f"{label(tensor.name)} has the type {tensor.data_type}, which onnx "
