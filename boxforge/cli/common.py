@@ -1,7 +1,5 @@
 """What every command has: --ops, the level of its log, and a quick, plain help page."""
 
-import functools
-import inspect
 import logging
 import sys
 from collections.abc import Callable
@@ -13,16 +11,21 @@ from typer import Option
 from typer.core import TyperCommand
 
 from boxforge.cli.display import say
+from boxforge.cli.flags import Command, standing_for
 
 _GENERAL = "General"
 _OPS_HELP = "Your own op: its op.py, its folder, or a folder of such folders; repeatable."
 _FLAGS = {
-    "ops": (list[Path] | None, None, Option("--ops", metavar="PATH", help=_OPS_HELP)),
-    "verbose": (bool, False, Option("--verbose", "-v", help="Log each step, and tracebacks.")),
-    "quiet": (bool, False, Option("--quiet", "-q", help="Log only warnings and errors.")),
+    "ops": (Annotated[list[Path] | None, Option("--ops", metavar="PATH", help=_OPS_HELP)], None),
+    "verbose": (
+        Annotated[bool, Option("--verbose", "-v", help="Log each step, and tracebacks.")],
+        False,
+    ),
+    "quiet": (
+        Annotated[bool, Option("--quiet", "-q", help="Log only warnings and errors.")],
+        False,
+    ),
 }
-
-Command = Callable[..., None]
 
 
 def new_app(**settings: Any) -> typer.Typer:
@@ -68,7 +71,6 @@ class _WithSections(TyperCommand):
 
 
 def _with_common_flags(command: Command) -> Command:
-    @functools.wraps(command)
     def run(**arguments: Any) -> None:
         from polygraphy.logger import G_LOGGER
 
@@ -87,16 +89,4 @@ def _with_common_flags(command: Command) -> Command:
         finally:
             G_LOGGER.use_python_logging_system = before
 
-    signature = inspect.signature(command, eval_str=True)
-    parameters = [*signature.parameters.values()] + [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=default,
-            annotation=Annotated[kind, option],
-        )
-        for name, (kind, default, option) in _FLAGS.items()
-    ]
-    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in parameters}
-    return run
+    return standing_for(command, _FLAGS, run)

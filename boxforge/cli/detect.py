@@ -11,11 +11,13 @@ from typer import Argument, Option
 
 from boxforge.cli import options
 from boxforge.cli.display import progress_bar, show_sections, silence
+from boxforge.cli.flags import with_flags
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.errors import NoSpaceError
 
 
 @with_preprocessing_flags
+@with_flags(options.RULES)
 def detect(
     context: typer.Context,
     model: Annotated[Path, Argument(help="A converted model, an original export or an engine.")],
@@ -46,15 +48,6 @@ def detect(
     ] = True,
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
-    score_threshold: options.ScoreThreshold = None,
-    iou_threshold: options.IouThreshold = None,
-    max_det: options.MaxDet = None,
-    overlap: options.Overlap = None,
-    suppression: options.Suppression = None,
-    max_per_class: options.MaxPerClass = None,
-    max_candidates: options.MaxCandidates = None,
-    class_agnostic: options.ClassAgnostic = None,
-    multi_label: options.MultiLabel = None,
 ) -> None:
     """Find the objects in images, and write or draw them in each image's own pixels."""
     from boxforge import detecting

@@ -15,15 +15,17 @@ import typer
 from typer import Option
 
 from boxforge import __version__
-from boxforge.cli import build as engine_flags
 from boxforge.cli import options
 from boxforge.cli.bench import bench
+from boxforge.cli.build import build
 from boxforge.cli.check_op import check_op
 from boxforge.cli.common import command_of, new_app, start_logging
 from boxforge.cli.detect import detect
 from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
 from boxforge.cli.doctor import doctor
+from boxforge.cli.engine_flags import BUILDING, TARGET_NAMES, engine_option
 from boxforge.cli.export import export
+from boxforge.cli.flags import with_flags
 from boxforge.cli.new_op import new_op
 from boxforge.cli.preprocessing_flags import with_preprocessing_flags
 from boxforge.cli.verify import verify
@@ -50,47 +52,24 @@ def _common(
 
 @command_of(app)
 @with_preprocessing_flags
+@with_flags(options.REWRITING, options.LOWERING, options.RULES, BUILDING)
 def convert(
     context: typer.Context,
     model: options.Model,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
     images: options.Images = None,
     precision: options.Precision = "fp16",
-    target: engine_flags.Target = "local",
-    require_plugin: engine_flags.RequirePlugin = False,
+    target: Annotated[
+        str,
+        engine_option(f"{TARGET_NAMES}. Another machine gets a bundle to finish.", metavar="NAME"),
+    ] = "local",
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
-    keep_outputs: options.KeepOutputs = False,
     dump: options.Dump = None,
-    extra_outputs: options.ExtraOutputs = False,
-    threshold_inputs: options.ThresholdInputs = False,
-    score_threshold: options.ScoreThreshold = None,
-    iou_threshold: options.IouThreshold = None,
-    max_det: options.MaxDet = None,
-    overlap: options.Overlap = None,
-    suppression: options.Suppression = None,
-    max_per_class: options.MaxPerClass = None,
-    max_candidates: options.MaxCandidates = None,
-    class_agnostic: options.ClassAgnostic = None,
-    multi_label: options.MultiLabel = None,
-    keep_fp32: options.KeepFp32 = None,
-    calibration: options.Calibration = None,
-    calib_images: options.CalibImages = None,
-    method: options.Method = None,
-    percentile: options.Percentile = None,
     max_drop: options.MaxDrop = None,
     labels: options.Labels = None,
     tolerance: options.Tolerance = None,
     layers: options.Layers = False,
-    min_shapes: engine_flags.MinShapes = None,
-    opt_shapes: engine_flags.OptShapes = None,
-    max_shapes: engine_flags.MaxShapes = None,
-    max_batch: engine_flags.MaxBatch = None,
-    workspace: engine_flags.Workspace = None,
-    timing_cache: engine_flags.TimingCache = None,
-    optimization_level: engine_flags.OptimizationLevel = None,
-    version_compatible: engine_flags.VersionCompatible = None,
-    rebuild: engine_flags.Rebuild = False,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
     from boxforge import pipeline
@@ -104,6 +83,7 @@ def convert(
 
 @command_of(app)
 @with_preprocessing_flags
+@with_flags(options.REWRITING, options.LOWERING, options.RULES)
 def rewrite(
     context: typer.Context,
     model: options.Model,
@@ -111,24 +91,7 @@ def rewrite(
     precision: options.Precision = "fp32",
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
-    keep_outputs: options.KeepOutputs = False,
     dump: options.Dump = None,
-    extra_outputs: options.ExtraOutputs = False,
-    threshold_inputs: options.ThresholdInputs = False,
-    score_threshold: options.ScoreThreshold = None,
-    iou_threshold: options.IouThreshold = None,
-    max_det: options.MaxDet = None,
-    overlap: options.Overlap = None,
-    suppression: options.Suppression = None,
-    max_per_class: options.MaxPerClass = None,
-    max_candidates: options.MaxCandidates = None,
-    class_agnostic: options.ClassAgnostic = None,
-    multi_label: options.MultiLabel = None,
-    keep_fp32: options.KeepFp32 = None,
-    calibration: options.Calibration = None,
-    calib_images: options.CalibImages = None,
-    method: options.Method = None,
-    percentile: options.Percentile = None,
 ) -> None:
     """Replace a model's decode and NMS with one op."""
     from boxforge import pipeline
@@ -141,6 +104,7 @@ def rewrite(
 
 @command_of(app)
 @with_preprocessing_flags
+@with_flags(options.LOWERING)
 def calibrate(
     context: typer.Context,
     model: options.Model,
@@ -148,9 +112,6 @@ def calibrate(
     output: Annotated[Path, Option("--output", "-o", help="The cache to write.")],
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
-    keep_fp32: options.KeepFp32 = None,
-    method: options.Method = None,
-    percentile: options.Percentile = None,
     max_drop: options.MaxDrop = None,
     val_images: Annotated[
         Path | None, Option(help="Images to judge the budget on. Default: half of --images.")
@@ -176,7 +137,7 @@ def inspect(model: options.Model, head: options.Head = None, dump: options.Dump 
     show_sections(inspection.inspect(model, head=head, dump=dump))
 
 
-for _command in (engine_flags.build, verify, detect, bench, doctor, new_op, check_op):
+for _command in (build, verify, detect, bench, doctor, new_op, check_op):
     command_of(app)(_command)
 app.add_typer(export, name="export")
 

@@ -100,3 +100,27 @@ ClassAgnostic = Annotated[
 MultiLabel = Annotated[
     bool | None, Option(help="Keep every class of a box, not the best.", rich_help_panel=_RULES)
 ]
+
+RULES = {
+    "score_threshold": (ScoreThreshold, None),
+    "iou_threshold": (IouThreshold, None),
+    "max_det": (MaxDet, None),
+    "overlap": (Overlap, None),
+    "suppression": (Suppression, None),
+    "max_per_class": (MaxPerClass, None),
+    "max_candidates": (MaxCandidates, None),
+    "class_agnostic": (ClassAgnostic, None),
+    "multi_label": (MultiLabel, None),
+}
+REWRITING = {
+    "keep_outputs": (KeepOutputs, False),
+    "extra_outputs": (ExtraOutputs, False),
+    "threshold_inputs": (ThresholdInputs, False),
+    "calibration": (Calibration, None),
+    "calib_images": (CalibImages, None),
+}
+LOWERING = {
+    "keep_fp32": (KeepFp32, None),
+    "method": (Method, None),
+    "percentile": (Percentile, None),
+}

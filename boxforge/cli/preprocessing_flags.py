@@ -1,12 +1,10 @@
 """The flags that each change one key of the preprocessing, folded into that one argument."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
 
+from boxforge.cli.flags import Command, standing_for
 from boxforge.cli.options import PREPROCESSING
 from boxforge.errors import InputError
 
@@ -25,33 +23,22 @@ _FLAGS: dict[str, tuple[str, Any, str, str]] = {
 }
 
 
-def with_preprocessing_flags(command: Callable[..., None]) -> Callable[..., None]:
+def with_preprocessing_flags(command: Command) -> Command:
     """Adds the flags to a command, which gets them in its parameter `preprocessing`.
 
     If it takes a `context`, they are folded in `context.params` too.
     """
 
-    @functools.wraps(command)
     def folding(**arguments: Any) -> None:
         if "context" in arguments:
             arguments["context"].params = _folded(arguments["context"].params)
         command(**_folded(arguments))
 
-    signature = inspect.signature(command, eval_str=True)
-    parameters = list(signature.parameters.values())
+    flags = {}
     for key, (flag, kind, placeholder, text) in _FLAGS.items():
         option = Option(flag, metavar=placeholder, help=text, rich_help_panel=PREPROCESSING)
-        parameters.append(
-            inspect.Parameter(
-                key,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[kind | None, option],
-            )
-        )
-    folding.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    folding.__annotations__ = {one.name: one.annotation for one in parameters}
-    return folding
+        flags[key] = Annotated[kind | None, option], None
+    return standing_for(command, flags, folding)
 
 
 def _folded(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -89,14 +89,14 @@ class AskedShapes:
             **(earlier or {})
         }
         profile = {
-            name: _completed(name, usual[name], *(end.get(name) for end in ends), bool(earlier))
+            name: _completed(name, usual[name], [end.get(name) for end in ends], bool(earlier))
             for name in declared
         }
         if self.max_batch:
             most = (self.max_batch, *profile[main].max[1:])
             _check_fits("--max-batch", main, most, declared)
             asked = ends[0].get(main), ends[1].get(main), most
-            profile[main] = _completed(main, usual[main], *asked, bool(earlier))
+            profile[main] = _completed(main, usual[main], asked, bool(earlier))
         for name in declared.keys() - {main, *(name for end in ends for name in end)}:
             profile[name] = _following(profile[name], declared[name], profile[main], declared[main])
         return profile
@@ -140,9 +140,9 @@ def _check_fits(flag: str, name: str, dims: Dims, declared: Mapping[str, Sequenc
 
 
 def _completed(
-    name: str, usual: ShapeRange, least: Dims | None, best: Dims | None, most: Dims | None,
-    keeps_ends: bool,
-) -> ShapeRange:  # fmt: skip
+    name: str, usual: ShapeRange, asked: Sequence[Dims | None], keeps_ends: bool
+) -> ShapeRange:
+    least, best, most = asked
     if not best:
         best = tuple(map(max, usual.opt, least or usual.opt))
         best = tuple(map(min, best, most or best))
