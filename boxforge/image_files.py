@@ -41,6 +41,9 @@ def opened_image(path: Path) -> Iterator[Image.Image]:
 
 
 def _reason(path: Path, error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
+        return f"it is over the limit of {most:,} pixels: cut it into tiles"
     if not isinstance(error, UnidentifiedImageError):
         return getattr(error, "strerror", None) or first_line(error)
     with path.open("rb") as file:

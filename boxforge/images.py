@@ -19,6 +19,7 @@ from boxforge.preprocessing import Placement, Preprocessing
 SUFFIXES = (".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _OTHER_FORMATS = (".avif", ".dng", ".gif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
 _USUAL = Preprocessing()
+_ROWS_IN_A_BAND = 16
 
 
 def find_images(place: Path) -> list[Path]:
@@ -95,11 +96,27 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
 
     Pillow's filter also blurs as it shrinks, and that moves a small model's AP by up to 0.005.
     """
-    for axis, size in enumerate((height, width)):
-        last = pixels.shape[axis] - 1
-        places = ((np.arange(size) + 0.5) * (last + 1) / size - 0.5).clip(0, last)
-        before = places.astype(np.intp)
-        weights = (places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-        after = pixels.take(np.minimum(before + 1, last), axis)
-        pixels = pixels.take(before, axis) * (1 - weights) + after * weights
-    return (pixels + 0.5).astype(np.uint8)
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    above, below, down = _neighbours(pixels.shape[0], height)
+    left, right, across = _neighbours(pixels.shape[1], width)
+    if pixels.shape[1] > 2 * width:  # The other columns have no say.
+        pixels = pixels.take(np.concatenate([left, right]), axis=1)
+        left, right = np.arange(2 * width).reshape(2, width)
+    # With a row's channels in line, NumPy's inner loops are long.
+    channels = pixels.shape[2]
+    left, right = ((one[:, None] * channels + np.arange(channels)).ravel() for one in (left, right))
+    rows, across = pixels.reshape(len(pixels), -1), across.repeat(channels)
+    result = np.empty((height, width * channels), np.uint8)
+    for top in range(0, height, _ROWS_IN_A_BAND):
+        band = slice(top, top + _ROWS_IN_A_BAND)
+        mixed = rows[above[band]] * (1 - down[band, None]) + rows[below[band]] * down[band, None]
+        result[band] = mixed.take(left, 1) * (1 - across) + mixed.take(right, 1) * across + 0.5
+    return result.reshape(height, width, channels)
+
+
+def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each new pixel along an axis: the old ones on either side, and the second's weight."""
+    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    before = places.astype(np.intp)
+    return before, np.minimum(before + 1, old - 1), (places - before).astype(np.float32)

@@ -29,9 +29,13 @@ def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
         return Caps()
     maker, columns = probe.maker, probe.maker.columns
     # Each score says which anchor and class it belongs to.
-    ranks = maker.rng.permutation(maker.anchors * maker.class_count)
-    owners, table = np.argsort(ranks), maker.table(maker.scattered(0))
-    table[:, columns.score_columns] = 1 - (ranks.reshape(maker.anchors, -1) + 1) * _STEP
+    ranks = maker.rng.permutation(np.arange(maker.anchors * maker.class_count, dtype=np.int32))
+    owners, table = np.empty_like(ranks), maker.table(maker.scattered(0))
+    owners[ranks] = np.arange(len(ranks), dtype=np.int32)
+    table[:, columns.score_columns] = (
+        1 - (ranks.reshape(maker.anchors, -1) + 1).astype("f4") * _STEP
+    )
+    del ranks
     if columns.objectness is not None:
         table[:, columns.objectness] = 1
     names = [tensor.name for node in rankings for tensor in node.inputs]
@@ -43,16 +47,17 @@ def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
         scores = np.moveaxis(values[node.inputs[0].name], node.attrs.get("axis", -1), -1)
         if kept >= scores.shape[-1]:
             continue
-        lanes = scores.reshape(-1, scores.shape[-1]).astype(np.float64)
+        lanes = scores.reshape(-1, scores.shape[-1])
         for lane in lanes[: maker.class_count]:
-            positions = np.rint((1 - lane[lane > 0]) / _STEP).astype(int) - 1
+            positions = np.rint((1 - lane[lane > 0].astype(np.float64)) / _STEP).astype(int) - 1
             rows, classes = np.divmod(owners[positions.clip(0, len(owners) - 1)], maker.class_count)
-            if len(set(rows)) <= 1 and kept > 1:
+            distinct_rows = np.count_nonzero(np.bincount(rows))
+            if distinct_rows <= 1 and kept > 1:
                 raise UnrecognisedError(f"{describe(node)} keeps {kept} classes of each anchor")
-            if len(set(classes)) == 1 < min(maker.class_count, len(rows)):
+            if min(maker.class_count, len(rows)) > 1 and (classes == classes[0]).all():
                 each_class[classes[0]] = min(kept, each_class.get(classes[0], kept))
-            elif len(set(rows)) > 1:
-                once_each = maker.multi_label and len(set(rows)) == len(rows)
+            elif distinct_rows > 1:
+                once_each = maker.multi_label and distinct_rows == len(rows)
                 (anchors if once_each else candidates).append(kept)
     if each_class and (len(set(each_class.values())) > 1 or len(each_class) < maker.class_count):
         raise UnrecognisedError("its classes have different caps on their candidates")

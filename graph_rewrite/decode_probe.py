@@ -53,7 +53,8 @@ class DecodeProbe:
 
     def random_maps(self, spread: float = 1.0) -> dict[str, np.ndarray]:
         def noise(shape: Sequence[int]) -> np.ndarray:
-            values = self.rng.standard_normal(shape, np.float32) * np.float32(spread)
+            values = self.rng.standard_normal(shape, np.float32)
+            values *= np.float32(spread)
             return values.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT, out=values)
 
         return {name: noise(self.blank[name].shape) for name in self.span.starts}
@@ -75,7 +76,9 @@ class DecodeProbe:
         maps = self._copies(grid)
         for one in maps.values():
             one[0, :, row, column] += self.rng.uniform(-2, 2, one.shape[1])
-        return np.flatnonzero(differs(self.run(self._flat_maps | maps)[0], self.flat).any(axis=1))
+        table = self.run(self._flat_maps | maps)[0]
+        rows = np.flatnonzero((table != self.flat).any(axis=1))
+        return rows[differs(table[rows], self.flat[rows]).any(axis=1)]
 
     def level(self, grid: Grid) -> Level:
         """Takes the cells to be in reading order, with each one's anchors together or apart."""

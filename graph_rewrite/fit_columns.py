@@ -30,11 +30,18 @@ class ColumnReader:
         level = probe.level(grid)
         if min(grid) < 2 or probe.rows_of_cell(grid, 0, 1)[:1].tolist() != [level.rows[0, 1]]:
             raise UndecodedError("its outputs do not follow the cells of its finest maps")
-        cells = np.nan_to_num(probe.flat[level.rows[0]].reshape(height, width, -1))
-        self._typical = np.median(cells, axis=(0, 1))
+        self._typical = np.nan_to_num(probe.flat[level.rows[0, 0]])
+        # Most columns are scores, alike in all cells but the last. That sways only a tiny grid.
+        inner = probe.flat[level.rows[0, :-1]]
+        varying = np.flatnonzero((inner != self._typical).any(axis=0) | (height * width < 9))
+        cells = np.nan_to_num(probe.flat[:, varying][level.rows[0]]).reshape(
+            height, width, len(varying)
+        )
+        self._typical[varying] = np.median(cells, axis=(0, 1))
         # Medians overlook a single odd anchor.
-        across = np.median(cells[:, width // 2 :] - cells[:, : -(width // 2)], axis=(0, 1))
-        down = np.median(cells[height // 2 :] - cells[: -(height // 2)], axis=(0, 1))
+        across, down = np.zeros((2, len(self._typical)), cells.dtype)
+        across[varying] = np.median(cells[:, width // 2 :] - cells[:, : -(width // 2)], axis=(0, 1))
+        down[varying] = np.median(cells[height // 2 :] - cells[: -(height // 2)], axis=(0, 1))
         self._moves = np.maximum(across, down)
         moving = self._moves > max(1e-3 * self._moves.max(), 1e-5)
         #: For each column, the axis along which it grows with the cell, or a dot.
@@ -52,7 +59,7 @@ class ColumnReader:
 
     def box_guesses(self, scores: Sequence[int] = ()) -> Iterator[Columns]:
         """Upright readings without classes, the likeliest first."""
-        free = [column for column in range(len(self.axes)) if column not in scores]
+        free = sorted(set(range(len(self.axes))).difference(scores))
         groups = [free[first : first + 4] for first in range(len(free) - 3)]
         placed = [column for column in free if self.axes[column] != "."]
         if len(placed) in (2, 4):

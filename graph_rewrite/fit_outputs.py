@@ -83,7 +83,7 @@ def _name_columns(
     every_score = columns.scores(source)
     meanings: list[Meaning] = []
     units, boxes = dict[str, float](), forms.box_values(found.boxes)
-    spare = [one for one in range(source.shape[1]) if one not in columns.box + columns.classes]
+    spare = sorted(set(range(source.shape[1])).difference(columns.box, columns.classes))
     for index, values in enumerate(rows.T):
         if index < len(meanings):
             continue

@@ -26,7 +26,7 @@ def linked_graph(model: onnx.ModelProto) -> gs.Graph:
     graph = gs.import_onnx(model)
     tensors = graph.tensors()
     for node, stored in zip(graph.nodes, model.graph.node, strict=True):
-        for name in sorted(set(names_read(stored)).difference(stored.input).intersection(tensors)):
+        for name in sorted(tensors.keys() & set(names_read(stored)).difference(stored.input)):
             node.inputs.append(tensors[name])
     # Sorting our functions too would recurse without end where the graph has a subgraph.
     return graph.toposort(recurse_subgraphs=False, mode="nodes")

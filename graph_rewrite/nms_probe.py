@@ -63,8 +63,15 @@ class Trial:
         self.scene = scene.take(~np.isin(scene.anchors, anchors[doubtful]))
         self._candidates, self._maker = found.take(sure), maker
         self._matrices, self._sure = matrices, sure
+        self._expected: dict[Hypothesis, Detections] = {}
 
     def expected(self, hypothesis: Hypothesis) -> Detections:
+        """Many images of a batch hold the same scene."""
+        if hypothesis not in self._expected:
+            self._expected[hypothesis] = self._predicted(hypothesis)
+        return self._expected[hypothesis]
+
+    def _predicted(self, hypothesis: Hypothesis) -> Detections:
         rules, found = hypothesis.rules, self._candidates
         entering = np.flatnonzero(found.scores > rules.score_threshold)
         if hypothesis.class_cap:
@@ -128,10 +135,14 @@ class NmsProbe:
         self.span, self.blank, self.table = span, dict(blank), table
         self.batch, *shape = table.read(blank).shape
         self.maker = SceneMaker(columns, shape, extent, np.random.default_rng(0))
+        widest = max(table.parts, key=lambda part: part.width)
+        if widest.anchor_axis > widest.batched:
+            self.maker.store_by_column()
 
     def feeds(self, tables: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """The images' tables, repeated to fill the batch."""
-        images = np.stack([tables[image % len(tables)] for image in range(self.batch)])
+        each = [tables[image % len(tables)] for image in range(self.batch)]
+        images = np.stack(each) if self.batch > 1 else each[0][None]
         return self.blank | self.table.write(images, self.blank)
 
     def outputs(self, scenes: Sequence[Scene]) -> dict[str, np.ndarray]:

@@ -10,11 +10,14 @@ import onnx
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import passes
+from boxforge.graph_rewrite.head_size import check_head_size, inferred_shapes
 from boxforge.graph_rewrite.head_spec import ColumnSpec, HeadSpec, Spec, SpecDecoded, with_decode
 from boxforge.graph_rewrite.node_kinds import CHOOSING, SUPPRESSING, UnrecognisedError
 from boxforge.graph_rewrite.overlaps import find_overlaps
 from boxforge.graph_rewrite.recognise import Recognition, recognise
+from boxforge.graph_rewrite.tail import Tail
 from boxforge.graph_rewrite.user_rules import has_a_chain
+from boxforge.limits import LimitError
 from boxforge.models import ImageInput, fed_inputs, metadata, open_session, sample_feeds
 from boxforge.ops import DOMAIN
 from boxforge.ops.registry import user_ops
@@ -59,6 +62,7 @@ def prepare(
         open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
         image = ImageInput.of(model)
         feeds = sample_feeds(model, image)
+        check_head_size(Tail(model, [image.name]), inferred_shapes(model, feeds))
         noise = np.random.default_rng(0).random(image.shape) * (
             255 if image.dtype == "uint8" else 1
         )
@@ -91,7 +95,9 @@ def find_detector(
         )
         if is_theirs:  # A model that cannot run is refused for that.
             open_session(model, optimise=False)
-        elif not lowered and (is_plain or not find_overlaps(model).found):
+        elif isinstance(miss, LimitError) or (
+            not lowered and (is_plain or not find_overlaps(model).found)
+        ):
             raise
         reason = miss.nearest_miss if isinstance(miss, UnrecognisedError) else str(miss)
         return (

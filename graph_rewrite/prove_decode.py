@@ -15,10 +15,11 @@ from boxforge.graph_rewrite.layers import data_tensors
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError, describe
 from boxforge.graph_rewrite.table import Columns
 from boxforge.graph_rewrite.tail import Span
-from boxforge.oracle.decode import decode
+from boxforge.oracle.decode import Logits, decode_boxes, decode_scores
 
 #: Logit spreads, from nearly uniform distributions to saturated ones.
 _SPREADS = (1.0, 4.0, 16.0)
+_SCORES_IN_A_BLOCK, _LEAST_BLOCK = 1 << 17, 128
 
 
 def check_analytic(span: Span) -> None:
@@ -71,22 +72,32 @@ def prove_decode(
         table = probe.run(feeds)
         for image, factors in enumerate(_box_factors(probe, head, feeds, len(table))):
             logits = head.logits(feeds, image)
-            ours, rows = decode(logits, head.coding), table[image, head.table_rows(logits.grids)]
-            if len(rows) != len(ours.boxes):
+            ours = decode_boxes(logits, head.coding)
+            rows = table[image, head.table_rows(logits.grids)]
+            if len(rows) != len(ours):
                 raise UnrecognisedError("its anchors are not the cells of its maps")
             boxes = columns.boxes(rows)
             boxes[:, :4] /= factors * columns.pixels_per_unit
             # A few float32 roundings of the image's size, or of a box that is larger still.
             extent = max(logits.grids[0]) * abs(head.coding.strides[0])
-            reach = np.maximum(np.abs(ours.boxes[:, :4]).max(axis=1, keepdims=True), extent)
-            _check("a box", boxes[:, :4], ours.boxes[:, :4], 3e-6 * reach, head)
-            angles = ours.boxes[:, 4:]
+            reach = np.maximum(np.abs(ours[:, :4]).max(axis=1, keepdims=True), extent)
+            _check("a box", boxes[:, :4], ours[:, :4], 3e-6 * reach, head)
+            angles = ours[:, 4:]
             _check("an angle", boxes[:, 4:], angles, 2e-6 * np.maximum(np.abs(angles), 1), head)
-            # A root would magnify the error of onnxruntime's sigmoid near zero.
-            scores = columns.scores(rows), ours.scores
-            if 0 < head.coding.score_power < 1:
-                scores = tuple(np.abs(one) ** (1 / head.coding.score_power) for one in scores)
-            _check("a score", scores[0], scores[1], 2e-6, head)
+            _check_scores(rows, logits, columns, head)
+        del feeds, table, logits, rows  # Or the next ones would be made beside them.
+
+
+def _check_scores(rows: np.ndarray, logits: Logits, columns: Columns, head: Head) -> None:
+    """All of them, in blocks of anchors that fit the cache."""
+    height = max(_SCORES_IN_A_BLOCK // len(columns.classes), _LEAST_BLOCK)
+    for first in range(0, len(rows), height):
+        block = slice(first, first + height)
+        scores = columns.scores(rows[block]), decode_scores(logits, head.coding, block)
+        # A root would magnify the error of onnxruntime's sigmoid near zero.
+        if 0 < head.coding.score_power < 1:
+            scores = tuple(np.abs(one) ** (1 / head.coding.score_power) for one in scores)
+        _check("a score", scores[0], scores[1], 2e-6, head, first)
 
 
 def _box_factors(
@@ -106,12 +117,17 @@ def _box_factors(
 
 
 def _check(
-    what: str, theirs: np.ndarray, ours: np.ndarray, tolerance: np.ndarray | float, head: Head
+    what: str,
+    theirs: np.ndarray,
+    ours: np.ndarray,
+    tolerance: np.ndarray | float,
+    head: Head,
+    first_anchor: int = 0,
 ) -> None:
     errors = np.abs(theirs - ours)
     if not (errors <= tolerance).all():
         anchor = np.nan_to_num(errors / tolerance, nan=np.inf).max(axis=1).argmax()
         raise UnrecognisedError(
             f"the nearest head that the op has ({head.coding.describe()}) gives {what} that is "
-            f"off by {errors[anchor].max():.3g} at anchor {anchor}"
+            f"off by {errors[anchor].max():.3g} at anchor {first_anchor + anchor}"
         )

@@ -25,7 +25,7 @@ def read_columns(reader: ColumnReader, on_black: np.ndarray) -> tuple[Columns, l
     ones = (reader.low == 1) & (reader.high == 1)
     free = [one for one in range(len(reader.axes)) if one not in columns.box and not ones[one]]
     scores, apart = _score_columns(reader, free)
-    rest = [one for one in free if one not in scores]
+    rest = sorted(set(free).difference(scores))
     if _is_multiplied_in(reader, scores, columns):
         scores, objectness = scores[1:], None
     elif (objectness := _objectness(reader, scores, columns)) is not None:
@@ -66,7 +66,8 @@ def _score_columns(reader: ColumnReader, free: list[int]) -> tuple[list[int], bo
             raise UnrecognisedError(
                 f"output column {column} is like a score, but runs from {low:.3g} to {high:.3g}"
             )
-    marks = "".join("u" if one in unit else reader.axes[one] for one in free)
+    unit_marks = dict.fromkeys(unit, "u")
+    marks = "".join(unit_marks.get(one, reader.axes[one]) for one in free)
     if keypoints := re.fullmatch(r"[^u]*(u+)[^uxy]*(xyu)+[^u]*", marks):
         return unit[: len(keypoints[1])], False
     if re.fullmatch(r"[^u]*u+[^u]*", marks) or marks.count("u") == len(marks) - 1:

@@ -14,6 +14,7 @@ from boxforge.graph_rewrite import selection
 from boxforge.graph_rewrite.fit_head import Head
 from boxforge.graph_rewrite.fit_nms import SourceNms
 from boxforge.graph_rewrite.fusing import fused_head
+from boxforge.graph_rewrite.head_size import check_head_size, inferred_shapes
 from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.layers import is_learned
 from boxforge.graph_rewrite.levels import Join, find_joins, joined
@@ -29,6 +30,7 @@ from boxforge.graph_rewrite.samples import Samples
 from boxforge.graph_rewrite.table import DecodedView
 from boxforge.graph_rewrite.tail import Arrays, Tail
 from boxforge.graph_rewrite.zoom import extent_of, own_zoom, zoom_of_boxes
+from boxforge.limits import LimitError
 from boxforge.models import ImageInput, metadata, open_session, run_on
 from boxforge.rules import NmsRules
 from boxforge.subgraphs import part_of
@@ -110,6 +112,8 @@ def recognise(
             tail = Tail(model, samples.data_inputs, late)
             try:
                 return _with_zoom(model, _recognise(tail, samples, described))
+            except LimitError:
+                raise
             except UndecodedError as miss:
                 misses.append(asking_for_a_spec(miss, samples))
             except InputError as miss:
@@ -138,7 +142,9 @@ def _recognise(
     layered = any(is_learned(node, tail.data) for node in tail.graph.nodes)
     if not samples.image and (layered or not tail.detections):
         ImageInput.of(samples.model)
+    check_head_size(tail, inferred_shapes(tail.model, feeds))
     blank = tail.blank_run(feeds)
+    check_head_size(tail, {name: one.shape for name, one in blank.items()})
     _check_is_a_detector(tail, blank, samples)
     outputs = {name: blank[name] for name in tail.other_outputs if name in tail.data}
     if tail.detections and described:

@@ -53,7 +53,7 @@ class SceneMaker:
         self.lowest_score, self.multi_label = 0.99, False
         # No score is like these.
         self._background = rng.uniform(2, 3, shape).astype(np.float32)
-        self._background[:, columns.score_columns] = 0
+        self._background *= np.isin(np.arange(shape[1]), columns.score_columns, invert=True)
         self._write_boxes(self._background, np.arange(self.anchors), self._objects(self.anchors))
         if columns.objectness is not None:
             self._background[:, columns.objectness] = 0
@@ -67,8 +67,12 @@ class SceneMaker:
             scene = replace(twice, classes=classes, scores=scores)
         return self._detections(scene.take(np.argsort(-scene.scores, kind="stable")))
 
+    def store_by_column(self) -> None:
+        """For a model that does, so that no table has to be transposed."""
+        self._background = np.asfortranarray(self._background)
+
     def table(self, scene: Scene) -> np.ndarray:
-        table, columns = self._background.copy(), np.array(self.columns.score_columns)
+        table, columns = self._background.copy("K"), np.array(self.columns.score_columns)
         self._write_boxes(table, scene.anchors, scene.boxes)
         share: np.ndarray | float = 1.0
         if self.columns.objectness is not None:

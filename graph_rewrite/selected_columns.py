@@ -25,7 +25,7 @@ def column_guesses(
     """The likeliest first. `reader` has watched the decode, where the model has one."""
     scores, objectness = _score_columns(span, blank, table, reader)
     taken = [*scores, *([] if objectness is None else [objectness])]
-    free = [column for column in range(table.width) if column not in taken]
+    free = sorted(set(range(table.width)).difference(taken))
     if len(free) < 4:
         raise UnrecognisedError("the tensors that it selects from hold no boxes")
     pixels = forms.pixels_per_unit(table.read(blank)[..., free[:4]], extent)
@@ -64,8 +64,9 @@ def _score_columns(
     marked[:, :_MARKED_ANCHORS] = markers
 
     def columns_of(values: np.ndarray) -> set[int]:
-        errors = np.abs(np.unique(values[values > 0])[:, None] - markers)
-        found = set(errors.argmin(axis=1).tolist()) if (errors.min(axis=1) < 2e-7).all() else set()
+        seen = np.unique(values[values > 0])
+        nearest = np.searchsorted((markers[:-1].astype(np.float64) + markers[1:]) / 2, seen)
+        found = set(nearest.tolist()) if (np.abs(seen - markers[nearest]) < 2e-7).all() else set()
         return set() if reader and not all(map(reader.is_unit, found)) else found
 
     ranking = [node for node in span.nodes if node.op in kinds.RANKING | kinds.SUPPRESSING]

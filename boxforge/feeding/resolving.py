@@ -13,7 +13,8 @@ from boxforge.errors import InputError
 from boxforge.feeding.inference import DECLARED, RAW_PIXELS, declared_keys, inferred
 from boxforge.feeding.request import PreprocessingLike, Request, Source
 from boxforge.feeding.slots import Slots
-from boxforge.models import ImageInput, copy_of, fed_inputs, takes_size
+from boxforge.limits import check_image_input, check_values
+from boxforge.models import ImageInput, copy_of, declared_shape, fed_inputs, takes_size
 from boxforge.preprocessing import PIXEL_KEYS, Preprocessing
 from boxforge.spelling import suggestion
 
@@ -85,6 +86,7 @@ def resolve_preprocessing(
     asked = Request.of(given).sources
     chosen = [*asked, *_recorded(record or Record.of(model))]
     image = _image_input(model, _merged(asked)[0], _merged(chosen)[0])
+    _check_limits(model, image)
     if image and image.dtype == "uint8":
         chosen = [_without(one, RAW_PIXELS) if one.is_inherited else one for one in chosen]
     whole = next((index for index, one in enumerate(chosen) if one.is_whole), len(chosen))
@@ -112,6 +114,14 @@ def resolve_preprocessing(
         if one.name != image.name
     }
     return Resolved(spec, image, origins, others, _pixel_warnings(spec, image, evidence))
+
+
+def _check_limits(model: onnx.ModelProto, image: ImageInput | None) -> None:
+    if image:
+        check_image_input(image.name, image.shape[0], *image.shape[2:])
+        check_values(f"input {image.name}", image.shape)
+    for info in fed_inputs(model):
+        check_values(f"input {info.name}", declared_shape(info))
 
 
 def _recorded(record: Record) -> list[Source]:

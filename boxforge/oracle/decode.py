@@ -143,8 +143,12 @@ def decode_boxes(logits: Logits, coding: HeadCoding) -> np.ndarray:
     return np.column_stack([centres, sizes, angles])
 
 
-def decode(logits: Logits, coding: HeadCoding) -> Decoded:
-    scores = sigmoid(logits.classes)
+def decode_scores(logits: Logits, coding: HeadCoding, anchors: slice = slice(None)) -> np.ndarray:
+    scores = sigmoid(logits.classes[anchors])
     if logits.objectness is not None:
-        scores = (scores * sigmoid(logits.objectness)[:, None]) ** coding.score_power
-    return Decoded(decode_boxes(logits, coding), scores)
+        scores = (scores * sigmoid(logits.objectness[anchors])[:, None]) ** coding.score_power
+    return scores
+
+
+def decode(logits: Logits, coding: HeadCoding) -> Decoded:
+    return Decoded(decode_boxes(logits, coding), decode_scores(logits, coding))

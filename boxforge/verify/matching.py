@@ -42,16 +42,17 @@ def allowed_distance(boxes: np.ndarray, tolerance: Tolerance) -> np.ndarray:
 
 def match(reference: Detections, found: Detections, tolerance: Tolerance) -> list[Pair]:
     """One-to-one pairs of the same class within the tolerance, the closest first."""
-    score_drift = np.abs(reference.scores[:, None] - found.scores)
-    alike = (reference.classes[:, None] == found.classes) & (score_drift <= tolerance.score)
-    rows, columns = np.nonzero(alike)
+    rows, columns = _level_along_x(reference.boxes, found.boxes, tolerance)
+    score_drift = np.abs(reference.scores[rows] - found.scores[columns])
+    alike = (reference.classes[rows] == found.classes[columns]) & (score_drift <= tolerance.score)
+    rows, columns, score_drift = rows[alike], columns[alike], score_drift[alike]
     box_drift = corner_distance(reference.boxes[rows], found.boxes[columns])
     box_cost = box_drift / allowed_distance(reference.boxes[rows], tolerance)
-    cost = box_cost + score_drift[rows, columns] / tolerance.score
+    cost = box_cost + score_drift / tolerance.score
 
     order = np.flatnonzero(box_cost <= 1)
-    order = order[np.argsort(cost[order], kind="stable")]
-    listed = (one[order].tolist() for one in (rows, columns, box_drift, score_drift[rows, columns]))
+    order = order[np.lexsort((columns[order], rows[order], cost[order]))]
+    listed = (one[order].tolist() for one in (rows, columns, box_drift, score_drift))
     pairs, taken_rows, taken_columns = [], set(), set()
     for row, column, box, score in zip(*listed, strict=True):
         if row not in taken_rows and column not in taken_columns:
@@ -59,3 +60,17 @@ def match(reference: Detections, found: Detections, tolerance: Tolerance) -> lis
             taken_columns.add(column)
             pairs.append(Pair(row, column, box, score))
     return pairs
+
+
+@np.errstate(all="ignore")
+def _level_along_x(
+    reference: np.ndarray, found: np.ndarray, tolerance: Tolerance
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs that could match, without forming all: no centre moves more than its corners."""
+    theirs, ours = (as_rotated(boxes)[:, 0] for boxes in (reference, found))
+    reach = np.abs(allowed_distance(reference, tolerance)) * 1.01 + np.abs(theirs) * 1e-6
+    order = np.argsort(ours)
+    first = np.searchsorted(ours[order], theirs - reach)
+    counts = (np.searchsorted(ours[order], theirs + reach, "right") - first).clip(0)
+    rows = np.repeat(np.arange(len(theirs)), counts)
+    return rows, order[np.arange(len(rows)) + (first + counts - np.cumsum(counts))[rows]]

@@ -39,6 +39,7 @@ class Export:
     metadata: dict = field(default_factory=dict)
     #: Changes to the tensor at a named place, each a function of (builder, tensor).
     edits: dict[str, Callable] = field(default_factory=dict)
+    size: tuple = SIZE
 
     def model(self):
         self.g = g = Builder(self.opset, "t")
@@ -53,7 +54,7 @@ class Export:
         graph = helper.make_graph(
             g.nodes,
             "export",
-            [info("images", TensorProto.FLOAT, [self.batch, 3, *SIZE])],
+            [info("images", TensorProto.FLOAT, [self.batch, 3, *self.size])],
             [info(self._edit("output", output).name, TensorProto.FLOAT, [None] * 3)],
         )
         constants_to_initializers(graph)
@@ -91,7 +92,7 @@ class Export:
 
     def _decode(self, maps):
         g = self.g
-        grids = [(SIZE[0] // stride, SIZE[1] // stride) for stride in self.strides]
+        grids = [(self.size[0] // stride, self.size[1] // stride) for stride in self.strides]
         cells = np.concatenate([np.indices(grid).reshape(2, -1)[::-1] for grid in grids], axis=1)
         points = self._edit("points", cells + self.cell_offset)
         strides = np.repeat(self.claimed_strides or self.strides, np.prod(grids, axis=1)) * 1.0
