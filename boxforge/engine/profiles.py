@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from boxforge.errors import InputError
+from boxforge.limits import check_image_input
 from boxforge.models import ImageInput, declared_shape, fed_inputs
 from boxforge.spelling import hint
 
@@ -97,6 +98,9 @@ class AskedShapes:
             _check_fits("--max-batch", main, most, declared)
             asked = ends[0].get(main), ends[1].get(main), most
             profile[main] = _completed(main, usual[main], asked, bool(earlier))
+        if image:
+            largest = profile[main].max
+            check_image_input(main, largest[0], *(largest[axis] for axis in image.size_axes))
         for name in declared.keys() - {main, *(name for end in ends for name in end)}:
             profile[name] = _following(profile[name], declared[name], profile[main], declared[main])
         return profile
