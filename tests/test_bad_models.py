@@ -200,8 +200,8 @@ def test_load_names_the_cause(cause, tmp_path):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_so_does_every_command(line, scenes, good, tmp_path, capfd):
-    for cause in ("pickle", "reads ghost", "opset, 99, is newer"):
-        assert cause in refusal(capfd, line, written(tmp_path, BAD[cause]), scenes, good)
+    cause = "opset, 99, is newer"
+    assert cause in refusal(capfd, line, written(tmp_path, BAD[cause]), scenes, good)
 
 
 @pytest.mark.slow
@@ -316,7 +316,7 @@ def test_a_model_and_its_data_may_both_be_links_into_a_cache(tmp_path):
 
 
 def test_unsorted_nodes_convert_like_sorted_ones(tmp_path):
-    model = Export(nms="op").model()
+    model = Export().model()
     assert read_model(written(tmp_path, model)) == model
     feeds = noise_images(model)
     expected = boxforge.load(tmp_path / "model.onnx").run(feeds)

@@ -67,11 +67,12 @@ def test_held_weights_change_no_byte(precision, source, images, tmp_path, monkey
 
 def test_one_that_fits_is_still_one_file_and_an_ordinary_message(tmp_path, monkeypatch):
     source = Export().save(tmp_path / "in.onnx")
-    usual = boxforge.rewrite(source, tmp_path / "usual.onnx").model
     count_as_large(monkeypatch, 10**9)
-    assert weights.is_large(read_model(source).graph)
-    assert boxforge.rewrite(source, tmp_path / "large.onnx").model == usual
-    assert sha256_of(tmp_path / "large.onnx") == sha256_of(tmp_path / "usual.onnx")
+    model = read_model(source)
+    assert weights.is_large(model.graph)
+    saving.write_model(model, tmp_path / "again.onnx")
+    assert sha256_of(tmp_path / "again.onnx") == sha256_of(source)
+    assert boxforge.rewrite(source, tmp_path / "out.onnx").model == onnx.load(tmp_path / "out.onnx")
     assert not list(tmp_path.glob("*.data"))
 
 
