@@ -48,9 +48,10 @@ def png(side):
 SMALL, OPEN = [1, 3, 32, 32], ["batch", 3, "height", "width"]
 #: The model, the image's side, the flags, and what the refusal says.
 OVER = {
-    "input": (one_layer([1, 3, 100_000, 100_000]), 1, [], "pixels, over the limit of 67,108,864"),
+    "input": (one_layer([1, 3, 100_000, 100_000]), 1, [], "limit"),
+    "pixels": (one_layer([1, 3, 9000, 9000]), 1, [], "pixels, over the limit of 67,108,864"),
     "batch": (one_layer([10**6, 3, 8, 8]), 1, [], "images, over the limit of 65,535"),
-    "both": (one_layer([999, 3, 4096, 4096]), 1, [], "values, over the limit of 1,073,741,824"),
+    "both": (one_layer([64, 3, 4096, 4096]), 1, [], "values, over the limit of 1,073,741,824"),
     "classes": (one_layer(SMALL, 10**6), 1, [], "over the limit of 32,768"),
     "spec": (one_layer(SMALL, 10**6), 1, ["--head", "yolox"], "over the limit of 32,768"),
     "head": (one_layer(OPEN, 30_000), 1, [], "x channels), over the limit of 1,073,741,824"),
