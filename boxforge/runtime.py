@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -15,67 +13,47 @@ from boxforge.converted import default_thresholds, op_nodes
 from boxforge.errors import InputError
 from boxforge.files import StrPath
 from boxforge.models import (
-    declared_shape,
-    element_type,
-    fed_inputs,
-    open_session,
     read_model,
-    run_on,
 )
 from boxforge.native.cpu import NativeOp
-from boxforge.native.user_op import UserOp, run_reference
+from boxforge.native.user_op import UserOp
 from boxforge.ops.nodes import function_for, read_node
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op, Values
 from boxforge.ops.user_code import blaming
 from boxforge.spelling import checks_keywords
-from boxforge.subgraphs import names_read, needed_nodes, part_of
+from boxforge.stages import RunOp, Stages, loaded_op, without_kernel
 
 if TYPE_CHECKING:
     from boxforge.engine.session import EngineSession
 
-RunOp = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 OpFactory = Callable[[Op, Values], RunOp]
 
 
-class Model:
-    """Standard nodes run in stages: one ahead of each op, and one after the last."""
-
+class Model(Stages):
     def __init__(
         self,
         model: onnx.ModelProto,
-        make_op: OpFactory | None = NativeOp,
+        make_op: OpFactory = NativeOp,
         *,
         without_kernels: bool = False,
-        optimise: bool = True,
-        fuse_quantisers: bool = True,
     ) -> None:
-        """If `make_op` is None, our ops run as their functions.
-
-        With `without_kernels` users' ops do, or where they have none, as their references.
-        """
-        self.input_names = [one.name for one in fed_inputs(model)]
-        self.output_names = [one.name for one in model.graph.output]
-        self._model, self._defaults = model, default_thresholds(model)
-        self._options = optimise, fuse_quantisers
-        nodes = needed_nodes(model.graph.node, self.output_names)
+        """With `without_kernels`, users' ops run as their functions, or else their references."""
         #: For each node of a user's op, what last ran it: "general", a fast kernel's name,
         #: "reference" where there is no compiler, or "ONNX function" if the op is not loaded.
         self.kernels: dict[str, str | None] = {}
         self._user_ops: dict[str, UserOp] = {}
-        self._ops: list[tuple[onnx.NodeProto, RunOp]] = []
-        for node in nodes:
-            if node.domain == USER_DOMAIN:
-                if run := self._user_op(node, without_kernels):
-                    self._ops.append((node, run))
-            elif node.domain == DOMAIN and make_op:
+        self._defaults = default_thresholds(model)
+
+        def runner_for(node: onnx.NodeProto) -> RunOp | None:
+            if node.domain == DOMAIN:
                 (ours,) = op_nodes(onnx.ModelProto(graph=onnx.GraphProto(node=[node])))
-                self._ops.append((node, make_op(ours.op, ours.values)))
-        native = {node.output[0] for node, _ in self._ops}
-        self._stages = _stages(nodes, self.input_names, self.output_names, native)
-        self._sessions: dict[int, Any] = {}
-        #: What the first stage hands on: `finish` needs these and the inputs.
-        self.frontier = self._stages[0]
+                return make_op(ours.op, ours.values)
+            return (
+                self._user_op(model, node, without_kernels) if node.domain == USER_DOMAIN else None
+            )
+
+        super().__init__(model, runner_for)
 
     def __enter__(self) -> Model:
         return self
@@ -83,50 +61,23 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def open(self) -> None:
-        """Loads the first stage now, so that a model which onnxruntime refuses fails early."""
-        if self._stages[0]:
-            self._session(0, {})
-
-    def close(self) -> None:
-        """Frees onnxruntime's memory, so that a model and an engine can be used alike."""
-        self._sessions.clear()
-
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Every output, by name. A threshold that is left out takes the converted value."""
-        inputs = {**self._defaults, **inputs}
-        if set(inputs) != set(self.input_names):
-            raise InputError(f"the model's inputs are {self.input_names}, not {list(inputs)}")
-        if self.kernels:  # onnxruntime may not get to see every input.
-            inputs = {one.name: _checked(one, inputs[one.name]) for one in fed_inputs(self._model)}
-        tensors = self.finish(inputs | self._run_stage(0, inputs))
-        return {name: tensors[name] for name in self.output_names}
+        return super().run({**self._defaults, **inputs})
 
-    def finish(self, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Runs from the first op on, and returns every tensor that passes between stages."""
-        tensors = {name: given[name] for name in (*self.input_names, *self.frontier)}
-        for stage, (node, run_op) in enumerate(self._ops, start=1):
-            results = run_op([tensors[name] for name in node.input if name])
-            tensors.update(zip(node.output, results, strict=False))
-            tensors |= self._run_stage(stage, tensors)
-        return tensors
-
-    def _user_op(self, node: onnx.NodeProto, without_kernels: bool) -> RunOp | None:
+    def _user_op(
+        self, model: onnx.ModelProto, node: onnx.NodeProto, without_kernels: bool
+    ) -> RunOp | None:
         """None if it runs as its function."""
         label = node.name if node.name and node.name not in self.kernels else node.output[0]
-        op = user_ops().get(node.op_type)
-        if function_for(self._model, node) and (without_kernels or not op):
+        if function_for(model, node) and (without_kernels or node.op_type not in user_ops()):
             self.kernels[label] = "ONNX function"
             return None
-        if not op:
-            raise InputError(
-                f"the model holds the op {node.op_type}, which has no ONNX function: give its "
-                "folder with --ops, or in Python with ops="
-            )
-        values = read_node(op, node)
         if without_kernels:
             self.kernels[label] = "reference"
-            return blaming(op, "reference")(partial(run_reference, op, values))
+            return without_kernel(model, node)
+        op = loaded_op(node)
+        values = read_node(op, node)
         if (key := repr((op.name, values))) not in self._user_ops:
             self._user_ops[key] = UserOp(op, values)
         self.kernels[label], user_op = None, self._user_ops[key]
@@ -138,59 +89,6 @@ class Model:
             return results
 
         return run
-
-    def _run_stage(self, stage: int, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        if not self._stages[stage]:
-            return {}
-        return run_on(self._session(stage, tensors), tensors)
-
-    def _session(self, stage: int, tensors: Mapping[str, np.ndarray]) -> Any:
-        if stage not in self._sessions:
-            given = {name: one for name, one in tensors.items() if name not in self.input_names}
-            part = part_of(self._model, self._stages[stage], given)
-            self._sessions[stage] = open_session(part, *self._options)
-        return self._sessions[stage]
-
-
-class StagedSession:
-    """Stands in for onnxruntime's session, which cannot run a user's op that has no function.
-
-    The op's reference runs, so that `verify` has something to hold the kernel to.
-    """
-
-    def __init__(self, model: onnx.ModelProto, optimise: bool, fuse_quantisers: bool) -> None:
-        self._model = Model(
-            model, None, without_kernels=True, optimise=optimise, fuse_quantisers=fuse_quantisers
-        )
-        self._inputs = list(map(_as_argument, fed_inputs(model)))
-        self._outputs = list(map(_as_argument, model.graph.output))
-
-    def get_inputs(self) -> list[SimpleNamespace]:
-        return self._inputs
-
-    def get_outputs(self) -> list[SimpleNamespace]:
-        return self._outputs
-
-    def run(self, names: Sequence[str] | None, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-        outputs = self._model.run(feeds)
-        return [outputs[name] for name in names or self._model.output_names]
-
-
-def _checked(info: onnx.ValueInfoProto, given: np.ndarray) -> np.ndarray:
-    array, dims, dtype = np.asarray(given), declared_shape(info), element_type(info)
-    fits = array.ndim == len(dims) and all(
-        not isinstance(dim, int) or dim == size for dim, size in zip(dims, array.shape, strict=True)
-    )
-    if array.dtype != dtype or not (fits or not info.type.tensor_type.HasField("shape")):
-        raise InputError(
-            f"input {info.name} must be {dtype} {dims}, not {array.dtype} {list(array.shape)}"
-        )
-    return array
-
-
-def _as_argument(info: onnx.ValueInfoProto) -> SimpleNamespace:
-    element = onnx.TensorProto.DataType.Name(info.type.tensor_type.elem_type).lower()
-    return SimpleNamespace(name=info.name, type=f"tensor({element})", shape=declared_shape(info))
 
 
 @checks_keywords()
@@ -207,33 +105,3 @@ def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
         if not loading.is_engine(Path(path)):
             raise
     return loading.load_engine(Path(path))
-
-
-def _stages(
-    nodes: Sequence[onnx.NodeProto],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    native: Collection[str],
-) -> list[list[str]]:
-    """For each stage, the tensors that an op, a later stage or the caller needs of it."""
-    stage_of, from_ops = dict.fromkeys(inputs, 0), set[str]()
-    wanted: list[dict[str, None]] = [{}]
-    constants = {node.output[0] for node in nodes if node.op_type == "Constant"}
-
-    def want(names: Iterable[str]) -> None:
-        for name in (one for one in names if one not in from_ops and one not in inputs):
-            wanted[stage_of.get(name, 0)][name] = None
-
-    for node in nodes:
-        read = [name for name in names_read(node) if name in stage_of and name not in constants]
-        stage = max((stage_of[name] for name in read), default=0)
-        if node.output[0] in native:
-            want(filter(None, node.input))
-            stage = len(wanted)
-            wanted.append({})
-            from_ops.update(node.output)
-        else:
-            want(name for name in read if stage_of[name] < stage)
-        stage_of.update(dict.fromkeys(node.output, stage))
-    want(outputs)
-    return list(map(list, wanted))

@@ -76,4 +76,4 @@ def test_it_converts_the_sample_and_builds_the_plugin(
     except MissingCapabilityError as error:
         pytest.skip(f"all but the plugin works: {error}")
     boxforge("build-plugin --ops my-op --arch 87 -o plugin.so")
-    assert b"MyOp\0" in (tmp_path / "plugin.so").read_bytes()
+    assert b"op_MyOp" in (tmp_path / "plugin.so").read_bytes()

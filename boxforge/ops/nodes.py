@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, inliner, version_converter
 
 from boxforge.errors import InputError, first_line
-from boxforge.models import copy_of, declared_shape
+from boxforge.onnx_files.interface import copy_of, declared_shape
 from boxforge.onnx_files.weights import restore_locations
 from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value

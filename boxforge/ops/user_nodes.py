@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
-from boxforge.models import copy_of, metadata
+from boxforge.onnx_files.interface import copy_of, metadata
 from boxforge.ops import nodes
 from boxforge.ops.chains import Operand
 from boxforge.ops.inference import describe, nested, tensor_info, tensors_of

@@ -27,8 +27,8 @@ class _Recent:
 
 def reuse_sessions(patch, threads):
     """Those that `open_session` makes. 0 threads is onnxruntime's own choice."""
-    models, recent = import_module("boxforge.models"), _Recent(40)
-    load = models._load_session
+    sessions, recent = import_module("boxforge.onnx_files.sessions"), _Recent(40)
+    load = sessions._load_session
 
     def load_once(content, optimise, fuse_quantisers):
         settings = optimise, fuse_quantisers, getattr(onnxruntime, "InferenceSession", None)
@@ -36,7 +36,7 @@ def reuse_sessions(patch, threads):
             content, settings, lambda: load(content, optimise, fuse_quantisers, threads)
         )
 
-    patch.setattr(models, "_load_session", load_once)
+    patch.setattr(sessions, "_load_session", load_once)
 
 
 def reuse_recognitions(patch):
