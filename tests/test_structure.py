@@ -19,7 +19,7 @@ ROWS = [
     "engine calib",
     "feeding converted",
     "graph_rewrite",
-    "models stages arrays torch",
+    "models stages arrays torch inputs",
     "native",
     "ops",
 ]
