@@ -37,6 +37,8 @@ class Model(Stages):
         make_op: OpFactory = NativeOp,
         *,
         without_kernels: bool = False,
+        optimise: bool = True,
+        fuse_quantisers: bool = True,
     ) -> None:
         """With `without_kernels`, users' ops run as their functions, or else their references."""
         #: For each node of a user's op, what last ran it: "general", a fast kernel's name,
@@ -53,7 +55,7 @@ class Model(Stages):
                 self._user_op(model, node, without_kernels) if node.domain == USER_DOMAIN else None
             )
 
-        super().__init__(model, runner_for)
+        super().__init__(model, runner_for, optimise, fuse_quantisers)
 
     def __enter__(self) -> Model:
         return self
