@@ -16,6 +16,7 @@ from boxforge.onnx_files import weights
 from boxforge.onnx_files.external import data_files
 from boxforge.onnx_files.parsing import parse
 from boxforge.onnx_files.tensors import byte_size
+from boxforge.onnx_files.variants import with_stored_names
 
 #: Bytes. Protobuf's limit, less room for what the tools that read it add.
 LARGEST_SINGLE_FILE = 2_000_000_000
@@ -39,6 +40,7 @@ def embed_if_it_fits(model: onnx.ModelProto) -> None:
 
 def save_model(model: onnx.ModelProto, path: Path) -> None:
     """Into a staging or scratch folder. `write_model` is for any other."""
+    model = with_stored_names(model)
     if weights.is_large(model.graph):
         model = onnx.ModelProto.FromString(model.SerializeToString())
         embed_if_it_fits(model)

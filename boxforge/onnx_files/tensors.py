@@ -13,7 +13,7 @@ from onnx import TensorProto
 from boxforge.errors import InputError
 from boxforge.onnx_files.structure import subgraphs
 
-#: In one input or stored tensor: 64 colour images of 4,096 px have three quarters of it.
+#: In a stored tensor, or an input as it is declared.
 MOST_VALUES = 2**32
 _MOST_AXES = 32
 _Stored = TensorProto | onnx.SparseTensorProto
