@@ -126,7 +126,7 @@ class Rewrite:
 
     def precision_sections(self) -> list[Section]:
         is_lowered = self.precision != "fp32" and uses_fp16(self.model)
-        lines = self.plan.lines() if is_lowered else ["FP32", *self.plan.notes]
+        lines = self.plan.lines(bool(self.found)) if is_lowered else ["FP32", *self.plan.notes]
         return [("Precision", lines), ("Warning", list(self.plan.warnings))]
 
 

@@ -79,6 +79,7 @@ def export(model: torch.nn.Module, inputs: tuple[Any, ...], path: StrPath, **opt
     """`torch.onnx.export`, and then the op's function, so that the file runs in any onnxruntime."""
     import onnx
 
+    from boxforge.onnx_files.variants import with_stored_names
     from boxforge.ops.nodes import install_function
 
     check_output(Path(path))
@@ -90,7 +91,7 @@ def export(model: torch.nn.Module, inputs: tuple[Any, ...], path: StrPath, **opt
         graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
         if node.domain == DOMAIN:
             install_function(exported, node, shapes=[[None] * 3] * 2)
-    write_atomically(Path(path), exported.SerializeToString())
+    write_atomically(Path(path), with_stored_names(exported).SerializeToString())
 
 
 def _batched(boxes: torch.Tensor) -> torch.Tensor:

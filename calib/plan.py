@@ -87,8 +87,12 @@ class Plan:
             return ["the budget cannot be judged: the unseen images give no confident detections"]
         return []
 
-    def lines(self) -> list[str]:
-        return [*self._int8_lines(), *self._pin_lines(), *self.notes]
+    def lines(self, has_nms: bool = True) -> list[str]:
+        return [
+            *self._int8_lines(", with decode and NMS in FP32" * has_nms),
+            *self._pin_lines(),
+            *self.notes,
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -102,15 +106,15 @@ class Plan:
             "warnings": self.warnings,
         }
 
-    def _int8_lines(self) -> Iterator[str]:
+    def _int8_lines(self, tail: str) -> Iterator[str]:
         if not self.layers:
-            yield "FP16, with decode and NMS in FP32"
+            yield f"FP16{tail}"
             yield from [f"ranges from {self.ranges_from}"] * bool(self.ranges_from)
             return
         count = sum(one.precision == "int8" for one in self.layers)
         yield (
             f"INT8 in {count} of {len(self.layers)} layers, {self.int8_share:.1%} of the "
-            "multiply-adds; FP16 elsewhere, with decode and NMS in FP32"
+            f"multiply-adds; FP16 elsewhere{tail}"
         )
         by = "" if self.method == CLASSIC else f" by {self.method}"
         yield f"ranges{by} from {self.ranges_from}"

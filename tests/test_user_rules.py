@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -8,13 +9,18 @@ from onnx import TensorProto, helper, numpy_helper
 
 import boxforge
 from boxforge.calib.typed_graph import tensor_types
-from boxforge.custom import Decline, Rule, Symbol, Tensor, load_ops, using_ops
+from boxforge.custom import Builder, Decline, Rule, Symbol, Tensor, load_ops, using_ops
+from boxforge.engine.build import Engine, _notes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.user_rules import apply_rules, comparison
 from boxforge.inspection import inspect
-from boxforge.models import copy_of, declared_shape, open_session, run_on
+from boxforge.models import copy_of, declared_shape, open_session, read_model, run_on
+from boxforge.native.user_op import UserOp, run_reference
+from boxforge.onnx_files.saving import save_model
 from boxforge.ops.nodes import single_op_model, with_min_opset, without_functions
-from boxforge.ops.user_nodes import adopted, user_nodes
+from boxforge.ops.registry import user_ops_in
+from boxforge.ops.user_nodes import adopted, drop_unused_functions, user_nodes
+from boxforge.portable import copy_ops
 from boxforge.runtime import Model
 from boxforge.verify import verify
 from tests.support.exports import constants_to_initializers
@@ -102,6 +108,138 @@ def test_a_rule_that_forgets_a_rarely_active_bound_replaces_nothing(bound):
     result, report = apply_rules(original, [replace(OP, rules=[Rule(("Clip", "Mul"), forgetful)])])
     assert result is original and not report.replaced
     assert "WRONG" in report.wrong_lines()[0]
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """For ops whose kernels would have to be compiled."""
+    monkeypatch.setattr(comparison, "UserOp", lambda *op: lambda xs: run_reference(*op, xs))
+
+
+def one_at_a_time(values, shapes):
+    if isinstance(shapes[0][0], int) and shapes[0][0] > 1:
+        raise InputError("one at a time")
+
+
+def with_dims(*dims):
+    return replace(OP, inputs=(Tensor("x", "float", dims),), outputs=(Tensor("y", "float", dims),))
+
+
+RESIDUAL = replace(
+    OP,
+    inputs=(*OP.inputs, Tensor("skip", "float", (...,))),
+    reference=lambda values, inputs: [np.maximum(inputs[0], 0) + inputs[1]],
+    rules=[Rule(("Relu", "Add"), lambda relu, add: ({}, [relu.input(0), add.input(1)]))],
+)
+POSITIONS = model("r = Relu(x) y = Add(r, p)", inputs="float[N,3,W] x, float[1,3,W] p")
+
+
+@pytest.mark.parametrize(
+    ("original", "op", "reason"),
+    [
+        (POSITIONS, RESIDUAL, "axis 0 of its x is dynamic (N), and the op would fix it at 1"),
+        (model(CHAIN), with_dims(..., 1), "dynamic (W)"),
+        (model(CHAIN), with_dims(..., Symbol("K", low=1, high=1)), "dynamic (W)"),
+        (model(CHAIN), replace(OP, check_shapes=one_at_a_time), "op refuses: one at a time"),
+    ],
+)
+def test_no_rule_freezes_a_dynamic_size(without_kernels, original, op, reason):
+    result, report = apply_rules(original, [op])
+    assert result is original and reason in report.left[0].reason
+
+
+def test_a_range_on_a_dynamic_size_is_told(without_kernels):
+    report = apply_rules(model(CHAIN), [with_dims(..., Symbol("K", high=4))])[1]
+    assert report.replaced_lines()[1].endswith("W (its K) must be from 0 to 4")
+
+
+def test_a_tensor_may_be_passed_twice_and_its_proof_serves_no_other_chain(without_kernels):
+    original = model("r = Relu(x) a = Add(r, x) s = Relu(a) y = Add(s, x)")
+    assert len(apply_rules(original, [RESIDUAL])[1].replaced) == 2
+    swapped = replace(RESIDUAL, reference=lambda v, inputs: RESIDUAL.reference(v, inputs[::-1]))
+    assert apply_rules(original, [swapped])[1].wrong[0].at == "y"
+
+
+@pytest.mark.parametrize("shape", ["1,3,23001", "N,3,W"])
+def test_a_kernel_that_misses_its_last_tile_is_caught(monkeypatch, shape):
+    def missing_a_tile(self, inputs, run=UserOp.__call__):
+        (y,) = run(self, inputs)
+        y.reshape(-1)[y.size // 1024 * 1024 or y.size :] = 0
+        return [y]
+
+    monkeypatch.setattr(UserOp, "__call__", missing_a_tile)
+    report = apply_rules(model(CHAIN, inputs=f"float[{shape}] x"), [OP])[1]
+    assert "kernel gives 0," in report.wrong[0].reason
+
+
+def test_no_two_functions_in_a_file_have_one_name(tmp_path):
+    original = model(f"{CHAIN} d = Clip(x, third) z = Mul(d, six)", "y z")
+    result, path = apply_rules(original, [OP])[0], tmp_path / "new.onnx"
+    save_model(result, path)
+    stored = onnx.load(path)
+    assert len({one.name for one in stored.functions}) == 2
+    onnx.checker.check_model(stored, full_check=True)
+    assert read_model(path) == read_model(saved(result, tmp_path)) == result
+    found = run_on(open_session(stored), {"x": X})["z"]
+    np.testing.assert_allclose(found, np.maximum(X, 0.3) * 6, rtol=1e-6)
+    with using_ops(CLAMP):
+        assert {one.op_type for one in without_functions(stored).graph.node} == {OP.name}
+    del result.graph.node[0]  # As in FP16, an overload is the only one left.
+    drop_unused_functions(result, {OP.domain})
+    save_model(result, path)
+    assert onnx.load(path).graph.node[0].op_type == OP.name
+
+
+def test_a_node_without_a_function_does_not_get_that_of_a_chain():
+    with using_ops(CLAMP):
+        result = apply_rules(adopted(model(f"{CHAIN} z = mine.ClampScale(x)", "y z")), [OP])[0]
+        np.testing.assert_array_equal(run_on(open_session(result), {"x": X})["z"], X.clip(0, 6))
+
+
+def test_a_node_in_a_branch_runs_as_its_body_or_is_refused_by_name(monkeypatch):
+    def branch(high):
+        nodes = f"a = mine.ClampScale<high = {high}>(x) n = Neg(a) r = mine.ClampScale<low = -9>(n)"
+        return f"t () => (float[N,3,W] r) {{ {nodes} }}"
+
+    def body(g: Builder, values, inputs, shapes):
+        return [g.clamp(inputs[0], values["low"], values["high"]) * values["scale"]]
+
+    branches = f"then_branch = {branch(1)}, else_branch = {branch(2)}"
+    original = model(f"y = If(b) <{branches}>", inputs="float[N,3,W] x, bool b")
+    with using_ops(CLAMP), pytest.raises(InputError, match=r"node a is inside the If .* `body`"):
+        adopted(original)
+    ops = {OP.name: replace(OP, body=body)}
+    monkeypatch.setattr("boxforge.ops.user_nodes.user_ops", lambda: ops)
+    result = with_min_opset(adopted(original), 19)
+    for taken, high in (True, 1), (False, 2):
+        found = Model(result).run({"x": X, "b": np.array(taken)})["y"]
+        np.testing.assert_array_equal(found, -X.clip(0, high))
+    with using_ops(CLAMP):
+        assert list(user_ops_in(result)) == [OP.name] and not without_functions(result).functions
+
+
+def test_nothing_is_said_of_an_nms_that_the_model_lacks(tmp_path):
+    source = saved(model_of(clamped, (1, 12, 4, 4)), tmp_path)
+    result = boxforge.rewrite(source, tmp_path / "out.onnx", precision="fp16", ops=CLAMP)
+    plan = SimpleNamespace(gpu=None, obstacle="there is no GPU", advice=str)
+    said = str(
+        [result.precision_sections(), _notes(plan, Engine("model.engine", ()), result.model)]
+    )
+    assert "FP16" in said and "NMS" not in said
+
+
+def test_a_copy_of_an_op_has_the_data_that_it_reads_or_says_so(tmp_path):
+    folder = shutil.copytree(CLAMP, tmp_path / "source")
+    for file in folder / "table.txt", folder / "unread.txt", tmp_path / "outside.txt":
+        file.write_text("1")
+    with (folder / "op.py").open("a") as file:
+        file.write("import os\nnp.loadtxt(os.path.dirname(__file__) + '/table.txt')\n")
+        file.write("np.fromfile(os.path.dirname(__file__) + '/../outside.txt')\n")
+    with using_ops(folder):
+        added, lacking = copy_ops(load_ops(folder), tmp_path / "ops")
+    assert "table.txt" in added and "does not load" in lacking and "outside.txt" in lacking
+    names = {one.name for one in (tmp_path / "ops/ClampScale").iterdir()}
+    assert names == {"op.py", "kernel.cu", "table.txt"}
 
 
 def test_a_reference_that_is_right_at_one_size_only_is_caught():

@@ -39,6 +39,8 @@ def is_name_taken(name: str) -> bool:
 def _problems(op: Op) -> Iterator[str]:
     if not _is_name(op.name):
         yield "its name must be letters, digits and _, as it also names the kernel's struct"
+    if "__variant_" in str(op.name):
+        yield "its name must not hold __variant_, which marks an op's functions in a file"
     if is_name_taken(op.name):
         yield "its name is taken, and TensorRT's parser would never look for the plugin"
     if not isinstance(op.version, int) or op.version < 1:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -26,15 +26,46 @@ def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from nested(attribute.g.node)
 
 
+class Placed(NamedTuple):
+    node: onnx.NodeProto
+    graph: onnx.GraphProto
+    #: The tensors of that graph, and of those around it.
+    known: Mapping[str, Operand]
+    #: The If, Loop or Scan whose body it is in.
+    within: onnx.NodeProto | None
+
+
+def placed_nodes(model: onnx.ModelProto) -> list[Placed]:
+    """Every node, with those of a body ahead of the node that has it."""
+
+    def walk(
+        graph: onnx.GraphProto, inferred: onnx.GraphProto, outer: Mapping[str, Operand], within: Any
+    ) -> Iterator[Placed]:
+        known = {**outer, **_operands(inferred)}
+        for node, twin in zip(graph.node, inferred.node, strict=True):
+            for own, other in zip(node.attribute, twin.attribute, strict=False):
+                if own.HasField("g"):
+                    yield from walk(own.g, other.g, known, node)
+            yield Placed(node, graph, known, within)
+
+    return list(walk(model.graph, _inferred(model), {}, None))
+
+
 def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
-    """The types and shapes that ONNX can infer. It is quick, as the weights are not copied."""
+    """The types and shapes that ONNX can infer, outside the bodies of If and Loop."""
+    return _operands(_inferred(model))
+
+
+def _weights(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    return [helper.make_tensor_value_info(n.name, n.data_type, n.dims) for n in graph.initializer]
+
+
+def _inferred(model: onnx.ModelProto) -> onnx.GraphProto:
+    """It is quick, as the weights are not copied."""
     graph = model.graph
     small = [one for one in graph.initializer if np.prod(one.dims) <= 64]
-    weights = [
-        helper.make_tensor_value_info(n.name, n.data_type, n.dims) for n in graph.initializer
-    ]
     listed = {one.name for one in graph.input} | {one.name for one in small}
-    inputs = [*graph.input, *(one for one in weights if one.name not in listed)]
+    inputs = [*graph.input, *(one for one in _weights(graph) if one.name not in listed)]
     light = onnx.ModelProto(
         ir_version=max(model.ir_version, 4), opset_import=model.opset_import,
         functions=model.functions,
@@ -43,9 +74,12 @@ def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
     light.graph.value_info.extend(graph.value_info)
     missing = {node.domain for node in nested(graph.node)} - {n.domain for n in light.opset_import}
     light.opset_import.extend(helper.make_opsetid(domain, 1) for domain in missing if domain)
-    inferred = onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+    return onnx.shape_inference.infer_shapes(light, data_prop=True).graph
+
+
+def _operands(graph: onnx.GraphProto) -> dict[str, Operand]:
     known = {}
-    for info in (*inferred.value_info, *inferred.output, *inferred.input, *weights):
+    for info in (*graph.value_info, *graph.output, *graph.input, *_weights(graph)):
         if (kind := info.type.tensor_type).elem_type:
             shape = tuple(declared_shape(info)) if kind.HasField("shape") else None
             dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,12 @@ from onnx import helper, inliner, version_converter
 
 from boxforge.errors import InputError, first_line
 from boxforge.onnx_files.interface import copy_of, declared_shape
+from boxforge.onnx_files.variants import with_overloads
 from boxforge.onnx_files.weights import restore_locations
 from boxforge.ops import OPS
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.chains import Operand
-from boxforge.ops.inference import nested, tensor_info, tensors_of
+from boxforge.ops.inference import nested, placed_nodes, tensor_info
 from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op, Shape, Values
 from boxforge.ops.user_code import blaming
@@ -146,15 +148,21 @@ def install_function(model: onnx.ModelProto, node: onnx.NodeProto, shapes: Seque
 
 
 def attach_function(
-    model: onnx.ModelProto, node: onnx.NodeProto, function: onnx.FunctionProto
+    model: onnx.ModelProto,
+    node: onnx.NodeProto,
+    function: onnx.FunctionProto,
+    as_overload: bool = False,
 ) -> None:
-    """Nodes of one op share a function where they can, and otherwise get an overload."""
+    """Nodes of one op share a function where they can, and otherwise get an overload.
+
+    `as_overload` keeps the function from another node of the op, which is to have none.
+    """
     variants = [n for n in model.functions if (n.domain, n.name) == (node.domain, node.op_type)]
     wanted = function.input, function.output, function.node
     same = next((one for one in variants if (one.input, one.output, one.node) == wanted), None)
     if same is None:
-        used = {one.overload for one in variants}
-        free = ["", *(f"variant_{number + 1}" for number in range(len(variants)))]
+        used = {one.overload for one in variants}.union([""] * as_overload)
+        free = ["", *(f"variant_{number + 1}" for number in range(len(used)))]
         same = model.functions.add()
         same.CopyFrom(function)
         same.ClearField("overload")
@@ -181,6 +189,7 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
 
     A user's op that is not loaded has no plugin, and keeps its function.
     """
+    model = with_overloads(model)
     theirs = {one.name for one in model.functions if one.domain == USER_DOMAIN}
     return _stripped(model, theirs and theirs.intersection(user_ops()))
 
@@ -245,11 +254,17 @@ def _install_functions_anew(raised: onnx.ModelProto, earlier: onnx.ModelProto) -
 
 def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) -> None:
     """Each is inlined into a model of its own, which the converter can raise."""
-    theirs = [node for node in nested(earlier.graph.node) if node.domain == USER_DOMAIN]
-    known = tensors_of(earlier) if theirs else {}
-    now = {one.output[0]: one for one in nested(raised.graph.node) if one.domain == USER_DOMAIN}
-    for node in theirs:
-        if not (function := function_for(earlier, node)) or node.output[0] not in now:
+    if all(one.domain != USER_DOMAIN for one in earlier.functions):
+        return
+    # The branches of an If may use the same names.
+    now = defaultdict[str, list[onnx.NodeProto]](list)
+    for node in (one for one in nested(raised.graph.node) if one.domain == USER_DOMAIN):
+        now[node.output[0]].append(node)
+    for node, _, known, _ in placed_nodes(earlier):
+        if node.domain != USER_DOMAIN or not now[node.output[0]]:
+            continue
+        twin = now[node.output[0]].pop(0)
+        if not (function := function_for(earlier, node)):
             continue
         call = helper.make_node(node.op_type, function.input, function.output, domain=node.domain)
         call.overload = node.overload
@@ -275,4 +290,4 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
             node.domain, node.op_type, function.input, function.output, [*body, *graph.node],
             [helper.make_opsetid("", opset)], [one.name for one in node.attribute],
         )  # fmt: skip
-        attach_function(raised, now[node.output[0]], fresh)
+        attach_function(raised, twin, fresh, as_overload=bool(node.overload))

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 from boxforge.errors import InputError
 from boxforge.files import StrPath
 from boxforge.ops.declaring import check_declaration
-from boxforge.ops.schema import USER_DOMAIN, Op
+from boxforge.ops.schema import Op
 
 if TYPE_CHECKING:
     import onnx
@@ -75,8 +75,9 @@ def user_ops() -> dict[str, Op]:
 
 def user_ops_in(model: onnx.ModelProto) -> dict[str, Op | None]:
     """Those that its nodes name, with None for one that is not loaded."""
-    names = [node.op_type for node in model.graph.node if node.domain == USER_DOMAIN]
-    return {name: user_ops().get(name) for name in names}
+    from boxforge.ops.user_nodes import user_nodes  # It needs this module.
+
+    return {node.op_type: user_ops().get(node.op_type) for node in user_nodes(model)}
 
 
 def declaration_files(path: Path) -> list[Path]:

@@ -10,9 +10,10 @@ from onnx import helper
 
 from boxforge.errors import InputError
 from boxforge.onnx_files.interface import copy_of, metadata
+from boxforge.onnx_files.variants import with_overloads
 from boxforge.ops import nodes
 from boxforge.ops.chains import Operand
-from boxforge.ops.inference import describe, nested, tensor_info, tensors_of
+from boxforge.ops.inference import Placed, describe, nested, placed_nodes, tensor_info
 from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op
 from boxforge.ops.user_code import blaming
@@ -24,7 +25,8 @@ CONVERTED_KEY = "boxforge.user_ops"
 
 
 def user_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for node in model.graph.node if node.domain == USER_DOMAIN]
+    """Also those in the body of an If or a Loop."""
+    return [node for node in nested(model.graph.node) if node.domain == USER_DOMAIN]
 
 
 def mark_converted(model: onnx.ModelProto) -> None:
@@ -34,13 +36,15 @@ def mark_converted(model: onnx.ModelProto) -> None:
 
 def adopted(model: onnx.ModelProto) -> onnx.ModelProto:
     """With each node of a loaded op in our domain, complete, typed, and with its op's body."""
-    unknown = [n for n in model.graph.node if n.domain != DOMAIN and not onnx.defs.has(n.op_type)]
+    model = with_overloads(model)
+    every = nested(model.graph.node)
+    unknown = [one for one in every if one.domain != DOMAIN and not onnx.defs.has(one.op_type)]
     ops = user_ops() if unknown else {}
     if not any(node.op_type in ops for node in unknown):
         return model
     result = copy_of(model)
     earlier = {node.domain for node in unknown if node.op_type in ops} - {"", "ai.onnx"}
-    for node in result.graph.node:
+    for node in nested(result.graph.node):
         if node.op_type in ops:
             _normalise(result, node, ops[node.op_type])
     drop_unused_functions(result, earlier)
@@ -91,20 +95,23 @@ def _normalise(model: onnx.ModelProto, node: onnx.NodeProto, op: Op) -> None:
 
 def _describe_outputs(model: onnx.ModelProto, ops: Mapping[str, Op]) -> None:
     """Inference stops at a node that has no function, so it takes a round for each in a row."""
-    waiting = {
-        node.output[0]
-        for node in user_nodes(model)
-        if node.op_type in ops and not nodes.function_for(model, node)
-    }
-    while waiting:
-        known, later = tensors_of(model), set[str]()
-        for node in model.graph.node:
-            if not later.isdisjoint(names_read(node)):
+    done = set[int]()
+    count = sum(_is_bare(model, node, ops) for node in user_nodes(model))
+    while len(done) < count:
+        later = set[str]()
+        for position, (node, graph, known, within) in enumerate(placed_nodes(model)):
+            # A body's own inputs may stem from any tensor before it.
+            if (later and within) or not later.isdisjoint(names_read(node)):
                 later.update(node.output)
-            elif node.output and node.output[0] in waiting:
-                waiting.remove(node.output[0])
+            elif position not in done and _is_bare(model, node, ops):
+                done.add(position)
                 later.update(node.output)
-                describe(model.graph, _infos(node, ops[node.op_type], known))
+                describe(graph, _infos(node, ops[node.op_type], known))
+
+
+def _is_bare(model: onnx.ModelProto, node: onnx.NodeProto, ops: Mapping[str, Op]) -> bool:
+    is_loaded = node.domain == USER_DOMAIN and node.op_type in ops
+    return is_loaded and not nodes.function_for(model, node)
 
 
 def _infos(node: onnx.NodeProto, op: Op, known: Mapping[str, Operand]) -> list[onnx.ValueInfoProto]:
@@ -137,24 +144,32 @@ def _inputs(
 
 
 def _with_bodies(model: onnx.ModelProto, ops: Mapping[str, Op]) -> onnx.ModelProto:
-    def lacking() -> list[onnx.NodeProto]:
-        bare = (node for node in user_nodes(model) if not nodes.function_for(model, node))
-        return [node for node in bare if node.op_type in ops and ops[node.op_type].body]
-
-    if not lacking():
+    if not (lacking := [node for node in user_nodes(model) if _is_bare(model, node, ops)]):
         return model
-    model = nodes.with_min_opset(model)
-    known, opset = tensors_of(model), nodes.standard_opset(model)
-    functions = []
-    for node in lacking():
-        op = ops[node.op_type]
-        values, (shapes, dtypes) = nodes.read_node(op, node), _inputs(node, op, known)
-        if all(shape is not None for shape in shapes):
-            function = nodes.make_function(op, values, shapes, opset)
-            functions.append((node, nodes.typed_for(function, op, values, dtypes)))
+    if any(ops[node.op_type].body for node in lacking):
+        model = nodes.with_min_opset(model)
+    placed = [one for one in placed_nodes(model) if _is_bare(model, one.node, ops)]
+    functions = [(one.node, _body(model, one, ops[one.node.op_type])) for one in placed]
+    bare = {node.op_type for node, function in functions if not function}
     for node, function in functions:
-        nodes.attach_function(model, node, function)
+        if function:
+            nodes.attach_function(model, node, function, as_overload=node.op_type in bare)
     return model
+
+
+def _body(model: onnx.ModelProto, placed: Placed, op: Op) -> onnx.FunctionProto | None:
+    node, _, known, within = placed
+    values, (shapes, dtypes) = nodes.read_node(op, node), _inputs(node, op, known)
+    if op.body and all(shape is not None for shape in shapes):
+        function = nodes.make_function(op, values, shapes, nodes.standard_opset(model))
+        return nodes.typed_for(function, op, values, dtypes)
+    if within:
+        cure = "declare the shapes of its inputs" if op.body else "give the op a `body`"
+        raise InputError(
+            f"{_label(node)} is inside {_label(within)}, where an op runs only as an ONNX "
+            f"function, and it has none: {cure}, or move the node out"
+        )
+    return None
 
 
 def _label(node: onnx.NodeProto) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 from onnx import numpy_helper
@@ -20,8 +20,9 @@ from boxforge.graph_rewrite.user_rules.proof import Prover
 from boxforge.models import copy_of
 from boxforge.ops.chains import Decline, Operand, Rule
 from boxforge.ops.inference import describe
-from boxforge.ops.nodes import attach_function, make_node
+from boxforge.ops.nodes import attach_function, function_for, make_node
 from boxforge.ops.schema import DOMAIN, Op
+from boxforge.ops.user_nodes import user_nodes
 
 _MOST_SHOWN = 8
 _log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ class Outcome:
     at: str
     #: Why it was left.
     reason: str = ""
+    #: What a replacement asks of the dynamic sizes.
+    limits: tuple[str, ...] = ()
 
     def describe(self) -> str:
         if self.reason:
@@ -54,10 +57,12 @@ class RuleReport:
 
     def replaced_lines(self) -> list[str]:
         counts = Counter((one.op, one.chain) for one in self.replaced)
-        return [
+        limits = dict.fromkeys((one.op, limit) for one in self.replaced for limit in one.limits)
+        lines = [
             f"{op} replaces {count} x {chain}, proven on fresh inputs"
             for (op, chain), count in counts.items()
         ]
+        return lines + [f"{op} limits the dynamic sizes: {limit}" for op, limit in limits]
 
     def left_lines(self) -> list[str]:
         more = len(self.left) - _MOST_SHOWN
@@ -113,7 +118,7 @@ def apply_rules(
         else:
             matches, taken = matches + proven, own
     report = RuleReport(
-        tuple(outcome(one.op, one.chain) for one in matches),
+        tuple(replace(outcome(one.op, one.chain), limits=one.limits) for one in matches),
         tuple(outcome(*one) for one in left if not taken.issuperset(one[1])),
         tuple(wrong),
         tuple(unmatched),
@@ -140,6 +145,7 @@ def _rules_of(ops: Mapping[str, Op] | Iterable[Op]) -> list[tuple[Op, Rule]]:
 
 def _replaced(graph: Graph, matches: Sequence[Match]) -> onnx.ModelProto:
     result, names, nodes = copy_of(graph.model), Names(graph.model.graph), list(graph.nodes)
+    bare = {node.op_type for node in user_nodes(result) if not function_for(result, node)}
     for one in matches:
         label, inputs = names.fresh(one.op.name), []
         for given, slot in zip(one.inputs, one.op.input_slots(one.values), strict=True):
@@ -150,7 +156,7 @@ def _replaced(graph: Graph, matches: Sequence[Match]) -> onnx.ModelProto:
                 result.graph.initializer.append(numpy_helper.from_array(given, inputs[-1]))
         node = make_node(one.op, one.values, inputs, [info.name for info in one.outputs])
         node.name = label
-        attach_function(result, node, one.function)
+        attach_function(result, node, one.function, as_overload=one.op.name in bare)
         describe(result.graph, one.outputs)
         nodes[one.chain[-1]] = node
     set_nodes(result.graph, nodes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,13 +16,15 @@ from boxforge.ops.chains import Decline
 from boxforge.ops.inference import tensor_info
 from boxforge.ops.user_code import blaming
 
-#: Above this many values, only the reference sees the real shapes: the CPU executor is slow.
-_MOST_FOR_THE_KERNEL = 1 << 16
+#: In values. A kernel runs at every small shape, and at larger ones until it has had its share.
+_SMALL, _SHARE_OF_AN_OP = 1 << 16, 1 << 24
 _HALF_TOLERANCE, _ROUNDING = 4e-3, 4 * float(np.finfo(np.float32).eps)
 #: In steps: a few roundings of a float32 sum that spans the 256 steps.
 _TIE = 1024 * _ROUNDING
 Arrays = list[np.ndarray]
 Tensors = Mapping[str, np.ndarray]
+#: For each input of the op, a constant or the position of a fed tensor. One may serve several.
+Sources = Sequence[np.ndarray | int]
 
 
 class Disproven(Exception):
@@ -29,9 +32,9 @@ class Disproven(Exception):
 
 
 class Comparison:
-    def __init__(self, graph: Graph, match: Match, fixed: Sequence[np.ndarray | None]) -> None:
-        """`fixed` has the value of each input of the op that is a constant."""
-        self._op, self._values, self._fixed = match.op, match.values, fixed
+    def __init__(self, graph: Graph, match: Match, sources: Sources, spent: Counter[str]) -> None:
+        """`spent` counts, for each op, the values of the large inputs that its kernel has had."""
+        self._op, self._values, self._sources, self._spent = match.op, match.values, sources, spent
         self._function = function = match.function
         dtypes = [one.dtype for one in match.inputs]
         infos = [tensor_info(*pair, None) for pair in zip(function.input, dtypes, strict=True)]
@@ -47,8 +50,7 @@ class Comparison:
         self._floors = dict.fromkeys(function.output, 0.0)
 
     def with_constants(self, fed: Arrays) -> Arrays:
-        rest = iter(fed)
-        return [next(rest) if one is None else one for one in self._fixed]
+        return [fed[one] if isinstance(one, int) else one for one in self._sources]
 
     def __call__(self, fed: Arrays, is_usual: bool = False, is_placed: bool = False) -> int:
         """The number of values compared. Raises Disproven, or Decline if the op refuses them."""
@@ -58,8 +60,11 @@ class Comparison:
             return 0
         if any(np.isinf(tensors[n]).any() for n in self._inner if tensors[n].dtype.kind == "f"):
             return 0  # The chain overflows where a wider reference does not.
-        is_small = not is_usual or sum(one.size for one in fed) <= _MOST_FOR_THE_KERNEL
-        sides = self._op_results(self.with_constants(fed), is_small)
+        size = sum(one.size for one in fed)
+        is_large = is_usual and size > _SMALL
+        with_kernel = not is_large or self._spent[self._op.name] < _SHARE_OF_AN_OP
+        sides = self._op_results(self.with_constants(fed), with_kernel)
+        self._spent[self._op.name] += size * is_large
         for index, name in enumerate(self._function.output):
             if is_usual and tensors[name].dtype.kind == "f":
                 self._floors[name] = max(self._floors[name], _ROUNDING * _peak(tensors[name]))

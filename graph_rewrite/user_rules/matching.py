@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes.editing import reads, subgraphs
+from boxforge.graph_rewrite.user_rules.dynamic_sizes import limits_on
 from boxforge.graph_rewrite.user_rules.graph import COMMUTATIVE, Chain, Graph
 from boxforge.onnx_files.weights import values_of
 from boxforge.ops.chains import Decline, Operand, Rule
@@ -30,6 +31,8 @@ class Match:
     outputs: list[onnx.ValueInfoProto]
     #: The chain with its constants, under names that equal chains share.
     function: onnx.FunctionProto
+    #: What the op asks of the dynamic sizes, which the chain did not.
+    limits: tuple[str, ...] = ()
 
 
 def match(graph: Graph, op: Op, rule: Rule, chain: Chain) -> Match:
@@ -71,6 +74,7 @@ def _match(graph: Graph, op: Op, rule: Rule, chain: Chain, start: str | None) ->
         try:
             values = op.check_attributes(given)
             inputs, outputs = _declared(op, values, inputs)
+            limits = tuple(limits_on(op, values, [one.shape or () for one in inputs]))
         except InputError as error:
             raise Decline(str(error)) from None
     if len(outputs) != len(last):
@@ -80,9 +84,8 @@ def _match(graph: Graph, op: Op, rule: Rule, chain: Chain, start: str | None) ->
         dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).name
         if (own := graph.operand(name).dtype) not in (None, dtype):
             raise Decline(f"it gives {own}, and the op {dtype}")
-    return Match(
-        op, chain, values, inputs, outputs, _function(graph, op, inputs, last, seen, chain)
-    )
+    function = _function(graph, op, inputs, last, seen, chain)
+    return Match(op, chain, values, inputs, outputs, function, limits)
 
 
 def _parts(op: Op, answer: Any) -> tuple[dict[str, Any], list[Any] | None]:

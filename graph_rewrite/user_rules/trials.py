@@ -17,22 +17,46 @@ _SCALES = 1e-4, 1e-2, 10.0, 1e3, 1e6
 _SPREADS = 2, 8, 32, 128, 1 << 15
 _AROUND = np.array([1, 1, 1 - 1e-6, 1 + 1e-6, 0.999, 1.001, 0.9, 1.1, 0.5, 2])
 _MOST_LANDMARKS, _CHEAP = 16, 4096
+#: In values. A usual tile has 1024.
+_SEVERAL_TILES = 5000
 
 
 def other_sizes(declared: Sequence[Shape], real: Shapes) -> Iterator[Shapes]:
     """Dynamic sizes that must be equal may have different names, or equal sizes by chance."""
     for sizes, by_name in itertools.product([(3, 5, 7, 2), (8, 4, 12), (1,)], (True, False)):
-        fresh, chosen = itertools.cycle(sizes), dict[object, int]()
-        shapes = []
-        for dims, shape in zip(declared, real, strict=True):
-            keys = [(by_name and dim) or size for dim, size in zip(dims, shape, strict=True)]
-            shapes.append(
-                tuple(
-                    dim if isinstance(dim, int) else chosen.setdefault(key, next(fresh))
-                    for dim, key in zip(dims, keys, strict=True)
-                )
+        yield _resized(declared, real, sizes, by_name)
+
+
+def several_tiles(declared: Sequence[Shape], real: Shapes) -> Iterator[Shapes]:
+    """With large, odd dynamic sizes, and then ever smaller ones, for an op that limits them."""
+    dynamic = [[dim for dim in dims if not isinstance(dim, int)] for dims in declared]
+    if not (axes := max(map(len, dynamic), default=0)):
+        return
+    pairs = zip(declared, dynamic, strict=True)
+    fixed = max(math.prod(n for n in dims if isinstance(n, int)) for dims, own in pairs if own)
+    # Where the names differ, an output may have them all.
+    named = max(axes, len({dim for dims in dynamic for dim in dims}))
+    sides = [math.ceil((_SEVERAL_TILES / max(1, fixed)) ** (1 / n)) for n in (named, axes)]
+    for halvings in range(max(sides).bit_length()):
+        for side, by_name in zip(sides, (True, False), strict=True):
+            odd = max(3, side >> halvings | 1)
+            yield _resized(declared, real, (odd, odd + 2), by_name)
+
+
+def _resized(
+    declared: Sequence[Shape], real: Shapes, sizes: Sequence[int], by_name: bool
+) -> Shapes:
+    fresh, chosen = itertools.cycle(sizes), dict[object, int]()
+    shapes = []
+    for dims, shape in zip(declared, real, strict=True):
+        keys = [(by_name and dim) or size for dim, size in zip(dims, shape, strict=True)]
+        shapes.append(
+            tuple(
+                dim if isinstance(dim, int) else chosen.setdefault(key, next(fresh))
+                for dim, key in zip(dims, keys, strict=True)
             )
-        yield tuple(shapes)
+        )
+    return tuple(shapes)
 
 
 def smaller(shapes: Shapes) -> Iterator[Shapes]:
