@@ -109,6 +109,38 @@ def test_the_other_planted_faults_are_named():
 
 
 @pytest.mark.slow
+def test_faults_that_only_some_attributes_some_values_or_a_gpu_show_are_named():
+    planted = {
+        "NumberMissesTile": (Cause.MISSED_TILE, "mode=1$"),
+        "ChoiceMissesBoundary": (Cause.MISSED_TILE, r"\[1025\], mode=negate$"),
+        "WrongForLargeStep": (Cause.WRONG_VALUES, r"step=(9|1\d)$"),
+        "HostRead": (Cause.HOST_ACCESS, "input factor"),
+        "HostPointer": (Cause.HOST_POINTER, "argument 3 "),
+        "Misaligned": (Cause.MISALIGNED, r"byte 20 of input x .* 16, at kernel.cu, line \d+"),
+        "Truncates": (Cause.WRONG_VALUES, "general kernel's y"),
+        "FrozenHeight": (Cause.FROZEN, "right only where H is 64"),
+        "OddWrite": (Cause.WRITE_PAST_END, r"of output y\. Case"),
+        "Overflows": (Cause.WRONG_VALUES, "is nan, .*floats of about 100$"),
+        "CoarseNearZero": (Cause.WRONG_VALUES, "floats of about 0.001$"),
+    }
+    found = {one.name: one.failure for one in check_op(FOLDER / "subtle", cuda=False).subjects}
+    passed = {name for name, failure in found.items() if not failure}
+    assert passed == {"SoundPointers", "Subsample", "Quantise", "Curve"}
+    for name, (cause, words) in planted.items():
+        assert re.match(f"{cause.value}: .*{words}", found[name].message), found[name].message
+
+
+def test_only_an_integer_that_comes_from_floats_may_round_either_way():
+    (op,) = (one for one in load_ops(FOLDER / "subtle") if one.name == "Quantise")
+    case = Case.least(op, {"scale": 0.1, "zero": 0}, ("float32",), 1, 0).resized({"axis 0": 2})
+    oracle = Oracle(case, [np.float32([1.75, 1.7499])])
+    right = [n for n in np.ndindex(20, 20) if not oracle.difference([np.int8(n)])]
+    assert right == [(17, 17), (18, 17)]
+    whole = Oracle(Case.least(OPS["WindowMax"], {"window": 1}, ("float32",), 0, 0))
+    assert whole.difference([whole.outputs[0] ^ np.int8(1)])
+
+
+@pytest.mark.slow
 def test_an_endless_loop_is_named_with_its_case():
     (failure,) = check_op(FOLDER, cuda=False, only=["NeverEnds"], time_limit=1).failures
     assert re.match(r"NeverEnds: an endless loop: the \w+ kernel .*Case: x float32", failure)

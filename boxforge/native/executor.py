@@ -24,6 +24,8 @@ _OPTIONS = (
     *("-fno-strict-aliasing", "-fsigned-char", "-fwrapv"),
     *(f"-I{SOURCES / folder}" for folder in (".", "include", "executor")),
 )
+#: For executor/device_guard.cpp. It is idle outside a check, so one build serves both uses.
+_GUARD_OPTIONS = ("-DEXECUTOR_GUARD", "-fsanitize=alignment")
 
 _log = logging.getLogger(__name__)
 
@@ -55,9 +57,11 @@ def build_executor_library(ops: Sequence[Op]) -> Path:
     def build(folder: Path) -> None:
         _log.info("Compiling %s for the CPU", ", ".join(op.name for op in ops))
         core = shared_part("core.o", "-O0", [f"core/{one}.cpp" for one in _GENERIC])
-        executor = shared_part("executor.o", "-O1", ["executor/executor.cpp"])
+        executor = shared_part("executor.o", "-O1", ["executor/device_guard.cpp"])
         # As one file, since the headers take most of the time.
         (source := folder / "ops.cpp").write_text("".join(generated.values()), encoding="utf-8")
-        run_tool(*compiler, "-O1", "-shared", source, core, executor, "-o", folder / name)
+        run_tool(*compiler, *_GUARD_OPTIONS, "-O1", "-c", source, "-o", own := folder / "ops.o")
+        # Linked apart, or the compiler would add the sanitizer's library.
+        run_tool(*compiler, "-shared", own, core, executor, "-o", folder / name)
 
-    return cached_build(name, (identity, generated), build)
+    return cached_build(name, (identity, _GUARD_OPTIONS, generated), build)

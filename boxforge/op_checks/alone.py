@@ -21,6 +21,7 @@ from boxforge.op_checks.frozen import Frozen, find_frozen, numbers_in
 from boxforge.op_checks.oracle import Oracle, reference_outputs
 from boxforge.op_checks.reporting import Reporter
 from boxforge.ops.nodes import single_op_model
+from boxforge.ops.schema import Values
 
 _EXAMINED_ELEMENTS = 8000
 
@@ -33,6 +34,17 @@ def describe_cases(cases: Sequence[Case]) -> str:
         f"({sum(any(0 in one for one in inputs) for inputs in shapes)} empty), "
         f"{counted(len(settings), 'setting')} of the attributes, in {' and '.join(types)}"
     )
+
+
+def report_untested(settings: Sequence[Values], cases: Sequence[Case], reporter: Reporter) -> None:
+    tested = {one.attributes for one in cases if not one.is_empty}
+    if untested := [one for one in settings if tuple(one.items()) not in tested]:
+        first = ", ".join(f"{name}={value}" for name, value in untested[0].items())
+        reporter.say(
+            "Skipped",
+            f"{counted(len(untested), 'setting')} of the attributes, such as {first}: no case "
+            "that is small enough and accepted has an output that is not empty",
+        )
 
 
 def accepted_cases(bench: Bench, cases: Sequence[Case], reporter: Reporter) -> list[Case]:
@@ -107,9 +119,11 @@ def _named(fault: Fault, case: Case, who: str, fault_of: Callable[[Case], Fault 
     """For a fault in the declaration's own Python."""
     case = smallest(case, lambda one: getattr(fault_of(one), "cause", None) is fault.cause)
     fault = fault_of(case) or fault
+    if case.is_extreme:  # The same sizes were right on other inputs.
+        return fault
 
     def is_plain(frozen: Frozen) -> bool:
-        return frozen.is_only and (frozen.size > 1 or fault.cause is not Cause.WRONG_VALUES)
+        return frozen.is_only and (not frozen.is_least or fault.cause is not Cause.WRONG_VALUES)
 
     numbers = numbers_in([Path(str(case.op.declared_in))])
     found = find_frozen(case, numbers, lambda one: not fault_of(one))
@@ -121,7 +135,7 @@ def _named(fault: Fault, case: Case, who: str, fault_of: Callable[[Case], Fault 
 def check_kernels(bench: Bench, oracles: Sequence[Oracle], reporter: Reporter) -> str:
     """Says which kernels ran."""
     ran, forced = Counter[str](), 0
-    filled = [one.case for one in oracles if not one.case.is_empty]
+    filled = [one.case for one in oracles if not (one.case.is_empty or one.case.is_extreme)]
     large = [filled[0], *(one for one in filled if one.elements <= _EXAMINED_ELEMENTS)][-1]
     for oracle in oracles:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.native.library import CompiledOp, Plan, Prepared, Tiling
 from boxforge.op_checks.case import Case
+from boxforge.op_checks.device_guard import as_device_memory
 from boxforge.op_checks.faults import Cause, Fault
 from boxforge.op_checks.memory import Guarded, Memory
 
@@ -57,6 +59,8 @@ class Conditions:
     varied: tuple[Buffer, int] | None = None
     #: By name, the launch from which on scratch is poisoned again, if not its lifetime's last.
     expiries: tuple[tuple[str, int], ...] = ()
+    #: Whether the executor refuses what only a host allows.
+    is_strict: bool = False
 
 
 @dataclass
@@ -111,6 +115,12 @@ class Bench:
         except (Fault, Declined):
             return []
 
+    def kernel_name(self, case: Case) -> str:
+        try:
+            return self.plan(case)[1].kernel
+        except (Fault, Declined):
+            return ""
+
     def run(self, case: Case, inputs: Sequence[np.ndarray], conditions: Conditions) -> Run:
         plan, prepared = self.plan(case, conditions.general_only)
         run = Run(prepared, _buffers(case, plan, prepared, conditions.in_workspace))
@@ -137,19 +147,22 @@ class Bench:
         if hasattr(self.library, "executor_seed"):
             self.library.executor_seed((case.seed * 3 + conditions.order) % 2**31)
         self._announce(f"the {prepared.kernel} kernel", case)
+        named = {str(buffer): memory for buffer, memory in guarded.items()}
+        strictly = as_device_memory(self.library, named, prepared.kernel, case)
         try:
-            if conditions.in_workspace:
-                plan.run_observed(
-                    addresses[:tensors], addresses[-1], general_only=conditions.general_only
-                )
-            else:
-                plan.run_observed(
-                    addresses[:tensors],
-                    0,
-                    general_only=conditions.general_only,
-                    scratch=addresses[tensors:],
-                    after_launch=after_launch,
-                )
+            with strictly if conditions.is_strict else contextlib.nullcontext():
+                if conditions.in_workspace:
+                    plan.run_observed(
+                        addresses[:tensors], addresses[-1], general_only=conditions.general_only
+                    )
+                else:
+                    plan.run_observed(
+                        addresses[:tensors],
+                        0,
+                        general_only=conditions.general_only,
+                        scratch=addresses[tensors:],
+                        after_launch=after_launch,
+                    )
         except BoxforgeError as error:
             raise Fault(Cause.REFUSED, f"in the {prepared.kernel} kernel, {error}", case) from None
         if errors:

@@ -19,7 +19,7 @@ from boxforge.ops.schema import Op, Sizes, Slot
 
 #: With a number, it names each of the axes that `...` stands for.
 AXIS = "axis "
-_FEWEST_FOR_EDGES = 6
+_FEWEST_FOR_EDGES, _USUAL_SPREAD = 6, 3.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Case:
     float_types: tuple[str, ...]
     named_sizes: tuple[tuple[str, int], ...]
     seed: int
+    #: The standard deviation of random floats.
+    spread: float = _USUAL_SPREAD
 
     @classmethod
     def least(
@@ -66,6 +68,10 @@ class Case:
         floats = itertools.cycle(self.float_types)
         return [next(floats) if one.dtype == "float" else one.dtype for one in self.slots]
 
+    @property
+    def has_float_inputs(self) -> bool:
+        return any(one.startswith("float") for one in self.dtypes)
+
     @functools.cached_property
     def shapes(self) -> list[Any]:
         return self._shapes_for(self.sizes)
@@ -93,7 +99,15 @@ class Case:
 
     @property
     def is_empty(self) -> bool:
-        return 0 in self.sizes.values()
+        return 0 in self.sizes.values() or not any(map(math.prod, self.output_shapes))
+
+    @property
+    def is_extreme(self) -> bool:
+        return self.spread != _USUAL_SPREAD
+
+    @property
+    def with_usual_inputs(self) -> Case:
+        return replace(self, spread=_USUAL_SPREAD)
 
     @property
     def is_allowed(self) -> bool:
@@ -140,8 +154,9 @@ class Case:
         count = math.prod(shape)
         own = [n for _, v in self.attributes if not isinstance(v, str) for n in np.ravel(v)]
         if dtype.kind == "f":
-            array: np.ndarray = rng.normal(0, 3, count)
+            array: np.ndarray = rng.normal(0, self.spread, count)
             edges = [0.0, *(one for one in own if abs(one) <= 1000), -0.0, 1.0, -1.0]
+            edges = [0.0] if self.is_extreme else edges
         else:
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
             array = rng.integers(max(low, -1000), min(high, 1000) + 1, count)
@@ -170,7 +185,8 @@ class Case:
     def __str__(self) -> str:
         tensors = zip(self.slots, self.dtypes, self.shapes, strict=True)
         parts = [f"{slot.name} {dtype} {list(shape)}" for slot, dtype, shape in tensors]
-        return ", ".join([*parts, *(f"{name}={value}" for name, value in self.attributes)])
+        parts += [f"{name}={value}" for name, value in self.attributes]
+        return ", ".join([*parts, *[f"floats of about {self.spread:g}"] * self.is_extreme])
 
 
 def smallest(case: Case, fails: Callable[[Case], bool]) -> Case:

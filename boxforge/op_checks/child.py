@@ -34,8 +34,10 @@ def check_one(op: Op, job: Job, reporter: Reporter) -> None:
         bench.memory.open_margins()
     reporter.doing("drawing the cases")
     settings = draw_values(op, job.attributes[op.name], np.random.default_rng(job.seed))
-    cases = alone.accepted_cases(bench, draw_cases(op, settings, job.seed, bench.tilings), reporter)
+    drawn = draw_cases(op, settings, job.seed, bench.tilings, bench.kernel_name)
+    cases = alone.accepted_cases(bench, drawn, reporter)
     reporter.say("Cases", alone.describe_cases(cases))
+    alone.report_untested(settings, cases, reporter)
     oracles = alone.check_reference(cases, reporter)
     ran = alone.check_kernels(bench, oracles, reporter)
     if op.name in job.crashed:

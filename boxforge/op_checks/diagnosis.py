@@ -18,7 +18,10 @@ from boxforge.op_checks.oracle import Oracle
 
 _NEVER = 1 << 30
 #: A frozen size explains none of these.
-_CERTAIN = (Cause.OVERLAP, Cause.LIFETIME, Cause.INPUT_CHANGED, Cause.NEGATIVE_OFFSET)
+_CERTAIN = (
+    *(Cause.OVERLAP, Cause.LIFETIME, Cause.INPUT_CHANGED, Cause.NEGATIVE_OFFSET),
+    *(Cause.HOST_ACCESS, Cause.HOST_POINTER, Cause.MISALIGNED),
+)
 
 
 def first_symptom(bench: Bench, oracle: Oracle, general_only: bool) -> Fault | None:
@@ -26,7 +29,9 @@ def first_symptom(bench: Bench, oracle: Oracle, general_only: bool) -> Fault | N
     case = oracle.case
     try:
         for trial in range(3):
-            conditions = Conditions(general_only, trial, trial, in_workspace=trial == 2)
+            conditions = Conditions(
+                general_only, trial, trial, in_workspace=trial == 2, is_strict=trial == 0
+            )
             run = bench.run(case, oracle.inputs, conditions)
             if not run.is_tidy:
                 return _stray_write(run, case)
@@ -52,7 +57,7 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
     fault = symptom_of(case) or symptom
     if fault.cause is Cause.WRONG_VALUES:
         fault = _Examination(bench, Oracle(case), large, general_only).cause() or fault
-    if fault.cause in _CERTAIN:
+    if fault.cause in _CERTAIN or case.is_extreme:
         return fault
 
     def counts(one: Case) -> list[int]:
@@ -63,9 +68,9 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
     for frozen in find_frozen(case, numbers, lambda one: not symptom_of(one)):
         is_tiled_alike = counts(frozen.right) == counts(frozen.doubled) != []
         is_unwritten = fault.cause in (Cause.MISSED_TILE, Cause.UNWRITTEN)
-        # Nearly any slip in an index is harmless while a size is 1.
+        # Nearly any slip in an index is harmless while a size is the least.
         if (is_tiled_alike and is_unwritten) or (
-            frozen.is_only and (frozen.size > 1 or is_unwritten)
+            frozen.is_only and (not frozen.is_least or is_unwritten)
         ):
             where = ", and prepare's tiling does not grow with it" * is_tiled_alike
             detail = f"the kernel {frozen}{where}. Elsewhere {fault.detail}"

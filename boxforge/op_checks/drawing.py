@@ -5,12 +5,14 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from boxforge.errors import InputError
 from boxforge.native.library import Tiling
 from boxforge.op_checks.case import Case
+from boxforge.op_checks.growing import grown, least_filling, spanning
 from boxforge.ops.schema import MAX_RANK, Op, Values
 
 #: A case's launches, with the general kernel forced or not. There are none if it is refused.
@@ -20,11 +22,19 @@ _MOST_ELEMENTS, _MOST_THREADS, _MANY_BLOCKS = 1 << 17, 1 << 14, 12
 _SIZES = (0, 2, 3, 4, 7, 16, 31, 32, 33, 257, 1027)
 _MIXED_SIZES = (1, 2, 3, 4, 5, 8, 9, 12, 13, 16, 20, 35, 48, 67)
 _MOST_RANKS = 5
+_EXTREME_SPREADS = (100.0, 1e-3)
 
 
-def draw_cases(op: Op, settings: Sequence[Values], seed: int, tilings: Tilings) -> list[Case]:
-    """The smallest first. Empty ones come last, since they say the least about a fault."""
+def draw_cases(
+    op: Op,
+    settings: Sequence[Values],
+    seed: int,
+    tilings: Tilings,
+    kernel_name: Callable[[Case], str] = lambda case: "",
+) -> list[Case]:
+    """The smallest first. Extreme and empty ones come last: they say the least about a fault."""
     rng, drawn = np.random.default_rng(seed), list[Case]()
+    wide, seen = list[Case](), set[object]()
     for index, values in enumerate(settings):
         for float_types in _float_types(op, values):
             least = functools.partial(Case.least, op, values, float_types, seed=seed)
@@ -37,26 +47,38 @@ def draw_cases(op: Op, settings: Sequence[Values], seed: int, tilings: Tilings) 
             ]
             usual = [one for one in [*ranks[1:], ranks[0]] if one.nearest_allowed()][:2]
             for base in usual[:1]:
-                odd, even = (_of_about(base, 60, step) for step in (1, 16))
-                drawn += [odd, even, _mixed(base, rng)]
+                floors = least_filling(base)
+                odd, even = (grown(_of_about(base, 60, step), floors) for step in (1, 16))
+                drawn += [odd, even, grown(_mixed(base, rng), floors)]
+                span = spanning(base, floors, lambda one: tilings(one, False), _MOST_THREADS)
+                wide += filter(None, [span])
+                probes = filter(None, (odd.nearest_allowed(), even.nearest_allowed(), span))
+                paths: list[object] = [(kernel_name(n), len(tilings(n, False))) for n in probes]
+                paths += [one for one in values.items() if isinstance(one[1], str)]
+                if new := {(float_types, one) for one in paths} - seen:
+                    seen |= new
+                    drawn += [*_at_boundaries(base, floors, tilings), *_extremes(odd, even)]
             if index == 0:
                 drawn += [*ranks, *(_mixed(one, rng, 4) for one in ranks)]
                 drawn += [one for base in usual for one in _shapes_of(base, rng)]
-                drawn += [one for base in usual[:1] for one in _at_boundaries(base, tilings)]
-    cases = list(dict.fromkeys(filter(None, (one.nearest_allowed() for one in drawn))))
+    cases = list(dict.fromkeys(filter(None, (one.nearest_allowed() for one in drawn + wide))))
     if all(one.is_empty for one in cases):
         raise InputError(
             f"{op.name} accepts no shape that was tried: give each Symbol the low and high that "
             "check_shapes asks for"
         )
-    cases.sort(key=lambda one: (one.is_empty, one.elements))
+    cases.sort(key=lambda one: (one.is_empty, one.is_extreme, one.elements))
 
     def threads(case: Case) -> int:
         return max((one.grid * one.block for one in tilings(case, False)), default=0)
 
     most_elements = max(_MOST_ELEMENTS, 3 * cases[0].elements)
     most_threads = max(_MOST_THREADS, 3 * threads(cases[0]))
-    return [one for one in cases if one.elements <= most_elements and threads(one) <= most_threads]
+    return [
+        one
+        for one in cases
+        if one in wide or (one.elements <= most_elements and threads(one) <= most_threads)
+    ]
 
 
 def _float_types(op: Op, values: Values) -> list[tuple[str, ...]]:
@@ -89,11 +111,17 @@ def _shapes_of(base: Case, rng: np.random.Generator) -> Iterator[Case]:
     yield from (_of_about(base, 15_000, step) for step in (1, 16))
 
 
-def _at_boundaries(base: Case, tilings: Tilings) -> Iterator[Case]:
+def _extremes(*cases: Case) -> list[Case]:
+    """`make_inputs` says what an op may be given, so its inputs are left as they are."""
+    drawn = [one for one in cases if one.has_float_inputs and not one.op.make_inputs]
+    return [replace(one, spread=spread) for one in drawn for spread in _EXTREME_SPREADS]
+
+
+def _at_boundaries(base: Case, floors: dict[str, int], tilings: Tilings) -> Iterator[Case]:
     """Each size in turn makes each launch just miss, fill and pass a block, a tile and two."""
     # A fast kernel is most often for multiples of 4 or 16.
     for general_only, step, others in ((True, 1, 1), (False, 16, 4)):
-        start = base.resized(dict.fromkeys(base.sizes, others))
+        start = base.resized({name: others * floors.get(name, 1) for name in base.sizes})
         for name in base.sizes:
 
             @functools.cache

@@ -15,7 +15,7 @@ _STEP, _TOLERANCE, _MOST_ELEMENTS, _MOST_PLACES = 1e-6, 1e-4, 2000, 64
 
 def check_gradient(forward: Op, cases: Sequence[Case]) -> str:
     """On the smallest case, and for each setting of the attributes on one of some size."""
-    usable = [one for one in cases if not one.is_empty]
+    usable = [one for one in cases if not (one.is_empty or one.is_extreme)]
     chosen = {one.attributes: one for one in reversed(usable)}
     chosen |= {one.attributes: one for one in usable if one.elements <= _MOST_ELEMENTS // 8}
     counts = [_check(forward, one) for one in dict.fromkeys([usable[0], *chosen.values()])]

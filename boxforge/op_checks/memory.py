@@ -9,7 +9,7 @@ import numpy as np
 
 BAND = 1 << 16
 #: Beyond the bands, so that a stray access on the host never lands in other data.
-_MARGIN = 1 << 26
+MARGIN = 1 << 26
 #: As floats they are NaN, then positive, then negative. No two share a byte.
 _POISONS = (0xFFC0, 0x4840, 0xC880)
 
@@ -23,16 +23,16 @@ class Region:
     """Host memory, which a kernel uses in place."""
 
     def __init__(self, size: int) -> None:
-        whole = np.frombuffer(mmap.mmap(-1, size + 2 * _MARGIN, mmap.MAP_PRIVATE), np.uint8)
-        self.bytes = whole[_MARGIN:-_MARGIN]
+        whole = np.frombuffer(mmap.mmap(-1, size + 2 * MARGIN, mmap.MAP_PRIVATE), np.uint8)
+        self.bytes = whole[MARGIN:-MARGIN]
         self.address = self.bytes.ctypes.data
 
     def fence(self, is_closed: bool) -> None:
         """Closed margins make a far access crash. Open ones let a known fault be examined."""
         access = 0 if is_closed else mmap.PROT_READ | mmap.PROT_WRITE
         first = self.bytes.ctypes.data
-        for start in (first - _MARGIN, first + self.bytes.size):
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(_MARGIN), access)
+        for start in (first - MARGIN, first + self.bytes.size):
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(MARGIN), access)
 
     def upload(self) -> None:
         pass

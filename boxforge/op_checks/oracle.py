@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +15,9 @@ from boxforge.op_checks.case import Case
 from boxforge.op_checks.faults import Cause, Fault, counted
 from boxforge.ops.schema import Values
 
-_FEW_VALUES, _OTHER_DRAWS = 8, 5
+_FEW_VALUES, _OTHER_DRAWS, _RANDOM_NUDGES = 8, 5, 6
+#: Relative. Of float32, in which a kernel works on float16 too.
+_TWO_ULPS = 2 * float(np.finfo(np.float32).eps)
 
 
 class Oracle:
@@ -43,9 +47,49 @@ class Oracle:
             wrong = mismatches(found, due, tolerance, largest(self.outputs[index]))
             if wrong.any() and due.dtype.kind == "f" and due.size < _FEW_VALUES:
                 wrong = mismatches(found, due, tolerance, self._usual_scales[index])
+            is_rounded = due.dtype.kind != "f" and self.case.has_float_inputs
+            if wrong.any() and (is_rounded or self.case.is_extreme):
+                wrong = wrong & ~(self._is_excused(index, found) & self._is_excused(index, due))
             if wrong.any():
                 return describe(name, found, due, wrong)
         return None
+
+    def _is_excused(self, index: int, found: np.ndarray) -> np.ndarray:
+        """Where float32's rounding explains a value, or extreme inputs leave none that is right."""
+        own = self.outputs[index]
+        nearby = np.array([own, *(one[index] for one in self._nudged_outputs)], np.float64)
+        if own.dtype.kind == "f":
+            nearest = np.fmin(np.fmax(found, np.fmin.reduce(nearby)), np.fmax.reduce(nearby))
+            tolerance, scale = self.case.op.tolerance, largest(own)
+            is_near = ~mismatches(found, np.asarray(nearest, own.dtype), tolerance, scale)
+            # On tiny inputs, exp(x) - 1 keeps the rounding error that it has on usual ones.
+            is_near |= np.abs(found - nearest) <= _TWO_ULPS * self._scales_if_usual[index]
+        else:
+            is_near = (nearby == found).any(axis=0)
+        if not self.case.is_extreme:
+            return np.asarray(is_near)
+        limits = np.finfo(own.dtype) if own.dtype.kind == "f" else np.iinfo(own.dtype)
+        exact = self._unrounded(self.inputs)[index]
+        return np.asarray(is_near | ~((float(limits.min) <= exact) & (exact <= float(limits.max))))
+
+    def _unrounded(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        wide = [np.array(one, np.float64 if one.dtype.kind == "f" else None) for one in inputs]
+        with self.case.blaming("the reference"):
+            return list(map(np.asarray, self.case.op.reference(self.case.exact_values, wide)))
+
+    @functools.cached_property
+    def _nudged_outputs(self) -> list[list[np.ndarray]]:
+        found = []
+        for inputs in _nudged(self.inputs):
+            with contextlib.suppress(Fault):  # A nudge may leave the reference's domain.
+                pairs = zip(self._unrounded(inputs), self.outputs, strict=True)
+                found.append([one.astype(own.dtype) for one, own in pairs])
+        return found
+
+    @functools.cached_property
+    def _scales_if_usual(self) -> list[float]:
+        usual = self.case.with_usual_inputs
+        return [largest(one) for one in reference_outputs(usual, usual.inputs())]
 
     @functools.cached_property
     def _usual_scales(self) -> list[float]:
@@ -53,6 +97,22 @@ class Oracle:
         draws = [reference_outputs(self.case, self.case.inputs(n + 1)) for n in range(_OTHER_DRAWS)]
         usual = [np.median([largest(one) for one in drawn]) for drawn in zip(*draws, strict=True)]
         return [max(largest(own), 2 * float(n)) for own, n in zip(self.outputs, usual, strict=True)]
+
+
+def _nudged(inputs: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """The floats up, down, and each its own way. Zeros stay."""
+    rng = np.random.default_rng(0)
+
+    def moved(array: np.ndarray, sign: int, by_largest: bool) -> np.ndarray:
+        if array.dtype.kind != "f":
+            return array
+        wide = array.astype(np.float64)
+        # Added to a zero point, a small value is rounded as coarsely as a large one.
+        size = largest(array) * (wide != 0) if by_largest else np.abs(wide)
+        return np.asarray(wide + (sign or rng.choice([-1, 1], array.shape)) * _TWO_ULPS * size)
+
+    for sign, by_largest in itertools.product([1, -1, *[0] * _RANDOM_NUDGES], (False, True)):
+        yield [moved(one, sign, by_largest) for one in inputs]
 
 
 def reference_outputs(case: Case, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

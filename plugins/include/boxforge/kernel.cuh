@@ -8,6 +8,9 @@
 
 #include "core/kernel.hpp"
 #include "cuda/launch.cuh"
+#ifdef EXECUTOR_GUARD
+#include "executor/device_guard.hpp"
+#endif
 
 namespace boxforge {
 
@@ -64,6 +67,10 @@ template <class... Parameters>
 void launch(Call& call, void (*kernel)(Tiling, Parameters...),
             std::common_type_t<Parameters>... arguments) {
   Tiling tiling = call.next_tiling();
+#ifdef EXECUTOR_GUARD
+  const cpu_executor::DeviceAccess access;  // Also for whatever observes the launch's end.
+  if (tiling.count > 0) cpu_executor::check_arguments(arguments...);
+#endif
   if (tiling.count > 0) {
     const auto grid = unsigned(tiling.grid), block = unsigned(tiling.block);
 #ifdef __CUDACC__
