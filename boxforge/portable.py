@@ -120,7 +120,7 @@ def copy_ops(ops: Sequence[Op], folder: Path) -> list[str]:
 
 def _add_data_files(root: Path, copy: Path) -> list[str]:
     """Only those that loading the copy asks for, since an op's folder may hold anything."""
-    notes = []
+    notes: list[str] = []
     while problem := _why_not_loaded(copy):
         wanted = [
             one.relative_to(root)

@@ -130,7 +130,7 @@ def test_export_gives_our_op_and_runs_at_other_sizes(dynamo, tmp_path):
     onnx.checker.check_model(model, full_check=True)
     nodes = [node for node in model.graph.node if node.domain == "boxforge"]
     assert ([node.op_type for node in nodes], len(model.functions)) == (
-        ["BoxforgeRotatedIoU"] * 3,
+        ["BoxforgeRotatedIoU"] * 2 + ["BoxforgeRotatedIoU__variant_1"],
         2,
     )
     assert {"plugin_version", "plugin_namespace"} < {one.name for one in nodes[0].attribute}
