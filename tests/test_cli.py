@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import onnx
 import pytest
 
 import boxforge
+from boxforge.cli.common import start_logging
 from boxforge.native import toolchain
 from tests.support.exports import Export, classifier
 from tests.support.models import command, with_attributes
@@ -199,3 +201,10 @@ def test_the_log_has_levels_and_keeps_to_standard_error(
     _, out, log = command(capsys, "convert", SAMPLE, "--images", image, "-o", tmp_path, *flags)
     assert [word for word in ("debug:", "Comparing") if word in log] == levels
     assert "PASS" in out and "PASS" not in log and not any(word in out for word in levels)
+
+
+@pytest.mark.parametrize("message", ["too dark", "warning: too dark"])
+def test_a_warning_is_called_one_once(message, capsys):
+    start_logging()
+    logging.getLogger("boxforge").warning(message)
+    assert capsys.readouterr().err == "warning: too dark\n"

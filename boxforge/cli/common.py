@@ -52,7 +52,7 @@ def start_logging() -> None:
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " * (record.levelno != logging.INFO)
-        say(prefix + self.format(record), sys.stderr)
+        say(prefix + self.format(record).removeprefix(prefix), sys.stderr)
 
 
 class _WithSections(TyperCommand):
