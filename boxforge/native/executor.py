@@ -26,6 +26,14 @@ _OPTIONS = (
 )
 #: For executor/device_guard.cpp. It is idle outside a check, so one build serves both uses.
 _GUARD_OPTIONS = ("-DEXECUTOR_GUARD", "-fsanitize=alignment")
+#: No kernel runs the schema's containers, and with those checks they are slow to optimise.
+_PRELUDE = """#pragma GCC push_options
+#pragma GCC optimize("O0")
+#include <string>
+#include <vector>
+#include "core/schema.hpp"
+#pragma GCC pop_options
+"""
 
 _log = logging.getLogger(__name__)
 
@@ -59,9 +67,10 @@ def build_executor_library(ops: Sequence[Op]) -> Path:
         core = shared_part("core.o", "-O0", [f"core/{one}.cpp" for one in _GENERIC])
         executor = shared_part("executor.o", "-O1", ["executor/device_guard.cpp"])
         # As one file, since the headers take most of the time.
-        (source := folder / "ops.cpp").write_text("".join(generated.values()), encoding="utf-8")
+        source = folder / "ops.cpp"
+        source.write_text("".join([_PRELUDE, *generated.values()]), encoding="utf-8")
         run_tool(*compiler, *_GUARD_OPTIONS, "-O1", "-c", source, "-o", own := folder / "ops.o")
         # Linked apart, or the compiler would add the sanitizer's library.
         run_tool(*compiler, "-shared", own, core, executor, "-o", folder / name)
 
-    return cached_build(name, (identity, _GUARD_OPTIONS, generated), build)
+    return cached_build(name, (identity, _GUARD_OPTIONS, _PRELUDE, generated), build)
