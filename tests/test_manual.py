@@ -5,7 +5,6 @@ import runpy
 import shlex
 import shutil
 from contextlib import nullcontext
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from tests.support.builder_double import pretend_machine
 from tests.support.models import command
 from tests.support.paths import ROOT
 from tests.support.user_ops import shared_cache  # noqa: F401
+from tests.test_doctor_judging import LAPTOP
 
 #: By how a line starts. Any line that is neither one of these nor ours fails.
 NOT_RUN = {
@@ -54,8 +54,7 @@ NOT_OURS = {"--backend-config", "--verify"}
 def shared_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         pretend_machine(patch, headers=None, nvcc=False, version=None)
-        gathered = cache(report.gather)  # It takes seconds, in child processes.
-        patch.setattr(report, "gather", lambda _: gathered())
+        patch.setattr(report, "gather", lambda _: LAPTOP)  # test_doctor.py probes the real one.
         patch.chdir(folder := tmp_path_factory.mktemp("manual"))
         stand_ins.lay_out_shared()
         yield folder

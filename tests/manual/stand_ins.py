@@ -35,8 +35,8 @@ class Tiny(Detector):
         return self.g.op("Relu", patches) + silu(self.g, patches)
 
 
-def detector(**options):
-    return Tiny("distances", classes=2, strides=(32,), dynamic=True).model(**options)
+def detector(dynamic=True, **options):
+    return Tiny("distances", classes=2, strides=(32,), dynamic=dynamic).model(**options)
 
 
 def raw_head(anchors, strides):
@@ -95,6 +95,8 @@ def lay_out_for(page, blocks):
     batch = noise_images(detector(), (1, 3, *SIZE))["images"]
     if specs := [one.text for one in blocks if one.language == "toml"]:
         Path("mine.toml").write_text(specs[0])
+    if page in ("README.md", "engines.md", "jetson.md", "precision.md"):
+        onnx.save(detector(dynamic=False), "model.onnx")  # As most exports are, and quicker.
     match page:
         case "README.md":
             shutil.move("out", "demo")
