@@ -35,7 +35,8 @@ def write_sources(sources: Mapping[str, str], folder: Path) -> list[Path]:
 
 def included_files(kernel: Path) -> list[Path]:
     """The kernel's file, and the user's headers that it includes."""
-    _inlined(kernel, seen := [], [], False)
+    seen: list[Path] = []
+    _inlined(kernel, seen, [], False)
     return seen
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
+from boxforge.domains import DOMAIN, USER_DOMAIN
 from boxforge.onnx_files.structure import subgraphs
-from boxforge.ops.schema import DOMAIN, USER_DOMAIN
 
 _VARIANT = "variant_"
 _MARK = f"__{_VARIANT}"

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
+from boxforge.domains import DOMAIN as DOMAIN
+from boxforge.domains import USER_DOMAIN as USER_DOMAIN
 from boxforge.errors import InputError
 from boxforge.ops.dimensions import LARGEST_SIZE, Expression, combined, evaluate, leaves
 from boxforge.ops.dimensions import ByChoice as ByChoice
@@ -24,7 +26,6 @@ from boxforge.spelling import hint
 if TYPE_CHECKING:
     from boxforge.ops.builder import Builder, Value
 
-DOMAIN, USER_DOMAIN = "boxforge", "boxforge.user"
 MAX_RANK = 8
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

@@ -53,7 +53,8 @@ struct OpSchema {
 const std::vector<OpSchema>& op_schemas();
 
 // A library holds our ops, a user's, or both. Those that it is not linked with are null.
-__attribute__((weak, visibility("hidden"))) void add_own_ops(std::vector<OpSchema>& schemas) noexcept;
+__attribute__((weak, visibility("hidden"))) void add_own_ops(
+    std::vector<OpSchema>& schemas) noexcept;
 __attribute__((weak, visibility("hidden"))) void add_user_ops(std::vector<OpSchema>& schemas);
 
 }  // namespace boxforge
