@@ -34,6 +34,7 @@ class ColumnReader:
         # Most columns are scores, alike in all cells but the last. That sways only a tiny grid.
         inner = probe.flat[level.rows[0, :-1]]
         varying = np.flatnonzero((inner != self._typical).any(axis=0) | (height * width < 9))
+        varying = np.union1d(varying, [0])  # NumPy takes no median of no columns.
         cells = np.nan_to_num(probe.flat[:, varying][level.rows[0]]).reshape(
             height, width, len(varying)
         )

@@ -39,7 +39,7 @@ class Export:
     metadata: dict = field(default_factory=dict)
     #: Changes to the tensor at a named place, each a function of (builder, tensor).
     edits: dict[str, Callable] = field(default_factory=dict)
-    size: tuple = SIZE
+    size: tuple = field(default_factory=lambda: SIZE)  # Some tests change SIZE.
 
     def model(self):
         self.g = g = Builder(self.opset, "t")
