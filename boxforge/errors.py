@@ -60,3 +60,7 @@ def first_line(error: BaseException) -> str:
     """The part of another library's error that is worth showing."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[0].rsplit(" : ", 1)[-1][:300]
+
+
+#: How a file starts that Git LFS has not fetched.
+LFS_POINTER = b"version https://git-lfs"

@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from boxforge.disk.basics import locked, real_path, sha256_of
-from boxforge.disk.commit import NEW, commit, recover, recover_while_locked, replace_file
+from boxforge.disk.commit import (
+    NEW,
+    check_has_no_record,
+    commit,
+    recover,
+    recover_while_locked,
+    replace_file,
+)
 from boxforge.disk.scratch import scratch_in
 from boxforge.errors import InputError, NoSpaceError
 
@@ -24,6 +31,8 @@ def check_output(path: Path, inputs: Iterable[Path] = (), is_folder: bool = Fals
     """Fails now, rather than after the work, if `path` cannot or must not be written."""
     real = real_path(path)
     recover(real if is_folder else real.parent)
+    if is_folder:
+        check_has_no_record(real)
     if os.path.lexists(real) and not path.exists():
         raise InputError(f"cannot write {path}: it leads through a missing folder, or in a loop")
     if _is_our_own_stream(path):
@@ -79,6 +88,7 @@ def staged(
         real.mkdir(parents=True, exist_ok=True)
         with locked(real):
             recover_while_locked(real)
+            check_has_no_record(real)
             if before_commit:
                 before_commit()
             commit(staging.parent, real, names)

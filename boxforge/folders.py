@@ -8,6 +8,7 @@ from pathlib import Path
 
 from boxforge.errors import InputError
 
+BUNDLED_SAMPLES = "reference-images"
 #: Of macOS's archives, Synology's thumbnails, and the roots of drives.
 _SYSTEM_FOLDERS = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found")
 
@@ -26,7 +27,9 @@ def files_in(folders: Sequence[Path], suffixes: Collection[str]) -> Iterator[Pat
                 children.clear()
                 continue
             visited.add(folder)
-            children[:] = sorted(name for name in children if _is_worth_entering(folder / name))
+            children[:] = sorted(
+                name for name in children if _is_worth_entering(folder / name, top)
+            )
             for name in sorted(names):
                 if name.lower().endswith(endings) and not name.startswith("."):
                     yield folder / name
@@ -44,13 +47,16 @@ def files_below(folder: Path, suffixes: Collection[str]) -> list[Path]:
     return sorted(file for file in files if file.parent in chosen)
 
 
-def _is_worth_entering(folder: Path) -> bool:
+def _is_worth_entering(folder: Path, top: Path) -> bool:
     if folder.name.startswith(".") or folder.name.lower() in _SYSTEM_FOLDERS:
         return False
+    if folder.name == BUNDLED_SAMPLES and folder.with_name("manifest.json").is_file():
+        return False  # Copies that a bundle has of the images around it.
     if not folder.is_symlink():
         return True
-    target = folder.resolve()
-    return not any(one.resolve().is_relative_to(target) for one in folder.parents)
+    # Nothing above the first folder that was named counts, such as the "." of "../images".
+    target, above = folder.resolve(), [one for one in folder.parents if one.is_relative_to(top)]
+    return not any(one.resolve().is_relative_to(target) for one in above)
 
 
 def _refuse(error: OSError) -> None:

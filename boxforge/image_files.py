@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import LFS_POINTER, InputError, first_line
 
 #: Pillow's readers let all of these through on damaged files.
 _DAMAGE = (
@@ -48,7 +48,7 @@ def _reason(path: Path, error: Exception) -> str:
         return getattr(error, "strerror", None) or first_line(error)
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         return "it is a Git LFS pointer: run `git lfs pull`"
     if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
         return "it is a damaged TIFF, or has more bands than RGBA, or colours of over 16 bits"

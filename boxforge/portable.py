@@ -22,6 +22,7 @@ from boxforge.engine.targets import Target
 from boxforge.errors import InputError
 from boxforge.feeding import Sample
 from boxforge.feeding.tensor_files import TensorReader
+from boxforge.folders import BUNDLED_SAMPLES
 from boxforge.native.cache import SOURCES
 from boxforge.native.user_sources import generated_sources, included_files, write_sources
 from boxforge.onnx_files.saving import data_name, save_model
@@ -31,7 +32,7 @@ from boxforge.ops.registry import DECLARATION_FILE, load_ops, modules_beside, us
 from boxforge.results import Rewrite
 from boxforge.verify.sides import SavedSource
 
-REFERENCE, ORIGINAL, SAMPLES = "reference.zip", "original.onnx", "reference-images"
+REFERENCE, ORIGINAL, SAMPLES = "reference.zip", "original.onnx", BUNDLED_SAMPLES
 OPS = "ops"
 #: The files and folders that only a bundle has.
 ENTRIES = (

@@ -267,7 +267,10 @@ def test_external_data_is_read_only_from_the_models_folder(place, tmp_path):
         with pytest.raises(InputError, match="outside the model's folder"):
             read_model(path)
     path = written(folder, PLACES[place](outside(location="sub/weights")))
-    assert read_model(path) == PLACES[place](numpy_helper.from_array(VALUES, "w"))
+    due = numpy_helper.from_array(VALUES, "w")
+    if place != "initializer":
+        due.data_location = due.DEFAULT
+    assert read_model(path) == PLACES[place](due)
     assert list(model_files(path)) == [path, folder / "sub/weights"]
 
 

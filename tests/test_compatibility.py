@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import boxforge
-from boxforge.calib.cache import read_calibration
+from boxforge.calib.cache import model_key, read_calibration
 from boxforge.converted import Record
 from boxforge.engine.stored import StoredEngine
 from boxforge.graph_rewrite.head_spec import spec_from_dict
-from boxforge.models import RECORD_KEY, metadata
+from boxforge.models import RECORD_KEY, metadata, read_model
 from boxforge.native.cpu import NativeOp, cpu_library
 from boxforge.native.library import TYPE_CODES, _Field, field_array
 from boxforge.ops import OPS
@@ -24,6 +24,7 @@ from boxforge.verify import verify
 from tests.compatibility import interface, storing
 from tests.compatibility.folders import IMAGES, RELEASES, TINY, lay_out, stored_json, stored_model
 from tests.compatibility.storing import INPUTS, RULES, STORED
+from tests.support.paths import SAMPLE
 
 #: The keys of these tables are data, such as files' names.
 BY_NAME = ("files",)
@@ -230,3 +231,9 @@ def test_only_additions_pass(now, is_fine):
     assert (not interface.breaks({"f": ["a", "b=1", "*", "c=2"]}, {"f": now.split()})) == is_fine
     assert interface.breaks({"f": []}, {}) == ["f is gone"]
     assert interface.breaks({"f --x": ["-x"]}, {"f --x": ["-y"]}) == ["f --x lost -x"]
+
+
+def test_a_cache_still_fits_a_model_whose_constants_are_external(tmp_path):
+    options = {"save_as_external_data": True, "convert_attribute": True, "size_threshold": 64}
+    onnx.save(onnx.load(SAMPLE), path := tmp_path / "model.onnx", **options)
+    assert model_key(read_model(path)) == model_key(onnx.load(path))

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from boxforge.cli.main import main
 from boxforge.detecting.class_names import names_of_classes
 from boxforge.errors import InputError
 from boxforge.evaluation import read_labels
+from boxforge.folders import files_below
 from boxforge.graph_rewrite.head_spec import load_head_spec, load_preprocessing
 from boxforge.images import find_images
 from boxforge.verify import verify
@@ -146,3 +148,14 @@ def test_a_misspelt_keyword_gets_a_suggestion(function, keyword, meant):
     with pytest.raises(InputError, match=f"did you mean '{meant}'") as caught:
         function(**{keyword: 1})
     assert isinstance(caught.value, TypeError)
+
+
+def test_links_are_followed_from_any_directory_and_a_bundles_copies_are_not(tmp_path, monkeypatch):
+    names = "photos/a.png subset/b.png subset/out/manifest.json subset/out/reference-images/b.png"
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "subset/more").symlink_to("../photos")
+    monkeypatch.chdir(tmp_path / "photos")
+    assert [one.name for one in files_below(Path("../subset"), [".png"])] == ["b.png", "a.png"]
+    assert len(files_below(Path("../subset/out/reference-images"), [".png"])) == 1

@@ -16,8 +16,11 @@ from pathlib import Path
 
 import pytest
 
+from boxforge.disk import commit
 from boxforge.errors import InputError, NoSpaceError
 from boxforge.files import check_output, recover, staged, write_atomically
+from boxforge.models import read_model
+from tests.support.paths import SAMPLE
 
 OLD = {"model": "old", "engine": "old", "sub/stale": "old", "manifest": "old", "notes": "mine"}
 NEW = {"model": "new", "deep/er/added": "new", "manifest": "new", "notes": "mine"}
@@ -169,7 +172,8 @@ def half_committed(folder, changes):
 
 def test_mending_spares_what_the_user_has_put_there_since(tmp_path):
     recover(fill(half_committed(tmp_path, [["a", True, "0" * 64]]), {"a": "mine"}))
-    assert contents(tmp_path) == {"a": "mine"}
+    (earlier,) = tmp_path.glob("earlier-files-*/a")
+    assert contents(tmp_path) == {"a": "mine", str(earlier.relative_to(tmp_path)): "old"}
 
 
 @pytest.mark.parametrize("name", ["../a", "link/a", "{outside}/a", 3])
@@ -219,3 +223,30 @@ def test_what_is_no_place_for_a_file_is_refused(name, tmp_path):
     (fill(tmp_path, OLD) / "loop").symlink_to("loop")
     with pytest.raises(InputError):
         check_output(tmp_path / name)
+
+
+def test_without_the_folders_lock_a_reader_still_waits_for_the_moves(tmp_path, monkeypatch):
+    monkeypatch.setattr(commit, "locked", contextlib.nullcontext)
+    reader, move = threading.Thread(target=recover, args=[fill(tmp_path, OLD)]), commit._move
+
+    def move_and_read(*paths):
+        move(*paths)
+        if not reader.ident:
+            reader.start()
+            reader.join(0.2)
+
+    monkeypatch.setattr(commit, "_move", move_and_read)
+    write_new(tmp_path)
+    reader.join()
+    assert contents(tmp_path) == NEW
+
+
+def test_a_record_that_cannot_be_removed_is_named(tmp_path):
+    fill(tmp_path, OLD | {commit.COMMIT: "a file"})
+    with pytest.raises(InputError, match="is in the way"):
+        write_new(tmp_path, lambda: recover(tmp_path))
+
+
+def test_a_damaged_journal_does_not_keep_a_model_from_being_read(tmp_path):
+    fill(tmp_path, {f"{commit.COMMIT}/journal.json": ""})
+    assert read_model(Path(shutil.copy(SAMPLE, tmp_path))).graph.node

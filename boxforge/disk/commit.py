@@ -14,16 +14,19 @@ import logging
 import os
 import shutil
 import stat
+import time
+import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from boxforge.disk.basics import flush, locked, real_path, sha256_of, signals_held
-from boxforge.disk.scratch import discard
+from boxforge.disk.scratch import discard, is_in_use
 from boxforge.errors import InputError
 
 COMMIT, NEW = ".boxforge-commit", "new"
 _OLD, _JOURNAL, _JOURNAL_FORMAT = "old", "journal.json", 1
+_LONGEST_COMMIT_SECONDS = 30
 
 _log = logging.getLogger(__name__)
 
@@ -46,17 +49,37 @@ def recover_while_locked(folder: Path) -> None:
     record = folder / COMMIT
     if record.is_symlink():
         return
+    # The folder's lock does not reach another machine, and some file systems have none.
+    while is_in_use(record, _LONGEST_COMMIT_SECONDS):
+        time.sleep(0.05)
     with signals_held():
         try:
             if (record / _JOURNAL).is_file():
                 _undo(folder, _read_journal(folder))
-                _log.warning("A run was killed as it wrote %s: the earlier files are back", folder)
+                _log.warning("A run was killed as it wrote %s: %s", folder, _what_is_back(folder))
         except OSError as error:
             raise InputError(
                 f"a run was killed as it wrote {folder}, and the earlier files cannot be put back "
                 f"from {record / _OLD}: {error.strerror}"
             ) from None
         discard(record)
+
+
+def check_has_no_record(folder: Path) -> None:
+    """After `recover`, one that is still there can be neither used nor removed."""
+    if os.path.lexists(record := folder / COMMIT) and not is_in_use(
+        record, _LONGEST_COMMIT_SECONDS
+    ):
+        raise InputError(f"{record} is in the way, and cannot be removed: remove it yourself")
+
+
+def _what_is_back(folder: Path) -> str:
+    """An earlier file whose place somebody has taken since is kept, elsewhere."""
+    old = folder / COMMIT / _OLD
+    if all(path.is_dir() for path in old.rglob("*")):
+        return "the earlier files are back"
+    kept = old.replace(folder / f"earlier-files-{uuid.uuid4().hex[:8]}")
+    return f"the earlier files are back, but for those in {kept}, whose places are taken"
 
 
 def replace_file(new: Path, target: Path) -> None:

@@ -16,7 +16,7 @@ from boxforge.disk.basics import signals_held
 from boxforge.errors import NoSpaceError
 
 #: Locked while its process lives. A file, since only those are locked across machines.
-_OWNER = "owner"
+_OWNER, _UNCLAIMED = "owner", "unclaimed"
 _NAME = re.compile(r"\.boxforge-[0-9a-f]{32}")
 _SECONDS_TO_FIND_AN_OWNER = 24 * 3600
 
@@ -36,10 +36,10 @@ def scratch_in(parent: Path, mode: int = 0o777) -> Iterator[Path]:
     scratch, owner = parent / f".boxforge-{uuid.uuid4().hex}", None
     try:
         scratch.mkdir(mode)
-        owner = (scratch / "unclaimed").open("wb")
+        owner = (scratch / _UNCLAIMED).open("wb")
         with contextlib.suppress(OSError):  # Without locks, it stays unclaimed.
             fcntl.flock(owner, fcntl.LOCK_EX)
-            (scratch / "unclaimed").replace(scratch / _OWNER)
+            (scratch / _UNCLAIMED).replace(scratch / _OWNER)
         yield scratch
     finally:
         with signals_held():
@@ -66,9 +66,19 @@ def discard(scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _is_abandoned(scratch: Path) -> bool:
+def is_in_use(scratch: Path, seconds_without_locks: float) -> bool:
+    """Where files cannot be locked, it counts as in use for that long after its last change."""
+    if not any((scratch / name).is_file() for name in (_OWNER, _UNCLAIMED)):
+        return False
+    try:
+        return not _is_abandoned(scratch, seconds_without_locks)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+def _is_abandoned(scratch: Path, seconds: float = _SECONDS_TO_FIND_AN_OWNER) -> bool:
     if not (scratch / _OWNER).is_file():
-        return time.time() - scratch.stat().st_mtime > _SECONDS_TO_FIND_AN_OWNER
+        return abs(time.time() - scratch.stat().st_mtime) > seconds
     with (scratch / _OWNER).open("r+b") as owner:
         fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
     return True

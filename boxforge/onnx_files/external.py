@@ -55,9 +55,13 @@ def with_data(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
             f"types, and the limit for those is {MOST_EMBEDDED >> 20:,}"
         )
     later = set(map(id, held))  # A message keeps its identity while `held` refers to it.
+    initializers = {id(one): one for one in model.graph.initializer}
     try:
         for tensor in [one for one in _external(model) if id(one) not in later]:
             weights.embed(tensor, _read(_place(path, tensor), byte_size(tensor)))
+            if id(tensor) not in initializers:
+                # As onnx.load leaves it, since a calibration cache's key covers a node's bytes.
+                tensor.data_location = onnx.TensorProto.DEFAULT
         _hold(held, path)
     except PermissionError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 import stat
 from collections.abc import Iterator
@@ -11,13 +12,12 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from boxforge.errors import InputError
+from boxforge.errors import LFS_POINTER, InputError
 from boxforge.files import recover
 from boxforge.onnx_files import structure
 
 #: Protobuf's limit on one message.
 LARGEST_FILE = 2**31 - 1
-LFS_POINTER = b"version https://git-lfs"
 #: The length of a JSON object, and then that object.
 ULTRALYTICS_HEADER = rb'.{3}\0\{\s*"'
 _EXPORT, _AGAIN = "export it to ONNX first", "download it again"
@@ -40,7 +40,12 @@ _GRAPH, _NODE = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.NODE_FIELD_N
 
 def parse(path: Path) -> onnx.ModelProto:
     """Its external data is not read."""
-    recover(path.parent)
+    try:
+        recover(path.parent)
+    except InputError as error:  # Files are never mixed, so one that is there is whole.
+        if not path.exists():
+            raise
+        logging.getLogger(__name__).warning("%s", error)
     content, model = _content(path), onnx.ModelProto()
     _check_node_count(path, memoryview(content))
     try:

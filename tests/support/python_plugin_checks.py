@@ -321,6 +321,7 @@ def test_a_users_op():
     if driver:
         assert caller.output_shapes(plugin, [n.shape for n in arrays]) == [n.shape for n in due]
     workspace, found = np.zeros(caller.configure(plugin, *descs), "u1"), [n + 1 for n in due]
+    caller.change_shapes(plugin, *descs)
     caller.enqueue(
         plugin, *descs, [one.ctypes.data for one in arrays + found], workspace.ctypes.data
     )
