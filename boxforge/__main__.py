@@ -1,3 +1,3 @@
-from boxforge.cli.main import main
+from boxforge.cli.entry import main
 
 main()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import onnx
 import pytest
 
 import boxforge
+from boxforge.cli import entry, help_pages
 from boxforge.cli.common import start_logging
 from boxforge.native import toolchain
 from tests.support.exports import Export, classifier
@@ -182,12 +184,24 @@ def test_nor_are_external_weights_images_or_special_files(scenes, tmp_path, caps
         assert (status, cause in error, target.stat().st_mtime_ns) == (2, True, before.st_mtime_ns)
 
 
+def test_the_stored_help_is_current():
+    """Its layout is left out, as that changes with typer."""
+    pages, commands = json.loads(entry.HELP_FILE.read_text()), dict(help_pages.commands())
+    assert list(pages) == list(map(" ".join, commands)), "run `make generate`"
+    for page, one in zip(pages.values(), commands.values(), strict=True):
+        texts = [one.help, *(getattr(parameter, "help", None) for parameter in one.params)]
+        flags = {flag for n in one.params for flag in n.opts if flag.startswith("--")} | {"--help"}
+        listed = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", "\n".join(page), re.MULTILINE))
+        squeezed = "".join("".join(page).split())
+        assert listed == flags, "run `make generate`"
+        assert [text for text in filter(None, texts) if "".join(text.split()) not in squeezed] == []
+
+
 def test_help_imports_nothing_heavy():
-    script = "from boxforge.cli.main import main\ntry: main(['convert', '--help'])\n"
-    script += "finally: import sys; print(*sys.modules, file=sys.stderr)"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    arguments = [sys.executable, "-X", "importtime", "-m", "boxforge", "convert", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
     assert all(f"\n{title}:\n" in done.stdout for title in ("Arguments", "Engine", "General"))
-    assert not {"numpy", "onnx", "rich", "polygraphy"} & set(done.stderr.split())
+    assert not {"numpy", "onnx", "rich", "typer"} & set(done.stderr.split())
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ def test_a_reader_puts_back_the_files_of_a_killed_run(bundle, tmp_path):
         ("manifest.json", lambda: read_manifest(folder)),
         ("model.onnx", lambda: boxforge.models.read_model(folder / "model.onnx")),
     ]:
-        record = fill(folder / ".boxforge-commit", {"journal.json": journal % name, "old/x": ""})
+        record = fill(folder / ".boxforge-commit", {"journal.json": journal % name})
+        (record / "old").mkdir()
         (folder / name).replace(record / "old" / name)
         assert read()
         assert_is_whole(folder)

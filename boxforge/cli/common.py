@@ -29,7 +29,7 @@ _FLAGS = {
 
 
 def new_app(**settings: Any) -> typer.Typer:
-    # Importing rich would double the time that --help takes.
+    # Plain text suits pipes, and the stored help pages.
     return typer.Typer(no_args_is_help=True, rich_markup_mode=None, **settings)
 
 
