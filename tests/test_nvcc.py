@@ -87,6 +87,7 @@ def test_a_pair_takes_at_most_450_instructions(architecture):
 
 
 @without_a_gpu
+@pytest.mark.slow  # A third compile of the kernels, for a program that only a GPU can run.
 def test_the_gpu_runner_links_and_its_kernels_only_launch_and_clear():
     runner = built_with_nvcc("run_case_gpu", 75)
     done = start_program(random_case(0, UPRIGHT), runner)
