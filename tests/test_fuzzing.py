@@ -1,12 +1,10 @@
 """Damaged files, flags and arrays get a result or a refusal. docs/testing.md has the method."""
 
 import ast
-import io
 import json
 import os
 import re
 import sys
-import zipfile
 
 import numpy as np
 import onnx
@@ -20,10 +18,8 @@ from boxforge.evaluation.dataset import read_yaml
 from boxforge.feeding.tensor_files import stored_arrays
 from boxforge.models import RECORD_KEY, ImageInput, class_names
 from boxforge.preprocessing import Preprocessing
-from boxforge.verify import verify
 from boxforge.verify.tolerance import parse_tolerance
 from tests.compatibility.folders import TINY, lay_out
-from tests.compatibility.storing import STORED
 from tests.fuzzing import native, parsers
 from tests.fuzzing.campaign import campaign
 from tests.support.builds import run, tool
@@ -154,26 +150,6 @@ def test_a_damaged_array_header_is_refused(header, tmp_path):
     (tmp_path / "a.npy").write_bytes(content)
     with pytest.raises(boxforge.InputError, match="cannot read"):
         stored_arrays(tmp_path / "a.npy")
-
-
-@pytest.mark.parametrize(
-    ("key", "damage"),
-    [
-        ("detections.classes", lambda x: x + 10**9),
-        ("detections.boxes", lambda x: np.resize(x, (len(x), 5))),
-        ("decoded.scores", lambda x: x[:, :0]),
-        ("export_faults", lambda x: "many"),
-    ],
-)
-def test_saved_arrays_that_do_not_go_together_are_refused(key, damage, tmp_path):
-    stored = STORED / "c59760c/results.zip"
-    with zipfile.ZipFile(stored) as whole, zipfile.ZipFile(tmp_path / "r", "w") as new:
-        arrays = dict(np.load(io.BytesIO(whole.read("0.npz"))))
-        np.savez(content := io.BytesIO(), **arrays | {key: damage(arrays[key])})
-        for name in whole.namelist():
-            new.writestr(name, content.getvalue() if name == "0.npz" else whole.read(name))
-    with pytest.raises(boxforge.InputError, match="damaged"):
-        verify(tmp_path / "r", stored)
 
 
 #: Modules and functions that unpickle or run what they are given. Polygraphy's JSON holds pickles.

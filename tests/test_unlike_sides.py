@@ -116,6 +116,10 @@ def test_a_second_export_is_read_as_what_it_is_whatever_its_output_is_called(fil
         ("anchors.indices", lambda x: x * 0.5),
         ("detections.scores", lambda x: x[:, None]),
         ("decoded.scores", lambda x: x[:, 0]),
+        ("detections.classes", lambda x: x + 10**9),
+        ("detections.boxes", lambda x: np.resize(x, (len(x), 9 - x.shape[1]))),
+        ("decoded.scores", lambda x: x[:, :0]),
+        ("export_faults", lambda x: "many"),
     ],
 )
 def test_saved_arrays_of_the_wrong_kind_are_refused(key, damage, tmp_path):
