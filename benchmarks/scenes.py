@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from boxforge.oracle.boxes import corners, rotation
-from boxforge.oracle.decode import Logits, sigmoid
-from boxforge.rules import HeadCoding
+from boxforge.oracle.boxes import corners
 
 SIDE = 1024
 _COPIES_PER_OBJECT = 10
@@ -45,27 +43,6 @@ def tiled(boxes: np.ndarray, scores: np.ndarray, tiles: int) -> tuple[np.ndarray
         shift = np.array(divmod(tile, across), np.float32) * (SIDE + _GAP)
         copy += np.tile(shift, 2) if boxes.shape[1] == 4 else np.pad(shift, (0, 3))
     return copies, np.stack([rng.permutation(scores) + rng.uniform(0, 1e-4) for _ in copies])
-
-
-def head_maps(coding: HeadCoding, classes: int, objects: int, seed: int) -> list[np.ndarray]:
-    """FP16 maps of one 640 px image, in which 3 x 3 cells of a level see each object."""
-    rng = np.random.default_rng(seed)
-    grids = tuple((640 // int(stride),) * 2 for stride in coding.strides)
-    starts = np.cumsum([0] + [height * width for height, width in grids])
-    sides = rng.normal(0, 1, (starts[-1], 4, coding.bins))
-    logits, turns = rng.normal(-8, 1, (starts[-1], classes)), rng.normal(0, 1, starts[-1])
-    steps = np.indices((3, 3)).reshape(2, -1).T - 1
-    for level in rng.integers(len(grids), size=objects):
-        width = grids[level][1]
-        anchors = starts[level] + (rng.integers(1, width - 1, 2) + steps) @ [1, width]
-        turns[anchors] = turn = rng.normal(size=())
-        local = steps @ rotation(sigmoid(turn) * coding.angle_scale + coding.angle_offset)
-        distances = np.tile(rng.uniform(2, 7, 2), 2) + np.hstack([local, -local])
-        distances += rng.normal(0, 0.2, distances.shape)
-        sides[anchors] = -np.square(np.arange(coding.bins) - distances[..., None])
-        logits[anchors, rng.integers(classes)] = rng.uniform(-1, 4, len(anchors))
-    maps = Logits(sides, logits, turns, grids).to_maps(coding.rotated)
-    return [one.astype(np.float16) for one in maps]
 
 
 def _objects(

@@ -30,9 +30,10 @@ def wall_clock(run: Callable[[], object]) -> float:
 def measure(
     sides: Mapping[str, Callable[[], object]],
     clock: Callable[[Callable[[], object]], float] = wall_clock,
+    slow_above: float = SLOW,
 ) -> dict[str, Times]:
     """The sides take turns in rounds, so that a busy spell of the machine slows them all."""
-    slow = {name for name, run in sides.items() if clock(run) > SLOW}
+    slow = {name for name, run in sides.items() if clock(run) > slow_above}
     for name in sides.keys() - slow:
         for _ in range(WARM_UPS):
             clock(sides[name])

@@ -55,6 +55,7 @@ if(BOXFORGE_CUDA OR BOXFORGE_TENSORRT)
   enable_language(CUDA)
   file(GLOB user_sources ${BOXFORGE_USER_OPS}/*.cu)
   add_library(boxforge_kernels OBJECT cuda/nms.cu cuda/rotated_iou.cu ${user_sources})
+  set_source_files_properties(cuda/nms.cu PROPERTIES COMPILE_OPTIONS --fmad=false)  # See its top.
   target_link_libraries(boxforge_kernels PRIVATE boxforge_core)
 endif()
 

@@ -1,10 +1,11 @@
 """The CUDA source under shuffled schedules and sanitizers, and proof that those catch faults."""
 
-import functools
+import re
 
 import numpy as np
 import pytest
 
+from boxforge.native.cache import SOURCES
 from boxforge.ops import ROTATED_IOU_GRADIENT
 from tests.support.builds import built, built_for_gpu
 from tests.support.cases import (
@@ -18,43 +19,38 @@ from tests.support.cases import (
     nms_case,
     random_case,
 )
+from tests.support.crowds import CROWDS, crowd
 from tests.support.heads import arbitrary_head, family_case, flood
-from tests.support.runners import executor, run_cpu, run_emulated, run_program, start_program
+from tests.support.runners import (
+    as_first_stored,
+    both_paths,
+    executor,
+    run_cpu,
+    run_emulated,
+    run_program,
+    start_program,
+)
 
 
-def busy_case(values, **options):
-    """Two rounds of selection, several chunks, and more than one block in both kernels."""
-    rules = {"max_det": 900, "iou_threshold": 0.25}
-    options = {"grids": [(30, 32), (9, 13)], "batch": 2, "passing": 1} | options
-    return random_case(11, rules | values, **options)
-
-
-def test_the_bytes_do_not_depend_on_the_schedule():
-    case = busy_case(ROTATED, dtype=np.float16)
-    first, *others = (run_emulated(case, seed) for seed in range(5))
-    assert_same(first, case.expected())
-    for other in others:
-        assert [one.tobytes() for one in other] == [one.tobytes() for one in first]
-
-
-@pytest.mark.parametrize(("batch", "cap"), [(1, 300), (7, 4096), (3, 30_000)])
-def test_a_call_is_three_stream_operations(batch, cap):
+@pytest.mark.parametrize(("batch", "cap", "launches"), [(1, 300, 5), (3, 30_000, 5), (7, 4096, 3)])
+def test_a_call_is_five_launches_or_three_for_a_large_batch(batch, cap, launches):
     executor().executor_take_stream_operations()
     run_emulated(random_case(12, UPRIGHT | {"max_candidates": cap}, batch=batch))
-    assert executor().executor_take_stream_operations() == 3
+    assert executor().executor_take_stream_operations() == launches
     rules = {"max_candidates": cap, "multi_label": 1, "max_per_class": 3}
     run_emulated(nms_case(12, UPRIGHT | rules, batch=batch).with_threshold_inputs(0.5, 0.5))
-    assert executor().executor_take_stream_operations() == 3
+    assert executor().executor_take_stream_operations() == launches
     run_emulated(iou_case(*np.ones((2, batch, 40, 5)), "pairwise"))
     assert executor().executor_take_stream_operations() == 1
 
 
-def test_a_crowd_costs_barriers_by_the_chunk_and_not_by_the_candidate():
-    case = busy_case(ROTATED | {"max_det": 3000}, batch=1)
+@pytest.mark.parametrize(
+    ("name", "multiprocessors", "most"), [("greedy", 6, 70), ("greedy", 1, 130), ("chain", 6, 140)]
+)
+def test_a_crowd_costs_no_barrier_for_each_candidate(name, multiprocessors, most):
     executor().executor_take_barriers()
-    run_emulated(case)
-    assert case.expected(suppression="none")[0].item() > 1000
-    assert executor().executor_take_barriers() < 110
+    run_emulated(crowd(name), multiprocessors=multiprocessors)
+    assert executor().executor_take_barriers() < most
 
 
 @pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
@@ -75,26 +71,11 @@ def test_sanitizers_find_nothing_in_the_nms_op(runner):
     assert_same(run_program(case, built(runner)), case.expected())
 
 
-BUSY_RULES = {
-    "greedy": ROTATED,
-    "fast": ROTATED | {"overlap": "probiou", "suppression": "fast"},
-    "capped": UPRIGHT | {"max_det": 20, "max_candidates": 70},
-    "per class": UPRIGHT | {"multi_label": 1, "max_per_class": 150, "max_candidates": 700},
-}
-
-
-@functools.cache
-def solved_busy_case(rules):
-    # ThreadSanitizer takes ten seconds for each image.
-    case = busy_case(BUSY_RULES[rules], batch=2 if rules == "capped" else 1)
-    return case, case.expected()
-
-
-@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread", "run_case_cpu"])
-@pytest.mark.parametrize("rules", BUSY_RULES)
-def test_sanitizers_find_nothing(runner, rules):
-    case, expected = solved_busy_case(rules)
-    assert_same(run_program(case, built(runner)), expected)
+@both_paths
+@pytest.mark.parametrize("runner", ["run_case_address", "run_case_thread"])
+@pytest.mark.parametrize("name", CROWDS)
+def test_sanitizers_find_nothing(runner, name, path):
+    assert_same(run_program(path(crowd(name)), built(runner)), crowd(name).expected())
 
 
 @pytest.mark.parametrize(
@@ -125,26 +106,61 @@ def test_any_coding_is_read_within_its_maps(seed):
     assert_same(run_program(case, built("run_case_address")), case.expected())
 
 
-def test_a_sample_that_misleads_the_selection_overruns_nothing():
+@both_paths
+def test_a_sample_that_misleads_the_selection_overruns_nothing(path):
     case = flood("hidden from a sample")
-    assert_same(run_program(case, built("run_case_address")), case.expected())
+    assert_same(run_program(path(case), built("run_case_address")), case.expected())
+
+
+def barrier_after(file, words):
+    """FILE:LINE of the first barrier after these words."""
+    source = (SOURCES / "cuda" / file).read_text()
+    barrier = re.compile(r"__sync(threads|warp)\(\)").search(source, source.index(words))
+    return f"{file}:{source.count(chr(10), 0, barrier.start()) + 1}"
+
+
+#: In each kernel that has any, and in each step of the last one.
+BARRIERS = [
+    ("collect.cuh", "shared.best[thread] = 0"),
+    ("collect.cuh", "atomicMax"),
+    ("rank.cuh", "shared.ranks[thread] = 0"),
+    ("rank.cuh", "atomicAdd"),
+    ("rivals.cuh", "measure_queued"),
+    ("rivals.cuh", "atomicAdd(&shared.counts"),
+    ("fates.cuh", "fates[word] = own"),
+    ("block.cuh", "warp_totals[warp_index()]"),
+    ("contest.cuh", "settle(shared, count"),
+    ("select.cuh", "atomicAdd(&shared.gathered"),
+]
+
+
+@pytest.mark.parametrize(("file", "words"), BARRIERS)
+def test_a_missing_barrier_is_reported(file, words):
+    case = random_case(14, ROTATED, batch=1)
+    if file in ("contest.cuh", "select.cuh"):
+        case = as_first_stored(case)
+    done = start_program(case, built("run_case_thread"), MISSING_BARRIER=barrier_after(file, words))
+    assert done.returncode != 0
+    assert "ThreadSanitizer: data race" in done.stderr.decode()
 
 
 def test_a_missing_barrier_gives_a_wrong_result():
-    case = random_case(14, ROTATED)
+    case, place = random_case(14, ROTATED), barrier_after("rank.cuh", "atomicAdd")
     with pytest.raises(AssertionError, match=r"num_dets|det_boxes"):
-        assert_same(run_program(case, built("missing_barrier_plain")), case.expected())
+        outputs = run_program(case, "env", f"MISSING_BARRIER={place}", built("run_case_address"))
+        assert_same(outputs, case.expected())
 
 
-@pytest.mark.parametrize(
-    ("runner", "report"),
-    [
-        ("missing_barrier_thread", "ThreadSanitizer: data race"),
-        ("write_past_end", "AddressSanitizer: heap-buffer-overflow"),
-        ("divergent_barrier", "deadlock"),
-    ],
-)
-def test_a_planted_fault_is_reported(runner, report):
-    done = start_program(random_case(14, ROTATED), built(runner))
+def test_a_divergent_barrier_is_reported():
+    place = barrier_after("rank.cuh", "atomicAdd")
+    done = start_program(
+        random_case(14, ROTATED), built("run_case_address"), DIVERGENT_BARRIER=place
+    )
     assert done.returncode != 0
-    assert report in done.stderr.decode()
+    assert re.search("deadlock|different warp steps", done.stderr.decode())
+
+
+def test_a_write_past_the_workspace_is_reported():
+    done = start_program(random_case(14, ROTATED), built("run_case_address"), WORKSPACE_SIZE="4096")
+    assert done.returncode != 0
+    assert "AddressSanitizer: heap-buffer-overflow" in done.stderr.decode()

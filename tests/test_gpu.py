@@ -1,22 +1,27 @@
 """What only a GPU can show, beyond the conformance suites."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from boxforge.ops import ROTATED_IOU_GRADIENT
-from tests.support.builds import built_for_gpu, tool
+from tests.support.builds import built_for_gpu, plugin_on_gpu, tool
 from tests.support.cases import (
     ROTATED,
     ROTATED_BOXES,
     Case,
+    as_bytes,
     assert_same,
     clustered_boxes,
     iou_case,
     nms_case,
+    random_case,
+    random_pairs,
 )
+from tests.support.crowds import CROWDS, crowd, on_the_threshold
 from tests.support.heads import family_case, flood
-from tests.support.runners import run_program
-from tests.test_executor import BUSY_RULES, busy_case, solved_busy_case
+from tests.support.runners import as_first_stored, both_paths, run_on_gpu, run_program
 
 pytestmark = pytest.mark.gpu
 
@@ -29,10 +34,11 @@ def sanitized(request, monkeypatch):
     return lambda case: run_program(case, sanitizer, *options, program)
 
 
-@pytest.mark.parametrize("rules", BUSY_RULES)
-def test_compute_sanitizer_finds_nothing_in_a_crowd(sanitized, rules):
-    case, expected = solved_busy_case(rules)
-    assert_same(sanitized(case), expected)
+@both_paths
+@pytest.mark.parametrize("name", CROWDS)
+def test_compute_sanitizer_finds_nothing_in_a_crowd(sanitized, name, path):
+    case = crowd(name)
+    assert_same(sanitized(path(case)), case.expected())
 
 
 def test_compute_sanitizer_finds_nothing_in_other_layouts(sanitized):
@@ -54,9 +60,31 @@ def test_compute_sanitizer_finds_nothing_in_iou_and_its_gradient(sanitized, pair
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4)
 
 
-def test_the_bytes_are_the_same_on_every_run():
-    case, program = busy_case(ROTATED, dtype=np.float16), built_for_gpu("run_case_gpu")
-    first, *others = (run_program(case, program) for _ in range(4))
-    assert_same(first, case.expected())
-    for other in others:
-        assert [one.tobytes() for one in other] == [one.tobytes() for one in first]
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bytes_are_the_same_on_every_run_and_either_path(seed):
+    case = on_the_threshold(seed)
+    first = as_bytes(run_on_gpu(case))
+    assert as_bytes(run_on_gpu(as_first_stored(case))) == first
+    assert all(as_bytes(run_on_gpu(case)) == first for _ in range(10))
+
+
+@pytest.mark.parametrize("batch", [2, 9, 33, 67, 300])
+def test_the_bytes_are_the_same_in_any_batch(batch):
+    case = random_case(11, ROTATED | {"iou_threshold": 0.25}, [(30, 32)], batch=1, passing=1)
+    many = run_on_gpu(replace(case, inputs=[one.repeat(batch, 0) for one in case.inputs]))
+    assert as_bytes(many) == as_bytes(one.repeat(batch, 0) for one in run_on_gpu(case))
+
+
+@pytest.mark.parametrize("name", CROWDS)
+def test_the_plugin_gives_a_crowds_detections_under_graph_capture(name):
+    case = crowd(name)
+    assert_same(run_program(case, *plugin_on_gpu()), case.expected())
+
+
+def test_the_plugin_reads_channel_last_maps_and_measures_iou_under_graph_capture():
+    case = replace(family_case("yolov5", rotated=True, dtype=np.float16), channel_last=True)
+    assert_same(run_program(case, *plugin_on_gpu()), case.expected())
+    case = iou_case(*random_pairs(200), "pairwise")
+    np.testing.assert_allclose(
+        run_program(case, *plugin_on_gpu()), case.expected(), rtol=0, atol=1e-5
+    )

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from boxforge.errors import InputError
-from boxforge.native.library import field_array
+from boxforge.native.library import (
+    FIRST_WORKSPACE_REVISION,
+    WORKSPACE_FIELD,
+    WORKSPACE_REVISION,
+    field_array,
+)
 from boxforge.ops.schema import Attribute, Op, Values
 
 _FIELD_TYPES = {
@@ -19,6 +25,7 @@ _FIELD_TYPES = {
     "floats": "FLOAT32",
     "choice": "CHAR",
 }
+_REVISION = Attribute(WORKSPACE_FIELD, "int", "", low=FIRST_WORKSPACE_REVISION, high=(1 << 31) - 1)
 
 
 class Fields:
@@ -38,17 +45,29 @@ def advertised_fields(trt: Any, op: Op) -> Fields:
     return Fields(trt, fields)
 
 
-def serialised_fields(trt: Any, op: Op, values: Values) -> Fields:
+def serialised_fields(trt: Any, op: Op, values: Values, workspace_revision: int) -> Fields:
+    stored = {**values, WORKSPACE_FIELD: workspace_revision}
     fields = [
-        trt.PluginField(one.name, field_array(values[one.name]), _field_type(trt, one))
-        for one in op.attributes
+        trt.PluginField(one.name, field_array(stored[one.name]), _field_type(trt, one))
+        for one in (*op.attributes, _REVISION)
     ]
     return Fields(trt, fields)
 
 
-def read_fields(trt: Any, op: Op, collection: Any) -> dict[str, Any]:
-    """Copies of the values, whose ranges are still to be checked."""
-    return {field.name: _value(trt, op.attribute(field.name), field) for field in collection or ()}
+def timing_cache_id(values: Values, workspace_revision: int) -> str:
+    return hashlib.sha256(repr((values, workspace_revision)).encode()).hexdigest()[:16]
+
+
+def read_fields(trt: Any, op: Op, collection: Any, phase: Any) -> tuple[dict[str, Any], int]:
+    """Copies of the attributes and of the workspace's revision. Ranges are still to be checked."""
+    is_new = phase == trt.TensorRTPhase.BUILD
+    values, revision = {}, WORKSPACE_REVISION if is_new else FIRST_WORKSPACE_REVISION
+    for field in collection or ():
+        if field.name == WORKSPACE_FIELD:
+            revision = _value(trt, _REVISION, field)
+        else:
+            values[field.name] = _value(trt, op.attribute(field.name), field)
+    return values, revision
 
 
 def _field_type(trt: Any, attribute: Attribute) -> Any:

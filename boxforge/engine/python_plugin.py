@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from boxforge.engine import python_fields
 from boxforge.errors import BoxforgeError, InputError
@@ -88,14 +88,15 @@ class _Creator:
         self.field_names = self._fields.collection
 
     def create_plugin(self, name: str, field_collection: Any, phase: Any) -> _Plugin:
-        values = python_fields.read_fields(self._trt, self._op, field_collection)
-        return _Node(self._trt, CompiledOp(self._op, values, self._library)).new_plugin()
+        values, revision = python_fields.read_fields(self._trt, self._op, field_collection, phase)
+        compiled = CompiledOp(self._op, values, self._library, revision)
+        return _Node(self._trt, compiled, revision).new_plugin()
 
 
 class _Node:
     """An op with its attributes: what a plugin and its clones share. It holds no device memory."""
 
-    def __init__(self, trt: Any, compiled: CompiledOp) -> None:
+    def __init__(self, trt: Any, compiled: CompiledOp, workspace_revision: int) -> None:
         self.trt, self.compiled, self.op = trt, compiled, compiled.declared
         self.inputs = self.op.input_slots(compiled.values)
         self.outputs = self.op.output_slots(compiled.values)
@@ -103,7 +104,10 @@ class _Node:
         #: The tensors that share a type, by their positions.
         self.tied = [n for n, one in enumerate(self.inputs + self.outputs) if one.dtype == "float"]
         self.tied *= any(one.dtype == "float" for one in self.outputs)
-        self.fields = python_fields.serialised_fields(trt, self.op, compiled.values)
+        self.fields = python_fields.serialised_fields(
+            trt, self.op, compiled.values, workspace_revision
+        )
+        self.timing_cache_id = python_fields.timing_cache_id(compiled.values, workspace_revision)
 
     def new_plugin(self) -> _Plugin:
         trt = self.trt
@@ -135,16 +139,39 @@ class _Node:
             layouts.append(taken[1])
         return self.compiled.plan(tuple(specs), tuple(layouts))
 
+    def check_outputs(self, plan: Plan, descs: Sequence[Any]) -> None:
+        for slot, formats, desc, (shape, dtype) in zip(
+            self.outputs, self.formats[len(self.inputs) :], descs, plan.outputs, strict=True
+        ):
+            if tuple(desc.dims) != shape or formats.get((desc.type, desc.format)) != (dtype, False):
+                raise InputError(f"{slot.name} must be linear {dtype} of shape {list(shape)}")
+
+
+class _Checked(NamedTuple):
+    """A call that was checked in full. The bindings take 10 microseconds to copy one shape, and one
+    to compare it with a list, so later calls are only compared with this."""
+
+    plan: Plan
+    shapes: list[list[int]]
+    formats: list[tuple[Any, Any]]
+
+    def has_shapes_of(self, descs: Sequence[Any]) -> bool:
+        return [desc.dims for desc in descs] == self.shapes
+
+
+def _formats_of(descs: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [(desc.type, desc.format) for desc in descs]
+
 
 class _Plugin:
-    """`timing_cache_id` is left unset, which is the C++ adapter's null."""
-
     def __init__(self, node: _Node, interfaces: Sequence[Any]) -> None:
         for interface in interfaces:
             interface.__init__(self)
         self._node = node
         self.plugin_name, self.plugin_version = node.op.name, str(node.op.version)
         self.plugin_namespace, self.num_outputs = _NAMESPACE, len(node.outputs)
+        self.timing_cache_id = node.timing_cache_id
+        self._checked: _Checked | None = None
 
     def get_capability_interface(self, capability: Any) -> _Plugin:
         return self
@@ -156,7 +183,7 @@ class _Plugin:
         return self._node.new_plugin()
 
     def destroy(self) -> None:
-        del self._node  # The last of the clones frees the op and its fields.
+        del self._checked, self._node  # The last of the clones frees the op and its fields.
 
     def get_fields_to_serialize(self) -> Any:
         return self._node.fields.collection
@@ -208,6 +235,7 @@ class _Plugin:
         return (desc.type, desc.format) in self._node.formats[position]
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._checked = None
         self._node.check_counts(len(inputs), len(outputs))
         self._node.check_shapes(one.desc.dims for one in inputs)
         self.get_workspace_size(inputs, outputs)  # When TensorRT asks, a failure reads as 0.
@@ -221,10 +249,14 @@ class _Plugin:
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._node.check_counts(len(inputs), len(outputs))
+        checked = self._checked
+        if checked and checked.has_shapes_of(inputs) and checked.formats == _formats_of(inputs):
+            return  # Only an address changed.
+        self._checked = None
         shapes = [tuple(desc.dims) for desc in inputs]
         if any(-1 in shape for shape in shapes):
             self._node.check_shapes(shapes)
-        else:  # Plans are kept, so this is quick when only an address changed.
+        else:
             self._node.plan(inputs, shapes)
 
     def enqueue(
@@ -236,11 +268,11 @@ class _Plugin:
         workspace: int,
         stream: int,
     ) -> None:
-        node = self._node
-        plan = node.plan(input_descs, [desc.dims for desc in input_descs])
-        for slot, formats, desc, (shape, dtype) in zip(
-            node.outputs, node.formats[len(inputs) :], output_descs, plan.outputs, strict=True
-        ):
-            if tuple(desc.dims) != shape or formats.get((desc.type, desc.format)) != (dtype, False):
-                raise InputError(f"{slot.name} must be linear {dtype} of shape {list(shape)}")
-        plan.run([*inputs, *outputs], workspace, stream)
+        checked = self._checked
+        # TensorRT does not promise to announce a size that depends on the data.
+        if checked is None or not checked.has_shapes_of(input_descs):
+            shapes = [list(desc.dims) for desc in input_descs]
+            plan = self._node.plan(input_descs, shapes)
+            self._node.check_outputs(plan, output_descs)
+            checked = self._checked = _Checked(plan, shapes, _formats_of(input_descs))
+        checked.plan.run([*inputs, *outputs], workspace, stream)

@@ -16,6 +16,8 @@ from boxforge.native.user_sources import generated_sources, write_sources
 from boxforge.ops.schema import Op
 
 CUDA_FILE = "libboxforge_cuda.so"
+#: The top of plugins/cuda/nms.cu says why.
+NMS_OPTION = "--fmad=false"
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ def cuda_library(architecture: int) -> ctypes.CDLL:
 def build_cuda_library(architecture: int, user_ops: Sequence[Op] = ()) -> Path:
     nvcc = find_nvcc()
     check_architectures(nvcc, [architecture])
-    options = ["-std=c++17", "-O3", f"-arch=sm_{architecture}", "--shared"]
+    options = ["-std=c++17", "-O3", f"-arch=sm_{architecture}"]
     options += ["-Xcompiler=-fPIC,-fvisibility=hidden", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"]
     options.append(f"-L{nvcc.parents[1] / 'lib'}")  # PyPI's toolkit has no lib64.
 
@@ -40,11 +42,13 @@ def build_cuda_library(architecture: int, user_ops: Sequence[Op] = ()) -> Path:
         # As one file, since the core's headers take most of its time.
         names = sorted(path.name for path in SOURCES.glob("core/*.cpp"))
         (core := folder / "core.cpp").write_text("".join(f'#include "core/{n}"\n' for n in names))
+        nms = folder / "nms.o"
+        run_tool(nvcc, *options, NMS_OPTION, "-c", SOURCES / "cuda/nms.cu", "-o", nms)
         sources = [
             core,
-            *sorted(SOURCES.glob("cuda/*.cu")),
+            SOURCES / "cuda/rotated_iou.cu",
             *write_sources(generated, folder / "user"),
         ]
-        run_tool(nvcc, *options, *sources, "-o", folder / CUDA_FILE)
+        run_tool(nvcc, *options, "--shared", nms, *sources, "-o", folder / CUDA_FILE)
 
     return cached_build(CUDA_FILE, (options, run_tool(nvcc, "--version"), generated), build)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +20,9 @@ TYPE_CODES = {
     np.dtype(name): n for n, name in {0: "f4", 1: "f2", 2: "i4", 3: "u1", 5: "i1"}.items()
 }
 _OTHER_TYPE, _MAX_RANK, _MAX_STEPS = 4, 8, 16
-_PLANS_KEPT = 256
+PLANS_KEPT = 256
+#: As in plugins/core/kernel.hpp.
+WORKSPACE_FIELD, FIRST_WORKSPACE_REVISION, WORKSPACE_REVISION = "boxforge.workspace", 1, 2
 
 
 class _Field(ctypes.Structure):
@@ -148,15 +151,21 @@ class Plan:
         if self._library.bf_op_workspace_size(*arguments) != 0:
             raise InputError(last_error(self._library))
         self.workspace_size = size.value
+        # A call only joins its addresses to these bytes, many times quicker than ctypes sets them.
+        rest = [bytes(tensor)[_Tensor.type.offset :] for tensor in self._tensors]
+        self._pieces: list[int | bytes] = [piece for tail in rest for piece in (0, tail)]
+        self._pack = struct.Struct(f"P{len(rest[0])}s" * len(rest)).pack
+        self._first_output = len(inputs) * ctypes.sizeof(_Tensor)
+
+    def _tensors_at(self, addresses: Sequence[int]) -> tuple[bytes, int, bytes, int]:
+        pieces = self._pieces.copy()  # Threads share a plan.
+        pieces[::2] = addresses
+        tensors = self._pack(*pieces)
+        return tensors, self._input_count, tensors[self._first_output :], len(self.outputs)
 
     def run(self, addresses: Sequence[int], workspace: int, stream: int = 0) -> None:
         """`addresses` are those of the inputs, then of the outputs. The GIL is released."""
-        tensors = type(self._tensors).from_buffer_copy(self._tensors)  # Threads share a plan.
-        for tensor, address in zip(tensors, addresses, strict=True):
-            tensor.data = address
-        inputs = tensors, self._input_count
-        outputs = ctypes.byref(tensors[self._input_count]), len(self.outputs)
-        if self._library.bf_op_run(self._handle, *inputs, *outputs, workspace, stream) != 0:
+        if self._library.bf_op_run(self._handle, *self._tensors_at(addresses), workspace, stream):
             raise BoxforgeError(last_error(self._library))
 
     def prepared(self, general_only: bool = False) -> Prepared:
@@ -180,16 +189,12 @@ class Plan:
         after_launch: Callable[[int], None] | None = None,
     ) -> None:
         """For checks. `scratch` gives each buffer an address of its own, outside the workspace."""
-        tensors = type(self._tensors).from_buffer_copy(self._tensors)
-        for tensor, address in zip(tensors, addresses, strict=True):
-            tensor.data = address
         options = _RunOptions(general_only)
         if scratch is not None:
             options.scratch = (ctypes.c_void_p * len(scratch))(*scratch)
         if after_launch:
             options.after_launch = _AfterLaunch(after_launch)
-        outputs = ctypes.byref(tensors[self._input_count]), len(self.outputs)
-        arguments = tensors, self._input_count, *outputs, ctypes.c_void_p(workspace), None
+        arguments = *self._tensors_at(addresses), ctypes.c_void_p(workspace), None
         if self._library.bf_op_run_with(self._handle, *arguments, ctypes.byref(options)) != 0:
             raise BoxforgeError(last_error(self._library))
 
@@ -197,9 +202,18 @@ class Plan:
 class CompiledOp:
     """An op of one library, with its attributes."""
 
-    def __init__(self, op: Op, values: Values, library: ctypes.CDLL) -> None:
+    def __init__(
+        self,
+        op: Op,
+        values: Values,
+        library: ctypes.CDLL,
+        workspace_revision: int | None = None,
+    ) -> None:
+        """`workspace_revision` is the one that an engine stored. Otherwise the newest applies."""
         self.declared, self.values, self.library = op, op.check_attributes(values), library
         arrays = {name: field_array(value) for name, value in self.values.items()}
+        if workspace_revision is not None:
+            arrays[WORKSPACE_FIELD] = field_array(workspace_revision)
         fields = (_Field * len(arrays))(
             *(
                 _Field(name.encode(), array.ctypes.data, TYPE_CODES[array.dtype], array.size)
@@ -216,7 +230,7 @@ class CompiledOp:
         """It is valid as long as this op lives. `channel_last` marks the inputs in BF_HWC8."""
         plan = self._plans.get((inputs, channel_last))
         if plan is None:
-            if len(self._plans) >= _PLANS_KEPT:
+            if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()
             plan = self._plans[inputs, channel_last] = Plan(self, inputs, channel_last)
         return plan

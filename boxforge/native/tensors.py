@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from boxforge.errors import InputError
 from boxforge.native.cpu import cpu_library
 from boxforge.native.cuda import cuda_library
-from boxforge.native.library import CompiledOp
+from boxforge.native.library import PLANS_KEPT, CompiledOp, Plan
 from boxforge.ops.schema import Op, Values
 
 _TYPE_NAMES = {torch.float32: "float32", torch.float16: "float16"}
@@ -26,34 +26,62 @@ def library_for(device: torch.device) -> ctypes.CDLL:
     return cuda_library(major * 10 + minor)
 
 
+class _Call(NamedTuple):
+    """All that follows from the inputs' shapes, strides, types and device."""
+
+    plan: Plan
+    #: The positions of the inputs that cannot be read in place.
+    copied: list[int]
+    #: For each output and then the workspace: what allocates it, and its shape.
+    allocations: list[tuple[Callable[[tuple[int, ...]], torch.Tensor], tuple[int, ...]]]
+    gpu: int | None
+
+
 class TensorOp(CompiledOp):
-    def __init__(self, op: Op, values: Values, device: torch.device) -> None:
-        super().__init__(op, values, library_for(device))
+    def __init__(
+        self, op: Op, values: Values, device: torch.device, library: ctypes.CDLL | None = None
+    ) -> None:
+        super().__init__(op, values, library or library_for(device))
+        self._calls: dict[object, _Call] = {}
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Rank-4 FP16 maps in torch's channels_last format are read in place, if they can be."""
+        key = tuple([(one.shape, one.stride(), one.dtype, one.device) for one in inputs])
+        plan, copied, allocations, gpu = self._calls.get(key) or self._prepare(key, inputs)
+        tensors = [*inputs, *[allocate(shape) for allocate, shape in allocations]]
+        for position in copied:
+            tensors[position] = tensors[position].contiguous()
+        *addresses, workspace = map(torch.Tensor.data_ptr, tensors)
+        # The public `current_stream` builds an object, which takes as long as a launch.
+        stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+        if gpu is None or gpu == torch.cuda.current_device():
+            plan.run(addresses, workspace, stream)
+        else:
+            with torch.cuda.device(gpu):
+                plan.run(addresses, workspace, stream)
+        return tensors[len(inputs) : -1]
+
+    def _prepare(self, key: object, inputs: Sequence[torch.Tensor]) -> _Call:
         device = inputs[0].device
         if any(tensor.device != device for tensor in inputs):
             raise InputError(f"the tensors are on {', '.join(str(one.device) for one in inputs)}")
         slots = self.declared.input_slots(self.values)
-        packed = [
+        packed = tuple(
             slot.dtype == "map" and _is_packed(tensor)
             for slot, tensor in zip(slots, inputs, strict=True)
-        ]
-        inputs = [
-            one if keep else one.contiguous() for one, keep in zip(inputs, packed, strict=True)
-        ]
-        specs = tuple((tuple(one.shape), _TYPE_NAMES.get(one.dtype, "void")) for one in inputs)
-        plan = self.plan(specs, channel_last=tuple(packed))
-        *outputs, workspace = (
-            torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-            for shape, dtype in [*plan.outputs, ((plan.workspace_size,), "uint8")]
         )
-        on_gpu = device.type == "cuda"
-        with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
-            stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
-            plan.run([one.data_ptr() for one in (*inputs, *outputs)], workspace.data_ptr(), stream)
-        return outputs
+        specs = tuple((tuple(one.shape), _TYPE_NAMES.get(one.dtype, "void")) for one in inputs)
+        plan = self.plan(specs, channel_last=packed)
+        copied = [n for n, tensor in enumerate(inputs) if not (packed[n] or tensor.is_contiguous())]
+        allocations = [
+            (torch.empty(0, dtype=getattr(torch, dtype), device=device).new_empty, shape)
+            for shape, dtype in [*plan.outputs, ((plan.workspace_size,), "uint8")]
+        ]
+        if len(self._calls) >= PLANS_KEPT:
+            self._calls.clear()
+        call = _Call(plan, copied, allocations, device.index if device.type == "cuda" else None)
+        self._calls[key] = call
+        return call
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,11 @@ namespace boxforge {
 
 using Tiling = bf_tiling;
 
+// An engine stores the size of its workspace, so a kernel may ask for more only under a new revision.
+// The revision is stored beside the attributes, in a field that no attribute can be named like.
+constexpr char kWorkspaceField[] = "boxforge.workspace";
+constexpr int32_t kFirstWorkspaceRevision = 1, kWorkspaceRevision = 2;
+
 // The launches, counted from 0, from the first that writes a buffer to the last that reads it.
 struct Lifetime {
   int32_t first = 0, last = BF_MAX_STEPS - 1;
@@ -34,11 +39,13 @@ class TensorShape {
 // What `prepare` fills in. It allocates nothing, and throws std::invalid_argument.
 class Plan {
  public:
-  Plan(const Signature& signature, const bf_tensor* inputs, bool general_only);
+  Plan(const Signature& signature, const bf_tensor* inputs, bool general_only,
+ int32_t workspace_revision);
 
   TensorShape input(int index) const;
   TensorShape output(int index) const;
   const bf_tensor* inputs() const { return inputs_; }
+  int32_t workspace_revision() const { return workspace_revision_; }
 
   // Chooses the fast kernel `name` if it `suits`, and says whether it did. That kernel may count
   // on tensors that are aligned to 16 bytes.
@@ -62,6 +69,7 @@ class Plan {
 
   const Signature& signature_;
   const bf_tensor* inputs_;
+  int32_t workspace_revision_;
   bool general_only_, is_fast_ = false;
   bf_plan plan_;
 };

@@ -43,8 +43,10 @@ struct IouGradientCall {
 };
 
 // Defined by the backend that the library is linked with. There is always something to write.
-void launch_nms(const NmsCall& call, const HeadBoxes& boxes, void* stream);
-void launch_nms(const NmsCall& call, const GivenBoxes& boxes, void* stream);
+// `prepare_nms` asks for the scratch that only this backend needs.
+void prepare_nms(const NmsCall& call, Plan& plan);
+void launch_nms(const NmsCall& call, const HeadBoxes& boxes, const Call& context);
+void launch_nms(const NmsCall& call, const GivenBoxes& boxes, const Call& context);
 void launch_iou(const IouCall& call, void* stream);
 void launch_iou_gradient(const IouGradientCall& call, void* stream);
 

@@ -1,5 +1,4 @@
 // The two NMS ops. They differ only in where scores and boxes come from.
-#include <algorithm>
 #include <cmath>
 
 #include "core/kernels.hpp"
@@ -38,7 +37,7 @@ class NmsKernel final : public Kernel {
     plan.scratch<int32_t>("counts", merits.batch);
     plan.scratch<int32_t>("class counts", int64_t(merits.batch) * sizes.class_counts_per_image);
     plan.scratch<Key>("keys", int64_t(merits.batch) * sizes.keys_per_image);
-    plan.scratch<Suppressor>("suppressors", int64_t(merits.batch) * sizes.suppressors_per_image);
+    prepare_nms({merits, rules_, sizes, {}}, plan);
   }
 
   void run(Call& call) const override {
@@ -58,22 +57,14 @@ class NmsKernel final : public Kernel {
     scratch.counts = call.scratch<int32_t>("counts");
     scratch.class_counts = call.scratch<int32_t>("class counts");
     scratch.keys = call.scratch<Key>("keys");
-    scratch.suppressors = call.scratch<Suppressor>("suppressors");
-    launch_nms({merits, rules, scratch, results}, inputs_.boxes(inputs, merits), call.stream());
+    launch_nms({merits, rules, scratch, results}, inputs_.boxes(inputs, merits), call);
   }
 
  private:
-  using Suppressor = NmsScratch::LargestContender;
-
   NmsScratch sizes_for(const Merits& merits) const {
     const int class_counts = rules_.max_per_class ? merits.class_count : 0;
     const int keys = merits.anchors * (rules_.multi_label ? merits.class_count : 1);
-    int suppressors = std::min(keys, rules_.max_candidates);
-    if (rules_.suppression == Suppression::kNone) suppressors = 0;
-    if (rules_.suppression == Suppression::kGreedy && !rules_.max_per_class) {
-      suppressors = std::min(suppressors, rules_.max_det);
-    }
-    return {nullptr, nullptr, nullptr, nullptr, class_counts, keys, suppressors};
+    return {nullptr, nullptr, nullptr, nullptr, class_counts, keys, 0};
   }
 
   const Inputs inputs_;

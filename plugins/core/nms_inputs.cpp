@@ -46,8 +46,11 @@ HeadBoxes coding_of(const Attributes& attributes) {
   HeadBoxes coding{};
   coding.level_count = int(levels);
   coding.bins = attributes.integer("bins");
-  coding.lists_bins = bin_values.size() > 1;
-  std::copy(bin_values.begin(), bin_values.end(), coding.bin_values);
+  const bool lists_bins = bin_values.size() > 1;
+  for (int bin = 0; bin < HeadBoxes::kMaxListedBins; ++bin) {
+    const bool is_listed = lists_bins && size_t(bin) < bin_values.size();
+    if (bin < coding.bins) coding.bin_values[bin] = is_listed ? bin_values[bin] : bin * bin_values[0];
+  }
   coding.angle_scale = attributes.real("angle_scale");
   coding.angle_offset = attributes.real("angle_offset");
   coding.rotated = attributes.choice("box_kind") == "rotated";
@@ -60,7 +63,7 @@ HeadBoxes coding_of(const Attributes& attributes) {
     throw std::invalid_argument("centre_scales must have 1 number or one for each of the " +
                                 to_string(levels) + " strides, not " + to_string(scales.size()));
   }
-  if (coding.lists_bins && int(bin_values.size()) != coding.bins) {
+  if (lists_bins && int(bin_values.size()) != coding.bins) {
     throw std::invalid_argument("bin_values must have 1 number or one for each of the " +
                                 to_string(coding.bins) + " bins, not " +
                                 to_string(bin_values.size()));

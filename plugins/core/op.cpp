@@ -1,6 +1,7 @@
 #include "core/op.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 namespace boxforge {
@@ -11,6 +12,31 @@ const OpSchema& schema_named(std::string_view name) {
     if (schema.name == name) return schema;
   }
   throw std::invalid_argument("unknown op '" + std::string(name) + "'");
+}
+
+bool is_revision(const bf_field& field) {
+  return field.name && std::strcmp(field.name, kWorkspaceField) == 0;
+}
+
+std::vector<bf_field> without_revision(std::vector<bf_field> fields) {
+  fields.erase(std::remove_if(fields.begin(), fields.end(), is_revision), fields.end());
+  return fields;
+}
+
+int32_t revision_in(const std::vector<bf_field>& fields) {
+  const auto field = std::find_if(fields.begin(), fields.end(), is_revision);
+  if (field == fields.end()) return kWorkspaceRevision;
+  int32_t revision = 0;
+  if (field->type == BF_INT32 && field->length == 1 && field->data) {
+    std::memcpy(&revision, field->data, sizeof revision);
+  }
+  if (revision < kFirstWorkspaceRevision || revision > kWorkspaceRevision) {
+    throw std::invalid_argument(
+        std::string(kWorkspaceField) + " must be an int32 up to " +
+        std::to_string(kWorkspaceRevision) +
+        ". If a newer boxforge built this engine, use its plugin, or build the engine again");
+  }
+  return revision;
 }
 
 void check_data(const std::vector<Slot>& slots, const bf_tensor* tensors) {
@@ -42,13 +68,20 @@ const std::vector<OpSchema>& op_schemas() {
 
 Op::Op(std::string_view name, const std::vector<bf_field>& fields)
     : schema(schema_named(name)),
-      attributes(schema, fields),
+      attributes(schema, without_revision(fields)),
       signature(schema, attributes),
+      workspace_revision_(revision_in(fields)),
       kernel_(schema.make_kernel(attributes)) {}
+
+std::vector<bf_field> Op::fields() const {
+  std::vector<bf_field> all = attributes.fields();
+  all.push_back({kWorkspaceField, &workspace_revision_, BF_INT32, 1});
+  return all;
+}
 
 Plan Op::prepare(const bf_tensor* inputs, int input_count, bool general_only) const {
   signature.check_inputs(inputs, input_count);
-  Plan plan(signature, inputs, general_only);
+  Plan plan(signature, inputs, general_only, workspace_revision_);
   kernel_->prepare(plan);
   return plan;
 }
@@ -67,7 +100,7 @@ void Op::run(const bf_tensor* inputs, int input_count, const bf_tensor* outputs,
   check_data(signature.inputs, inputs);
   check_data(signature.outputs, outputs);
   const bool aligned = are_aligned(inputs, input_count) && are_aligned(outputs, output_count);
-  Plan plan(signature, inputs, options.general_only || !aligned);
+  Plan plan(signature, inputs, options.general_only || !aligned, workspace_revision_);
   kernel_->prepare(plan);
   const bool needs_workspace = plan.described().workspace_size > 0 && !options.scratch;
   if (needs_workspace && (!workspace || !is_aligned(workspace))) {

@@ -12,7 +12,11 @@ namespace boxforge {
 // Immutable, so threads and contexts may share one. Failures throw std::exception.
 class Op {
  public:
+  // `fields` are the attributes, and perhaps kWorkspaceField. Without that, the newest applies.
   Op(std::string_view name, const std::vector<bf_field>& fields);
+
+  // All that makes the same op again. They point into this object.
+  std::vector<bf_field> fields() const;
 
   Plan prepare(const bf_tensor* inputs, int input_count, bool general_only) const;
   // Enough for the fast kernel and for the general one.
@@ -25,6 +29,7 @@ class Op {
   const Signature signature;
 
  private:
+  const int32_t workspace_revision_;
   std::unique_ptr<const Kernel> kernel_;
 };
 

@@ -15,7 +15,7 @@ void decode_singly(const Boxes& source, const Merits& merits, int image, const K
     const Origin origin = merits.origin_of(keys[rank]);
     float parts[4];
     for (int part = 0; part < 4; ++part) parts[part] = source.part(image, origin, part);
-    boxes[rank] = source.box(image, origin, parts);
+    boxes[rank] = source.box(origin, parts, source.raw_angle(image, origin));
   }
 }
 
@@ -59,7 +59,8 @@ inline void decode(const HeadBoxes& source, const Merits& merits, int image, con
       for (int lane = 0; lane < used; ++lane) parts[lane][side] = distances[lane];
     }
     for (int lane = 0; lane < used; ++lane) {
-      boxes[first + lane] = source.box(image, origins[lane], parts[lane]);
+      const Origin origin = origins[lane];
+      boxes[first + lane] = source.box(origin, parts[lane], source.raw_angle(image, origin));
     }
   }
 }

@@ -44,9 +44,7 @@ struct Image {
 
   void process() {
     const NmsRules& rules = call.rules;
-    // A plain top-k looks past its max_det best only to replace boxes that are not finite.
-    const bool is_top_k = rules.suppression == Suppression::kNone && !rules.max_per_class;
-    const int depth = std::min(rules.max_candidates, is_top_k ? rules.max_det : INT32_MAX);
+    const int depth = std::min(rules.max_candidates, rules.is_top_k() ? rules.max_det : INT32_MAX);
     const int found = detect(depth);
     if (listed < rules.max_det && depth < std::min(found, rules.max_candidates)) {
       detect(rules.max_candidates);
@@ -67,8 +65,13 @@ void process_images(const NmsCall& call, const Boxes& boxes) {
 
 }  // namespace
 
-void launch_nms(const NmsCall& call, const HeadBoxes& boxes, void*) { process_images(call, boxes); }
-void launch_nms(const NmsCall& call, const GivenBoxes& boxes, void*) {
+void prepare_nms(const NmsCall&, Plan&) {}
+
+void launch_nms(const NmsCall& call, const HeadBoxes& boxes, const Call&) {
+  process_images(call, boxes);
+}
+
+void launch_nms(const NmsCall& call, const GivenBoxes& boxes, const Call&) {
   process_images(call, boxes);
 }
 

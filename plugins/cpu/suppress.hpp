@@ -61,7 +61,7 @@ class Field {
   Contender<Measure> contender(int rank) const {
     const Pack& pack = packs_[slots_[rank] / kLanes];
     const int lane = slots_[rank] % kLanes;
-    return {lane_of(pack.cores, lane), lane_of(pack.shapes, lane), pack.groups[lane]};
+    return {lane_of(pack.cores, lane), lane_of(pack.shapes, lane), pack.groups[lane], rank};
   }
 
   BF_INLINE void strike(const Contender<Measure>& better) {

@@ -1,11 +1,16 @@
 // Rotated IoU and its gradient in CUDA: one kernel a call, with no workspace and no atomics.
+#include <algorithm>
+
 #include "boxforge/gradient.hpp"
 #include "core/kernels.hpp"
+#include "cuda/chain.cuh"
 #include "cuda/warp.cuh"
 
 namespace boxforge {
 
-constexpr int kPairThreads = 128, kTileRows = 16;
+constexpr int kPairThreads = 128, kMostTileRows = 32;
+// A tile has as many rows as leave each multiprocessor this many blocks.
+constexpr int kTilesPerMultiprocessor = 8;
 
 BF_INLINE unsigned blocks_for(int64_t items, int per_block) {
   return unsigned((items + per_block - 1) / per_block);
@@ -15,21 +20,29 @@ __device__ __forceinline__ int64_t global_thread() {
   return int64_t(blockIdx.x) * kPairThreads + threadIdx.x;
 }
 
-struct TileStorage {
-  alignas(16) Bounds cores[kTileRows];
-  Rectangle rows[kTileRows];
+struct MatrixCall : IouCall {
+  int tile_rows;
 };
 
-// A block takes a tile of rows. Each thread keeps one column in registers, so stores coalesce.
+struct TileStorage {
+  alignas(16) Bounds cores[kMostTileRows];
+  Rectangle rows[kMostTileRows];
+};
+
+// A block takes a tile of rows. Each thread keeps one column in registers, so stores coalesce. The
+// cheap test runs first for all rows, so that a warp pays for the exact one only as often as its
+// busiest lane needs it.
 template <class Measure>
-__global__ void __launch_bounds__(kPairThreads) pairwise_iou(const __grid_constant__ IouCall call) {
+__global__ void __launch_bounds__(kPairThreads) pairwise_iou(const __grid_constant__ MatrixCall call) {
   const RotatedBoxes &a = call.pairs.a, &b = call.pairs.b;
-  const unsigned across = blocks_for(b.count, kPairThreads), down = blocks_for(a.count, kTileRows);
+  const unsigned across = divide_up(b.count, kPairThreads), down = divide_up(a.count, call.tile_rows);
   const int64_t image = blockIdx.x / across / down;
-  const int thread = int(threadIdx.x), first_row = int(blockIdx.x / across % down) * kTileRows;
-  const int rows = lesser(kTileRows, a.count - first_row);
+  const int thread = int(threadIdx.x), first_row = int(blockIdx.x / across % down) * call.tile_rows;
+  const int rows = lesser(call.tile_rows, a.count - first_row);
+  const int first_column = int(blockIdx.x % across) * kPairThreads, columns = b.count - first_column;
   const float spread = Measure::spread(0);
 
+  const Rectangle own = b.rectangle(image * b.count + first_column + lesser(thread, columns - 1));
   TileStorage& shared = block_shared<TileStorage>();
   if (thread < rows) {
     const Rectangle row = a.rectangle(image * a.count + first_row + thread);
@@ -38,14 +51,21 @@ __global__ void __launch_bounds__(kPairThreads) pairwise_iou(const __grid_consta
   }
   __syncthreads();
 
-  const int column = int(blockIdx.x % across) * kPairThreads + thread;
-  if (column >= b.count) return;
-  const Rectangle own = b.rectangle(image * b.count + column);
+  if (thread >= columns) return;
   const Bounds core = Measure::core(own, spread);
-  float* out = call.overlaps + (image * a.count + first_row) * b.count + column;
-#pragma unroll 1
-  for (int row = 0; row < rows; ++row, out += b.count) {
-    *out = meet(shared.cores[row], core) ? Measure::between(shared.rows[row], own) : 0.0f;
+  float* out = call.overlaps + (image * a.count + first_row) * b.count + first_column + thread;
+  unsigned near = 0;
+#pragma unroll 4
+  for (int row = 0; row < rows; ++row) {
+    if (meet(shared.cores[row], core)) {
+      near |= 1u << row;
+    } else {
+      out[int64_t(row) * b.count] = 0;
+    }
+  }
+  for (; near != 0; near &= near - 1) {
+    const int row = lowest_bit(near);
+    out[int64_t(row) * b.count] = Measure::between(shared.rows[row], own);
   }
 }
 
@@ -100,9 +120,11 @@ void launch_iou(const IouCall& call, void* opaque_stream) {
       const unsigned blocks = blocks_for(int64_t(pairs.batch) * pairs.a.count, kPairThreads);
       return launch(aligned_iou<Measure>, blocks, kPairThreads, stream, call);
     }
-    const unsigned tiles =
-        blocks_for(pairs.a.count, kTileRows) * blocks_for(pairs.b.count, kPairThreads);
-    launch(pairwise_iou<Measure>, pairs.batch * tiles, kPairThreads, stream, call);
+    const int64_t strips = int64_t(pairs.batch) * divide_up(pairs.b.count, kPairThreads);
+    const int64_t rows = strips * pairs.a.count / (multiprocessor_count() * kTilesPerMultiprocessor);
+    const int tile_rows = int(std::clamp<int64_t>(rows + 1, 1, kMostTileRows));
+    launch(pairwise_iou<Measure>, unsigned(strips * divide_up(pairs.a.count, tile_rows)),
+           kPairThreads, stream, MatrixCall{call, tile_rows});
   });
 }
 

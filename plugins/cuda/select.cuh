@@ -3,36 +3,52 @@
 #pragma once
 
 #include "boxforge/candidates.hpp"
-#include "cuda/warp.cuh"
+#include "cuda/block.cuh"
 
 namespace boxforge {
 
 constexpr int kDigitBits = 10;
-// The block's threads, a round's most keys, and the histogram's buckets.
+// A round's most keys, and the histogram's buckets.
 constexpr int kRoundSize = 1 << kDigitBits;
-// A sample takes one key in this many.
+static_assert(kRoundSize == kBlockThreads);
+// A guess at a round's floor looks at one key in this many.
 constexpr int kSampleStep = 16;
+constexpr Key kAboveAllKeys = ~Key(0);
 
 struct SelectStorage {
   Key keys[kRoundSize];
   int histogram[kRoundSize];
-  int warp_totals[kRoundSize / kWarp];
+  int warp_totals[kBlockWarps];
   int split_digit, above_split, gathered;
 };
 
-__device__ __forceinline__ int block_inclusive_sum(int value, int* warp_totals) {
-  const int warp = int(threadIdx.x / kWarp);
-  const int within_warp = warp_inclusive_sum(value);
-  if (lane_index() == kWarp - 1) warp_totals[warp] = within_warp;
-  __syncthreads();
-  const int earlier = warp_inclusive_sum(lane_index() < warp ? warp_totals[lane_index()] : 0);
-  return __shfl_sync(kAllLanes, earlier, kWarp - 1) + within_warp;
-}
+// An image's candidates, in no order.
+struct KeyList {
+  const Key* keys;
+  int count;
+
+  // Shares out every `step`th key between the block's threads.
+  template <class Visit>
+  __device__ __forceinline__ void scan(int step, Visit visit) const {
+    constexpr int kInFlight = 8;
+    const unsigned stride = unsigned(step) * kBlockThreads, end = unsigned(count);
+    for (unsigned first = threadIdx.x * step; first < end; first += kInFlight * stride) {
+      Key loaded[kInFlight];
+#pragma unroll
+      for (int load = 0; load < kInFlight; ++load) {
+        loaded[load] = first + load * stride < end ? keys[first + load * stride] : 0;
+      }
+#pragma unroll
+      for (const Key key : loaded) {
+        if (key != 0) visit(key);
+      }
+    }
+  }
+};
 
 // Radix selection: a floor with half a round to a round of keys between it and `ceiling`.
 // More than a round of keys must lie below `ceiling`.
-__device__ __forceinline__ Key find_floor(const Key* keys, int count, Key ceiling,
-                                          SelectStorage& shared) {
+__device__ __forceinline__ Key find_floor(KeyList list, Key ceiling, SelectStorage& shared) {
   const int thread = int(threadIdx.x);
   Key prefix = 0;
   int above = 0;
@@ -40,18 +56,17 @@ __device__ __forceinline__ Key find_floor(const Key* keys, int count, Key ceilin
   for (int shift = 64 - kDigitBits;; shift -= kDigitBits) {
     shared.histogram[thread] = 0;
     __syncthreads();
-    for (int index = thread; index < count; index += kRoundSize) {
-      const Key key = keys[index];
+    list.scan(1, [&](Key key) {
       if (key < ceiling && key >> shift >> kDigitBits == prefix) {
         atomicAdd(&shared.histogram[(key >> shift) % kRoundSize], 1);
       }
-    }
+    });
     __syncthreads();
     const int digit = kRoundSize - 1 - thread, own = shared.histogram[digit];
-    const int through = above + block_inclusive_sum(own, shared.warp_totals);
-    if (through > kRoundSize && through - own <= kRoundSize) {
+    const int before = above + block_sums(own, shared.warp_totals).before;
+    if (before <= kRoundSize && before + own > kRoundSize) {
       shared.split_digit = digit;
-      shared.above_split = through - own;
+      shared.above_split = before;
     }
     __syncthreads();
     prefix = prefix << kDigitBits | Key(shared.split_digit);
@@ -61,7 +76,7 @@ __device__ __forceinline__ Key find_floor(const Key* keys, int count, Key ceilin
 }
 
 // Bitonic sort, greatest first, with a key in each thread's registers. Steps within a warp are
-// shuffles; only the longer ones go through shared memory.
+// shuffles; only the longer ones go through shared memory. Zeros follow the `count` keys.
 __device__ __forceinline__ void sort_descending(Key* keys, int count) {
   const int thread = int(threadIdx.x);
   int size = kWarp;
@@ -69,67 +84,81 @@ __device__ __forceinline__ void sort_descending(Key* keys, int count) {
   const bool active = thread < size;
   Key own = thread < count ? keys[thread] : 0;
   for (int run = 2; run <= size; run *= 2) {
-    for (int distance = run / 2; distance > 0; distance /= 2) {
-      Key other = 0;
-      if (distance >= kWarp) {
-        keys[thread] = own;
-        __syncthreads();
-        other = keys[thread ^ distance];
-        __syncthreads();
-      } else if (active) {
-        other = __shfl_xor_sync(kAllLanes, own, distance);
-      }
+    const auto keep_one = [&](Key other, int distance) {
       const bool wants_greater = ((thread & run) == 0) == ((thread & distance) == 0);
       if (wants_greater == (other > own)) own = other;
+    };
+    for (int distance = run / 2; distance >= kWarp; distance /= 2) {
+      if (active) keys[thread] = own;
+      __syncthreads();
+      if (active) keep_one(keys[thread ^ distance], distance);
+      __syncthreads();
+    }
+    if (!active) continue;
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      if (distance < run) keep_one(__shfl_xor_sync(kAllLanes, own, distance), distance);
     }
   }
   keys[thread] = own;
   __syncthreads();
 }
 
-// A floor from a sample, with probably a little over half a round between it and `ceiling`.
-__device__ __forceinline__ Key guess_floor(const Key* keys, int count, Key ceiling,
-                                           SelectStorage& shared) {
+// Sorts into `samples` each thread's best of every `step`th key below `ceiling`. About `step` keys
+// lie between neighbours at the top, and more further down if a thread has several to choose from.
+__device__ __forceinline__ void sort_sample(KeyList list, int step, Key ceiling, Key* samples) {
   Key best = 0;
-  for (int index = int(threadIdx.x) * kSampleStep; index < count;
-       index += kRoundSize * kSampleStep) {
-    if (keys[index] < ceiling && keys[index] > best) best = keys[index];
-  }
-  shared.keys[threadIdx.x] = best;
-  sort_descending(shared.keys, kRoundSize);
-  return shared.keys[kRoundSize * 9 / 16 / kSampleStep];
+  list.scan(step, [&](Key key) {
+    if (key < ceiling && key > best) best = key;
+  });
+  samples[threadIdx.x] = best;
+  sort_descending(samples, lesser(divide_up(list.count, step), kRoundSize));
 }
 
 // Counts the keys from `floor` up to `ceiling`. If they fit, they are then in shared.keys.
-__device__ __forceinline__ int gather(const Key* keys, int count, Key floor, Key ceiling,
+// `above` grows by the number of greater keys that this thread saw.
+__device__ __forceinline__ int gather(KeyList list, Key floor, Key ceiling, int& above,
                                       SelectStorage& shared) {
   if (threadIdx.x == 0) shared.gathered = 0;
   __syncthreads();
-  for (int index = int(threadIdx.x); index < count; index += kRoundSize) {
-    const Key key = keys[index];
-    if (key < floor || key >= ceiling) continue;
+  list.scan(1, [&](Key key) {
+    if (key < floor) return;
+    if (key >= ceiling) return void(++above);
     const int slot = atomicAdd(&shared.gathered, 1);
     if (slot < kRoundSize) shared.keys[slot] = key;
-  }
+  });
   __syncthreads();
-  return shared.gathered;
+  const int gathered = shared.gathered;
+  __syncthreads();
+  return gathered;
 }
 
-// Puts the best of the `remaining` keys below `ceiling` in shared.keys, and returns their number.
-// A good guess makes that one pass over a long list, where radix selection makes three or more.
-__device__ __forceinline__ int select_round(const Key* keys, int count, int remaining, Key ceiling,
+// Sorts into shared.keys the best keys from `floor` up to `ceiling`, and returns their number: all
+// of them if they fit, and otherwise half a round or more.
+__device__ __forceinline__ int select_round(KeyList list, Key floor, Key ceiling, int& above,
                                             SelectStorage& shared) {
-  int gathered = remaining;
+  for (;; floor = find_floor(list, ceiling, shared)) {
+    above = 0;
+    const int gathered = gather(list, floor, ceiling, above, shared);
+    if (gathered > kRoundSize) continue;
+    sort_descending(shared.keys, gathered);
+    return gathered;
+  }
+}
+
+// The same for the best of the `remaining` keys below `ceiling`. A good guess makes that one pass
+// over a long list, where radix selection makes three or more.
+__device__ __forceinline__ int select_next_round(KeyList list, int remaining, Key ceiling,
+                                                 SelectStorage& shared) {
+  Key floor = 0;
   if (remaining > kRoundSize * kSampleStep) {
-    gathered = gather(keys, count, guess_floor(keys, count, ceiling, shared), ceiling, shared);
-  } else if (remaining <= kRoundSize) {
-    gathered = gather(keys, count, 0, ceiling, shared);
+    sort_sample(list, kSampleStep, ceiling, shared.keys);
+    floor = shared.keys[kRoundSize * 9 / 16 / kSampleStep];
+  } else if (remaining > kRoundSize) {
+    floor = find_floor(list, ceiling, shared);
   }
-  if (gathered > kRoundSize) {
-    gathered = gather(keys, count, find_floor(keys, count, ceiling, shared), ceiling, shared);
-  }
-  sort_descending(shared.keys, gathered);
-  return gathered;
+  int above;
+  return select_round(list, floor, ceiling, above, shared);
 }
 
 }  // namespace boxforge

@@ -1,243 +1,169 @@
-// The second kernel: one block for each image orders, decodes and suppresses its candidates.
+// The last kernel: one block for each image decides which candidates survive, best first, until it
+// has max_det. It starts with those that the wide kernels ranked, if they ran. Any others it orders,
+// decodes and compares itself.
 #pragma once
 
-#include "boxforge/nms.hpp"
+#include "cuda/chain.cuh"
+#include "cuda/contest.cuh"
+#include "cuda/fates.cuh"
+#include "cuda/listing.cuh"
 #include "cuda/select.cuh"
 
 namespace boxforge {
 
-// Four neighbouring lanes share a candidate: a part each to decode, then a share of its pairs.
-constexpr int kLanesPerBox = 4, kChunkSize = kRoundSize / kLanesPerBox;
-constexpr int kChunkWords = kChunkSize / kWarp;
-
-template <class Boxes>
-struct SuppressCall : NmsCall {
-  Boxes boxes;
-};
-
-// A bit for each candidate of the chunk.
-struct ChunkSet {
-  unsigned words[kChunkWords];
-
-  __device__ __forceinline__ bool has(int candidate) const {
-    return words[candidate / kWarp] >> candidate % kWarp & 1;
-  }
-
-  __device__ __forceinline__ int count_before(int end) const {
-    int count = end % kWarp ? count_below(words[end / kWarp], end % kWarp) : 0;
-    for (int word = 0; word < end / kWarp; ++word) count += __popc(words[word]);
-    return count;
-  }
-};
-
 template <class Measure>
 struct SuppressStorage {
-  SelectStorage select;
-  Contender<Measure> contenders[kChunkSize];
-  Box boxes[kChunkSize];
-  int labels[kChunkSize];
-  // Bit b of [w][c]: the chunk's candidate 32 w + b is better than c and overlaps it.
-  unsigned overlapped_by[kChunkWords][kChunkSize];
-  bool alive[kChunkSize];
-  // Those that outlast suppression, and those of them that the limit for each class lets through.
-  ChunkSet survivors, allowed;
+  ContestStorage<Measure> contest;
+  ListingStorage listing;
+  union {
+    Fates fates[kDeepestRanking / kWarp];
+    struct {
+      SelectStorage select;
+      Candidate candidates[kChunkSize];
+    } unranked;
+  };
 };
 
-// Totals over the chunks so far. `listed` may pass max_det.
+// Totals so far. `listed` may pass max_det.
 struct Progress {
-  int seen, survivors, listed;
+  int seen, listed;
 };
 
-__device__ __forceinline__ int own_candidate() { return int(threadIdx.x) / kLanesPerBox; }
-__device__ __forceinline__ int own_part() { return int(threadIdx.x) % kLanesPerBox; }
-
-// Whether `vote` holds in any of the lanes that share this lane's candidate.
-__device__ __forceinline__ bool any_lane_of_box(bool vote) {
-  const int first_lane = lane_index() / kLanesPerBox * kLanesPerBox;
-  return (__ballot_sync(kAllLanes, vote) >> first_lane) % (1u << kLanesPerBox) != 0;
-}
-
-template <class Measure, class Boxes>
-__device__ __forceinline__ void decode_chunk(const SuppressCall<Boxes>& call, const Key* keys,
-                                             int count, SuppressStorage<Measure>& shared) {
-  const int image = int(blockIdx.x), candidate = own_candidate();
-  const bool present = candidate < count;
-  const Origin origin = present ? call.merits.origin_of(keys[candidate]) : Origin{};
-  float parts[kLanesPerBox] = {present ? call.boxes.part(image, origin, own_part()) : 0};
-#pragma unroll
-  for (int part = 1; part < kLanesPerBox; ++part) {
-    parts[part] = __shfl_down_sync(kAllLanes, parts[0], part);
-  }
-  if (!present || own_part() != 0) return;
-  const Box box = call.boxes.box(image, origin, parts);
-  const auto shape = Measure::shape_of(box, call.boxes.rotated);
-  const Bounds core = Measure::core(shape, Measure::spread(call.rules.overlap_limit()));
-  shared.boxes[candidate] = box;
-  shared.labels[candidate] = origin.label;
-  shared.contenders[candidate] = {core, shape, call.rules.group_of(origin.label)};
-}
-
-// A bit for each of up to 32 better boxes that overlaps `own`. The cheap test runs first for all
-// of them, so that a warp pays for the exact one only as often as its busiest lane needs it.
+// The lists of rivals need no suppressors, so ranked candidates are enlisted only when a contest
+// is due. Returns the new `first`.
 template <class Measure>
-__device__ __forceinline__ unsigned overlapping(const Contender<Measure>* better, int count,
-                                                const Contender<Measure>& own, float limit,
-                                                bool one_is_enough) {
-  const Bounds core = own.core;
-  unsigned near = 0, hits = 0;
-  for (int step = 0; step < kWarp; ++step) {
-    const int bit = (step + own_part()) % kWarp;  // Staggered over the memory banks.
-    if (bit < count && meet(better[bit].core, core) && better[bit].group == own.group) {
-      near |= 1u << bit;
-    }
-  }
-  for (; near != 0 && !(one_is_enough && hits != 0); near &= near - 1) {
-    const int bit = __ffs(int(near)) - 1;
-    if (Measure::between(better[bit].shape, own.shape) > limit) hits |= 1u << bit;
-  }
-  return hits;
-}
-
-// Holds each candidate against the earlier chunks' suppressors, then against its own chunk.
-template <class Measure>
-__device__ __forceinline__ void compare_chunk(const NmsCall& call, int count, Progress done,
-                                              SuppressStorage<Measure>& shared) {
-  const bool greedy = call.rules.suppression == Suppression::kGreedy;
+__device__ __forceinline__ int enlist_ranked(const NmsCall& call,
+                                             const Contender<Measure>* contenders, int first,
+                                             int end, SuppressStorage<Measure>& shared) {
   const bool fast = call.rules.suppression == Suppression::kFast;
-  const int candidate = own_candidate(), earlier = greedy ? done.survivors : fast ? done.seen : 0;
-  const Contender<Measure>* suppressors = call.scratch.suppressors_of<Measure>(int(blockIdx.x));
-  const Contender<Measure>& own = shared.contenders[candidate];
-  const float limit = call.rules.overlap_limit();
-
-  bool alive = candidate < count && is_finite(shared.boxes[candidate]), hit = false;
-  for (int word = own_part(); alive && !hit && word * kWarp < earlier; word += kLanesPerBox) {
-    hit = overlapping(suppressors + word * kWarp, earlier - word * kWarp, own, limit, true) != 0;
+  for (; first < end; first += kBlockThreads) {
+    const int rank = first + int(threadIdx.x);
+    const bool suppresses =
+        rank < end && (fast || shared.fates[rank / kWarp].kept >> lane_index() & 1);
+    enlist(call.scratch, suppresses, contenders + lesser(rank, end), shared.contest);
   }
-  alive = !any_lane_of_box(hit) && alive;
-  if (alive && (greedy || fast)) {
-    for (int word = own_part(); !hit && word * kWarp <= candidate; word += kLanesPerBox) {
-      const int first = word * kWarp;
-      const unsigned rivals =
-          overlapping(shared.contenders + first, candidate - first, own, limit, fast);
-      shared.overlapped_by[word][candidate] = rivals;
-      hit = fast && rivals != 0;
+  return first;
+}
+
+// Decides what the lists of rivals left in doubt. Returns whether this thread's candidate is kept.
+template <class Measure>
+__device__ __forceinline__ bool contest_doubts(const NmsCall& call, bool is_in_doubt,
+                                               const Contender<Measure>* contender,
+                                               SuppressStorage<Measure>& shared) {
+  const Sums doubts = block_counts(is_in_doubt, shared.listing.warp_totals);
+  bool is_kept = false;
+  for (int first = 0; first < doubts.total; first += kChunkSize) {
+    const int place = doubts.before - first;
+    const bool takes_part = is_in_doubt && unsigned(place) < kChunkSize;
+    if (takes_part) shared.contest.enter(place, *contender);
+    __syncthreads();
+    contest(call, lesser(kChunkSize, doubts.total - first), shared.contest);
+    const bool survives = takes_part && shared.contest.has_survived(place);
+    enlist(call.scratch, survives, contender, shared.contest);
+    is_kept |= survives;
+  }
+  return is_kept;
+}
+
+// Takes the ranked candidates, one for each thread at a time.
+template <class Measure>
+__device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
+                                                    const ImageRanking<Measure>& ranking,
+                                                    int wanted, SuppressStorage<Measure>& shared) {
+  const Suppression suppression = call.rules.suppression;
+  const int end = ranking.tally.compared;
+  int listed = 0, enlisted_to = 0;
+  for (int first = 0; first < end && listed < call.rules.max_det; first += kBlockThreads) {
+    const int rank = first + int(threadIdx.x);
+    Candidate own = {};
+    Rivals rivals = {};
+    if (rank < end) own = ranking.candidates[rank];
+    if (rank < end && suppression != Suppression::kNone) rivals = ranking.rivals[rank];
+    const bool is_present = rank < end && is_finite(own.box);
+    bool survives = is_present && rivals.count() == 0;
+    if (suppression == Suppression::kGreedy) {
+      Fates fates;
+      const bool has_doubts = follow_rivals(rivals, is_present, rank, shared.fates, fates);
+      survives = fates.kept >> lane_index() & 1;
+      if (has_doubts) {
+        const int through = lesser(first + kBlockThreads, end);
+        enlisted_to = enlist_ranked(call, ranking.contenders, enlisted_to, through, shared);
+        const bool is_in_doubt = !survives && fates.possible >> lane_index() & 1;
+        survives |=
+            contest_doubts(call, is_in_doubt, ranking.contenders + lesser(rank, end), shared);
+        const unsigned kept = __ballot_sync(kAllLanes, survives);
+        if (lane_index() == 0) shared.fates[rank / kWarp] = {kept, kept};
+        // Again, so that it needs no registers during the contest.
+        own = ranking.candidates[lesser(rank, end - 1)];
+      }
     }
+    listed = list_survivors(call, survives, own, listed, shared.listing);
   }
-  alive = !any_lane_of_box(hit) && alive;
-  if (own_part() == 0) shared.alive[candidate] = alive;
-}
-
-// One warp settles the chunk, 32 candidates at a time. Each vote fixes at least one more candidate,
-// and as a rule two or three votes fix them all.
-template <class Storage>
-__device__ __forceinline__ void settle(Storage& shared, int count, bool greedy) {
-  for (int word = 0; word * kWarp < count; ++word) {
-    const int candidate = word * kWarp + lane_index();
-    bool alive = shared.alive[candidate];
-    for (int earlier = 0; greedy && alive && earlier < word; ++earlier) {
-      alive = (shared.overlapped_by[earlier][candidate] & shared.survivors.words[earlier]) == 0;
+  if (listed < call.rules.max_det && end < wanted) {
+    if (suppression != Suppression::kNone) {
+      enlist_ranked(call, ranking.contenders, enlisted_to, end, shared);
     }
-    const unsigned rivals = greedy && alive ? shared.overlapped_by[word][candidate] : 0;
-    unsigned kept = 0, before;
-    do {
-      before = kept;
-      kept = __ballot_sync(kAllLanes, alive && (rivals & before) == 0);
-    } while (kept != before);
-    if (lane_index() == 0) shared.survivors.words[word] = kept;
-    __syncwarp();
+    __syncthreads();
   }
+  return {end, listed};
 }
 
-template <class Storage>
-__device__ __forceinline__ void limit_classes(const NmsCall& call, int count, Storage& shared) {
-  int32_t* class_counts = call.scratch.class_counts_of(int(blockIdx.x));
-  const int candidate = own_candidate(), thread = int(threadIdx.x);
-  const bool survives = candidate < count && shared.survivors.has(candidate);
-  int ahead = survives && own_part() == 0 ? class_counts[shared.labels[candidate]] : 0;
-  for (int other = own_part(); survives && other < candidate; other += kLanesPerBox) {
-    ahead += shared.labels[other] == shared.labels[candidate] && shared.survivors.has(other);
-  }
-  ahead = sum_of_lanes<kLanesPerBox>(ahead);
-  if (own_part() == 0) shared.alive[candidate] = survives && ahead < call.rules.max_per_class;
-  __syncthreads();
-
-  if (thread < kChunkSize) {
-    const unsigned allowed = __ballot_sync(kAllLanes, shared.alive[thread]);
-    if (lane_index() == 0) shared.allowed.words[thread / kWarp] = allowed;
-    if (shared.alive[thread]) atomicAdd(&class_counts[shared.labels[thread]], 1);
-  }
-  __syncthreads();
-}
-
-// Takes the next `count` candidates. It costs four barriers whatever the boxes are, or six with a
-// limit for each class.
+// Takes the next `count` candidates, from their keys.
 template <class Measure, class Boxes>
-__device__ __forceinline__ Progress suppress_chunk(const SuppressCall<Boxes>& call, const Key* keys,
+__device__ __forceinline__ Progress suppress_chunk(const BoxesCall<Boxes>& call, const Key* keys,
                                                    int count, Progress done,
                                                    SuppressStorage<Measure>& shared) {
-  const NmsRules& rules = call.rules;
-  const bool greedy = rules.suppression == Suppression::kGreedy;
-  decode_chunk(call, keys, count, shared);
+  const Suppression suppression = call.rules.suppression;
+  Candidate* candidates = shared.unranked.candidates;
+  const int decoded = own_candidate(), place = int(threadIdx.x) % kChunkSize;
+  decode<Measure>(call, int(blockIdx.x), decoded < count ? keys[decoded] : 0, done.seen + decoded,
+                  [&](const Candidate& candidate, const Contender<Measure>& contender) {
+                    candidates[decoded] = candidate;
+                    shared.contest.enter(decoded, contender);
+                  });
   __syncthreads();
-  compare_chunk(call, count, done, shared);
-  __syncthreads();
-  if (threadIdx.x < kWarp) settle(shared, count, greedy);
-  __syncthreads();
-  if (rules.max_per_class) limit_classes(call, count, shared);
+  if (suppression != Suppression::kNone) contest(call, count, shared.contest);
 
-  const ChunkSet& listed = rules.max_per_class ? shared.allowed : shared.survivors;
-  const int image = int(blockIdx.x), candidate = int(threadIdx.x);
-  if (candidate < count) {
-    const int slot =
-        greedy ? done.survivors + shared.survivors.count_before(candidate) : done.seen + candidate;
-    if ((!greedy || shared.survivors.has(candidate)) && slot < call.scratch.suppressors_per_image) {
-      call.scratch.template suppressors_of<Measure>(image)[slot] = shared.contenders[candidate];
-    }
-    const int rank = done.listed + listed.count_before(candidate);
-    if (listed.has(candidate) && rank < rules.max_det) {
-      const Key key = keys[candidate];
-      call.outputs.write(
-          image, rank,
-          {shared.boxes[candidate], call.merits.score_of(key), call.merits.origin_of(key)});
-    }
+  const Candidate own = candidates[lesser(place, count - 1)];
+  const bool is_present = int(threadIdx.x) < count && is_finite(own.box);
+  bool survives = is_present;
+  if (suppression != Suppression::kNone) {
+    survives = is_present && shared.contest.has_survived(place);
+    enlist(call.scratch, suppression == Suppression::kFast ? is_present : survives,
+           shared.contest.contenders + place, shared.contest);
   }
-  done = {done.seen + count, done.survivors + shared.survivors.count_before(count),
-          done.listed + listed.count_before(count)};
-  __syncthreads();
-  return done;
+  return {done.seen + count, list_survivors(call, survives, own, done.listed, shared.listing)};
 }
 
 template <class Measure, class Boxes>
-__global__ void __launch_bounds__(kRoundSize)
-    suppress_candidates(const __grid_constant__ SuppressCall<Boxes> call) {
+__global__ void __launch_bounds__(kBlockThreads)
+    suppress_candidates(const __grid_constant__ BoxesCall<Boxes> call) {
   auto& shared = block_shared<SuppressStorage<Measure>>();
-  const int image = int(blockIdx.x), thread = int(threadIdx.x), max_det = call.rules.max_det;
-  const int found = call.scratch.counts[image];
-  const int wanted = lesser(found, call.rules.max_candidates);
-  for (int label = thread; label < call.scratch.class_counts_per_image; label += kRoundSize) {
-    call.scratch.class_counts_of(image)[label] = 0;
-  }
+  const int image = int(blockIdx.x), max_det = call.rules.max_det;
+  if (threadIdx.x == 0) shared.contest.enlisted = 0;
+  wait_for_previous_kernel();
+  const KeyList list = {call.scratch.keys_of(image), call.scratch.counts[image]};
+  const int wanted = lesser(list.count, call.rules.max_candidates);
+  open_listing(call);
 
   Progress done = {};
-  Key ceiling = ~Key(0);
+  Key ceiling = kAboveAllKeys;
+  if (call.ranking.depth > 0) {
+    const auto ranking = call.ranking.template of<Measure>(image);
+    done = suppress_ranked(call, ranking, wanted, shared);
+    if (done.seen < wanted && done.listed < max_det) ceiling = ranking.candidates[done.seen - 1].key;
+  }
   while (done.seen < wanted && done.listed < max_det) {
-    const int selected =
-        select_round(call.scratch.keys_of(image), found, found - done.seen, ceiling, shared.select);
+    SelectStorage& select = shared.unranked.select;
+    const int selected = select_next_round(list, list.count - done.seen, ceiling, select);
     const int round = lesser(selected, wanted - done.seen);
-    ceiling = shared.select.keys[round - 1];
+    ceiling = select.keys[round - 1];
     for (int first = 0; first < round && done.listed < max_det; first += kChunkSize) {
-      const int count = lesser(kChunkSize, round - first);
-      done = suppress_chunk(call, shared.select.keys + first, count, done, shared);
+      done = suppress_chunk(call, select.keys + first, lesser(kChunkSize, round - first), done,
+                            shared);
     }
   }
-
-  for (int rank = done.listed + thread; rank < max_det; rank += kRoundSize) {
-    call.outputs.write(image, rank, {});
-  }
-  if (thread == 0) {
-    call.outputs.counts[image] = lesser(done.listed, max_det);
-    call.outputs.overflow[image] = found - wanted;
-  }
+  close_listing(call, done.listed, list.count);
 }
 
 }  // namespace boxforge

@@ -100,6 +100,11 @@ EXECUTOR_COMPARISON(__hneu, !=)
 #undef EXECUTOR_ARITHMETIC
 #undef EXECUTOR_COMPARISON
 
+inline unsigned __hle2_mask(__half2 a, __half2 b) {
+  return (a.x <= b.x ? 0xffffu : 0) | (a.y <= b.y ? 0xffff0000u : 0);
+}
+inline unsigned __heq2_mask(__half2 a, __half2 b) { return __hle2_mask(a, b) & __hle2_mask(b, a); }
+
 inline bool __hne(__half a, __half b) { return a < b || a > b; }
 inline bool __hisnan(__half value) { return value != value; }
 inline __half __hneg(__half value) { return -float(value); }

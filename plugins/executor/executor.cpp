@@ -9,7 +9,7 @@ namespace cpu_executor {
 namespace {
 
 thread_local Random random_order;
-thread_local int stream_operations = 0, barriers_passed = 0;
+thread_local int stream_operations = 0, barriers_passed = 0, multiprocessors = 6;
 
 bool fits(dim3 size, dim3 limit) {
   return size.x - 1 < limit.x && size.y - 1 < limit.y && size.z - 1 < limit.z;
@@ -102,6 +102,16 @@ void run_grid(dim3 grid, unsigned threads, const std::function<void()>& kernel) 
 
 const char* cudaGetErrorString(cudaError_t) { return "out of memory"; }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = cpu_executor::multiprocessors;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMalloc(void** pointer, size_t size) {
   return posix_memalign(pointer, 256, size) ? cudaErrorMemoryAllocation : cudaSuccess;
 }
@@ -124,5 +134,6 @@ cudaError_t cudaMemsetAsync(void* pointer, int value, size_t size, cudaStream_t)
 }
 
 void executor_seed(unsigned seed) { cpu_executor::random_order.state = seed; }
+void executor_multiprocessors(int count) { cpu_executor::multiprocessors = count; }
 int executor_take_stream_operations() { return std::exchange(cpu_executor::stream_operations, 0); }
 int executor_take_barriers() { return std::exchange(cpu_executor::barriers_passed, 0); }

@@ -22,7 +22,7 @@ class Creator final : public IPluginCreatorV3One {
   }
 
   IPluginV3* createPlugin(const char*, const PluginFieldCollection* given,
-                          TensorRTPhase) noexcept override {
+                          TensorRTPhase phase) noexcept override {
     Plugin* plugin = nullptr;
     logged(getPluginName(), [&] {
       registration_.on_create_plugin();
@@ -32,6 +32,10 @@ class Creator final : public IPluginCreatorV3One {
       std::vector<bf_field> fields;
       for (int index = 0; given && index < given->nbFields; ++index) {
         fields.push_back(field_of(given->fields[index]));
+      }
+      // The first such field counts, so this one speaks only for an engine that stored none.
+      if (phase != TensorRTPhase::kBUILD) {
+        fields.push_back({kWorkspaceField, &kFirstWorkspaceRevision, BF_INT32, 1});
       }
       plugin = new Plugin(std::make_shared<const Op>(schema_.name, fields));
     });

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "core/op.hpp"
@@ -14,6 +15,15 @@ namespace boxforge::tensorrt {
 using namespace nvinfer1;
 
 constexpr char kNamespace[] = "";
+
+inline std::string digest_of(const std::vector<bf_field>& fields) {
+  std::string all;
+  for (const bf_field& field : fields) {
+    all.append(field.name).append(std::to_string(field.length));
+    all.append(static_cast<const char*>(field.data), field.length * (field.type == BF_CHAR ? 1 : 4));
+  }
+  return std::to_string(std::hash<std::string>()(all));
+}
 
 // For Signature::shape_of.
 struct SymbolicSizes {
@@ -40,9 +50,10 @@ class Plugin final : public IPluginV3,
  public:
   explicit Plugin(std::shared_ptr<const Op> op)
       : op_(std::move(op)),
+        timing_cache_id_(digest_of(op_->fields())),
         inputs_(op_->signature.inputs.size()),
         outputs_(op_->signature.outputs.size()) {
-    for (const bf_field& field : op_->attributes.fields()) {
+    for (const bf_field& field : op_->fields()) {
       fields_.push_back(plugin_field_of(field));
     }
     collection_.nbFields = int32_t(fields_.size());
@@ -65,6 +76,9 @@ class Plugin final : public IPluginV3,
   const char* getPluginVersion() const noexcept override { return op_->schema.version.c_str(); }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
   int32_t getNbOutputs() const noexcept override { return int32_t(outputs_.size()); }
+
+  // Without one, TensorRT times each layout again in every build, and may choose anew.
+  const char* getTimingCacheID() noexcept override { return timing_cache_id_.c_str(); }
 
   int32_t getOutputDataTypes(DataType* types, int32_t count, const DataType* input_types,
                              int32_t input_count) const noexcept override {
@@ -178,6 +192,7 @@ class Plugin final : public IPluginV3,
   }
 
   std::shared_ptr<const Op> op_;
+  std::string timing_cache_id_;
   std::vector<bf_tensor> inputs_, outputs_;  // Kept here so that enqueue allocates nothing.
   std::vector<PluginField> fields_;
   PluginFieldCollection collection_;

@@ -19,6 +19,8 @@ inline void print(const Bytes& bytes) {
   if (!bytes.empty()) std::fwrite(bytes.data(), 1, bytes.size(), stdout);
 }
 
+inline bool input_has_more() { return std::ungetc(std::getchar(), stdin) != EOF; }
+
 // Each tensor has an allocation of exactly its size, so that AddressSanitizer guards both ends.
 class Case {
  public:

@@ -1,30 +1,12 @@
-// Runs a case through the C interface in device memory, and prints the outputs' bytes.
+// Runs each case through the C interface in device memory, and prints the outputs' bytes.
 // It is linked with the executor or with the real CUDA runtime.
-#include <cuda_runtime_api.h>
-
 #include <cstdlib>
-#include <memory>
 
-#include "case.hpp"
+#include "device_memory.hpp"
 
 namespace {
 
-using DeviceMemory = std::unique_ptr<void, cudaError_t (*)(void*)>;
-
-void check(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
 void check_op(int status) { require(status == 0, bf_last_error()); }
-
-DeviceMemory allocate(size_t size) {
-  void* pointer = nullptr;
-  check(cudaMalloc(&pointer, size));
-  return {pointer, cudaFree};
-}
-
-DeviceMemory upload(const Bytes& bytes) {
-  DeviceMemory memory = allocate(bytes.size());
-  check(cudaMemcpy(memory.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
-  return memory;
-}
 
 // To compute-sanitizer's initcheck, poisoned memory would count as written.
 DeviceMemory blank(const Bytes& poison) {
@@ -46,17 +28,23 @@ void run() {
   const std::unique_ptr<bf_op, void (*)(bf_op*)> op(created, bf_op_destroy);
   size_t size = 0;
   check_op(bf_op_workspace_size(op.get(), test.inputs.data(), test.inputs.size(), &size));
+  if (const char* planted = std::getenv("WORKSPACE_SIZE")) size = std::stoull(planted);
   const DeviceMemory workspace = blank(Bytes(size, 0x5a));
   check_op(bf_op_run(op.get(), test.inputs.data(), test.inputs.size(), test.outputs.data(),
                      test.outputs.size(), workspace.get(), nullptr));
 
   for (size_t index = 0; index < test.outputs.size(); ++index) {
-    Bytes& bytes = test.output_bytes[index];
-    check(cudaMemcpy(bytes.data(), test.outputs[index].data, bytes.size(), cudaMemcpyDeviceToHost));
-    print(bytes);
+    print(download(test.outputs[index].data, test.output_bytes[index].size()));
   }
+  std::fflush(stdout);
 }
 
 }  // namespace
 
-int main() { return run_main(run); }
+int main() {
+  return run_main([] {
+    do {
+      run();
+    } while (input_has_more());
+  });
+}

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from boxforge.errors import MissingCapabilityError
 from boxforge.native import toolchain
+from boxforge.native.plugin import build_plugin
 from tests.support.paths import ROOT
 
 
@@ -48,16 +49,33 @@ def built(target):
     return _build(target, "tests")
 
 
+def gpu_architecture():
+    return (toolchain.find_gpu() or pytest.skip("this machine has no GPU")).architecture
+
+
 def built_for_gpu(target):
-    gpu = toolchain.find_gpu() or pytest.skip("this machine has no GPU")
-    return built_with_nvcc(target, gpu.architecture)
+    return built_with_nvcc(target, gpu_architecture())
 
 
-def built_with_nvcc(target, architecture):
-    compiler = f"-DCMAKE_CUDA_COMPILER={toolchain.find_nvcc()}"
-    for_chip = f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"
-    core = f"-DBOXFORGE_CORE={built('core')}"
-    return _build(target, f"tests-sm{architecture}", "-DBOXFORGE_GPU=ON", compiler, for_chip, core)
+def built_with_nvcc(target, architecture, headers=None):
+    options = [
+        "-DBOXFORGE_GPU=ON",
+        f"-DCMAKE_CUDA_COMPILER={toolchain.find_nvcc()}",
+        f"-DCMAKE_CUDA_ARCHITECTURES={architecture}",
+    ]
+    flavour = f"tests-sm{architecture}"
+    if headers:
+        options.append(f"-DTENSORRT_INCLUDE_DIR={headers.folder}")
+        flavour += "-tensorrt-{}.{}".format(*headers.version)
+    else:
+        options.append(f"-DBOXFORGE_CORE={built('core')}")
+    return _build(target, flavour, *options)
+
+
+def plugin_on_gpu():
+    """The command that takes a case through the product's plugin, on this machine's GPU."""
+    architecture, headers = gpu_architecture(), required(toolchain.find_tensorrt_headers)
+    return built_with_nvcc("plugin_on_gpu", architecture, headers), build_plugin([architecture])
 
 
 def tool(name, package):

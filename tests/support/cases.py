@@ -157,6 +157,10 @@ def kept(outputs, image=0):
     return outputs[4][image, : outputs[0][image, 0]].tolist()
 
 
+def as_bytes(outputs):
+    return [output.tobytes() for output in outputs]
+
+
 def assert_same(outputs, expected):
     for tensor, got, want in zip(DECODE_NMS.outputs, outputs, expected, strict=True):
         assert (got.dtype, got.shape) == (np.dtype(tensor.dtype), want.shape), tensor.name

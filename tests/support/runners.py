@@ -1,11 +1,13 @@
 """The ways to run a case."""
 
+import atexit
 import ctypes
 import functools
 import os
 import platform
 import struct
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -14,7 +16,13 @@ from onnx import helper
 
 from boxforge.models import open_session
 from boxforge.native.cpu import VARIANTS, NativeOp, usable_variants, variant_library
-from boxforge.native.library import TYPE_CODES, field_array, open_library
+from boxforge.native.library import (
+    FIRST_WORKSPACE_REVISION,
+    TYPE_CODES,
+    WORKSPACE_FIELD,
+    field_array,
+    open_library,
+)
 from boxforge.ops import nodes
 from tests.support.builds import built, built_for_gpu, on_aarch64
 
@@ -82,9 +90,36 @@ def run_cpu(case, variant="baseline"):
     return PoisonedOp(case.op, case.values, variant_library(variant))(case.inputs)
 
 
-def run_emulated(case, seed=0):
+def run_emulated(case, seed=0, multiprocessors=6):
+    """With fewer than two multiprocessors for each image, one block does an image's work."""
     executor().executor_seed(seed)
+    executor().executor_multiprocessors(multiprocessors)
     return emulated_op(case.op, case.values)(case.inputs)
+
+
+def as_first_stored(case):
+    """As an engine of the first release runs it: in its smaller workspace, one block an image."""
+    return replace(case, fields=case.values | {WORKSPACE_FIELD: FIRST_WORKSPACE_REVISION})
+
+
+@functools.cache
+def _gpu_runner():
+    """It stays for all cases, since starting CUDA takes longer than any of them."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    runner = subprocess.Popen([built_for_gpu("run_case_gpu")], **pipes)
+    atexit.register(runner.communicate)
+    return runner
+
+
+def run_on_gpu(case):
+    runner, size = _gpu_runner(), sum(blank.nbytes for blank in _blank_outputs(case))
+    runner.stdin.write(_encode(case))
+    runner.stdin.flush()
+    printed = runner.stdout.read(size)
+    if len(printed) < size:
+        _gpu_runner.cache_clear()
+        pytest.fail(f"the GPU runner ended with status {runner.wait()}")
+    return _outputs_in(printed, case)
 
 
 def _blank_outputs(case):
@@ -130,12 +165,12 @@ def _fixed_addresses():
     return prefix if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0 else []
 
 
-def start_program(case, *command):
+def start_program(case, *command, **variables):
     return subprocess.run(
         [*_fixed_addresses(), *map(str, command)],
         input=_encode(case),
         capture_output=True,
-        env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"},
+        env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"} | variables,
         timeout=300,
     )
 
@@ -143,13 +178,15 @@ def start_program(case, *command):
 def run_program(case, *command):
     done = start_program(case, *command)
     assert done.returncode == 0, done.stderr.decode()[:4000]
+    return _outputs_in(done.stdout, case)
+
+
+def _outputs_in(printed, case):
     outputs, offset = [], 0
     for blank in _blank_outputs(case):
-        outputs.append(
-            np.frombuffer(done.stdout, blank.dtype, blank.size, offset).reshape(blank.shape)
-        )
+        outputs.append(np.frombuffer(printed, blank.dtype, blank.size, offset).reshape(blank.shape))
         offset += blank.nbytes
-    assert offset == len(done.stdout)
+    assert offset == len(printed)
     return outputs
 
 
@@ -163,9 +200,11 @@ KERNELS = [
     pytest.param(lambda case: run_program(case, built("run_case_cpu")), id="cpu-16-lanes-asan"),
     pytest.param(lambda case: run_program(case, *on_aarch64()), id="cpu-aarch64"),
     pytest.param(run_emulated, id="cuda-executor"),
+    pytest.param(functools.partial(run_emulated, multiprocessors=1), id="cuda-executor-one-block"),
+    pytest.param(run_on_gpu, id="cuda-gpu", marks=pytest.mark.gpu),
     pytest.param(
-        lambda case: run_program(case, built_for_gpu("run_case_gpu")),
-        id="cuda-gpu",
+        lambda case: run_on_gpu(as_first_stored(case)),
+        id="cuda-gpu-one-block",
         marks=pytest.mark.gpu,
     ),
 ]
@@ -173,3 +212,6 @@ BUILT = [pytest.param(run_function, id="function"), *KERNELS]
 kernels = pytest.mark.parametrize("run", KERNELS)
 against_the_oracle = pytest.mark.parametrize("run", BUILT)
 all_four = pytest.mark.parametrize("run", [pytest.param(run_oracle, id="oracle"), *BUILT])
+both_paths = pytest.mark.parametrize(
+    "path", [lambda case: case, as_first_stored], ids=["wide", "one block"]
+)

@@ -1,4 +1,5 @@
-// Where NMS gets a candidate's box. Four calls of `part`, which may run side by side, feed `box`.
+// Where NMS gets a candidate's box. `raw_angle` and four calls of `part`, which may run side by side,
+// read all that `box` needs.
 #pragma once
 
 #include "boxforge/candidates.hpp"
@@ -17,8 +18,12 @@ struct GivenBoxes {
                   column];
   }
 
-  BF_INLINE Box box(int image, Origin origin, const float (&parts)[4]) const {
-    return {{parts[0], parts[1], parts[2], parts[3], rotated ? part(image, origin, 4) : 0}};
+  BF_INLINE float raw_angle(int image, Origin origin) const {
+    return rotated ? part(image, origin, 4) : 0;
+  }
+
+  BF_INLINE Box box(Origin, const float (&parts)[4], float angle) const {
+    return {{parts[0], parts[1], parts[2], parts[3], angle}};
   }
 };
 
@@ -34,10 +39,10 @@ struct HeadBoxes {
     VectorOf<float> anchor_sizes[kMaxSlots];
   };
 
-  Level levels[kMaxLevels];
   int level_count, bins;
   float bin_values[kMaxListedBins], angle_scale, angle_offset;
-  bool lists_bins, rotated, are_offsets, sigmoid_centres, sigmoid_sizes, sigmoid_angles;
+  bool rotated, are_offsets, sigmoid_centres, sigmoid_sizes, sigmoid_angles;
+  Level levels[kMaxLevels];
 
   BF_INLINE const Level& level_of(int anchor) const {
     int index = level_count - 1;
@@ -45,8 +50,9 @@ struct HeadBoxes {
     return levels[index];
   }
 
+  // Bins that are too many to list are evenly spaced.
   BF_INLINE float value_of(int bin) const {
-    return lists_bins ? bin_values[bin] : float(bin) * bin_values[0];
+    return bin < kMaxListedBins ? bin_values[bin] : float(bin) * bin_values[1];
   }
 
   // The distance in cells to the left, top, right or bottom side, or the offset x, y, w or h.
@@ -55,31 +61,56 @@ struct HeadBoxes {
     const Map& map = level.parts;
     const Spot spot = level.anchors.spot_of(origin.anchor);
     if (bins == 1) return map.read(image, spot, index);
-    return map.values.is_half
-               ? mean_of_softmax(map.at<Half>(image, spot, index * bins), map.channel_step)
-               : mean_of_softmax(map.at<float>(image, spot, index * bins), map.channel_step);
+    return mean_of_softmax(map.values, map.offset(image, spot, index * bins), map.channel_step);
   }
 
-  BF_INLINE Box box(int image, Origin origin, const float (&parts)[4]) const {
+  BF_INLINE float raw_angle(int image, Origin origin) const {
+    if (!rotated) return 0;
+    const Level& level = level_of(origin.anchor);
+    return level.angles.read(image, level.anchors.spot_of(origin.anchor));
+  }
+
+  BF_INLINE Box box(Origin origin, const float (&parts)[4], float raw_angle) const {
     const Level& level = level_of(origin.anchor);
     const Spot spot = level.anchors.spot_of(origin.anchor);
     const VectorOf<float> point = {float(spot.cell % level.width) + level.point_offset,
                                    float(spot.cell / level.width) + level.point_offset};
-    const float angle = rotated ? angle_from(level.angles.read(image, spot)) : 0;
+    const float angle = rotated ? angle_from(raw_angle) : 0;
     return are_offsets ? from_offsets(level, spot.slot, point, parts, angle)
                        : from_distances(level.stride, point, parts, angle);
   }
 
  private:
+  // The first bins are read at once and kept, since each read of a planar map is a trip to memory.
+  static constexpr int kKeptBins = 16;
+
   template <class Element>
-  BF_INLINE float mean_of_softmax(const Element* logits, int64_t step) const {
-    float peak = -INFINITY, total = 0, moment = 0;
-    for (int bin = 0; bin < bins; ++bin) peak = greater(to_float(logits[bin * step]), peak);
-    for (int bin = 0; bin < bins; ++bin) {
-      const float weight = expf(to_float(logits[bin * step]) - peak);
-      total += weight;
-      moment += weight * value_of(bin);
+  BF_INLINE void read_bins(const Element* logit, int step, Element absent,
+                           float (&kept)[kKeptBins]) const {
+    Element loaded[kKeptBins];
+    for (int bin = 0; bin < kKeptBins; ++bin) {
+      loaded[bin] = bin < bins ? logit[int64_t(bin) * step] : absent;
     }
+    for (int bin = 0; bin < kKeptBins; ++bin) kept[bin] = to_float(loaded[bin]);
+  }
+
+  BF_INLINE float mean_of_softmax(Floats values, int64_t first, int step) const {
+    float kept[kKeptBins], peak = -INFINITY, total = 0, moment = 0;
+    if (values.is_half) {
+      read_bins(static_cast<const Half*>(values.data) + first, step, Half{0xfc00}, kept);
+    } else {
+      read_bins(static_cast<const float*>(values.data) + first, step, -INFINITY, kept);
+    }
+    const auto later = [&](int bin) { return values[first + int64_t(bin) * step]; };
+    const auto weigh = [&](float logit, float value) {
+      const float weight = expf(logit - peak);
+      total += weight;
+      moment = fused(weight, value, moment);
+    };
+    for (int bin = 0; bin < kKeptBins; ++bin) peak = greater(kept[bin], peak);
+    for (int bin = kKeptBins; bin < bins; ++bin) peak = greater(later(bin), peak);
+    for (int bin = 0; bin < kKeptBins; ++bin) weigh(kept[bin], bin_values[bin]);
+    for (int bin = kKeptBins; bin < bins; ++bin) weigh(later(bin), value_of(bin));
     return moment / total;
   }
 

@@ -28,6 +28,9 @@ struct NmsRules {
     return limit < 1 ? greater(limit, 0.0f) : 1.0f;
   }
 
+  // It then looks past its max_det best candidates only to replace boxes that are not finite.
+  bool is_top_k() const { return suppression == Suppression::kNone && !max_per_class; }
+
   BF_INLINE int group_of(int label) const { return class_agnostic ? 0 : label; }
 };
 
@@ -36,8 +39,23 @@ template <class Measure>
 struct alignas(16) Contender {
   Bounds core;
   typename Measure::template Shape<float> shape;
-  int32_t group;
+  int32_t group, rank;
 };
+
+// The cheap test.
+template <class Measure>
+BF_INLINE bool may_overlap(const Contender<Measure>& a, const Contender<Measure>& b) {
+  return meet(a.core, b.core) & (a.group == b.group);
+}
+
+// Scratch memory is counted in these, whatever the measure.
+using LargestContender = Contender<RotatedIou>;
+
+template <class Measure>
+BF_INLINE Contender<Measure>* contenders_at(LargestContender* all, int64_t first) {
+  static_assert(sizeof(Contender<Measure>) <= sizeof(LargestContender));
+  return reinterpret_cast<Contender<Measure>*>(all + first);
+}
 
 struct Detection {
   Box box;
@@ -67,8 +85,6 @@ struct DetectionOutputs {
 
 // Scratch memory, for all images.
 struct NmsScratch {
-  using LargestContender = Contender<RotatedIou>;
-
   int32_t* counts;
   int32_t* class_counts;
   Key* keys;
@@ -83,9 +99,7 @@ struct NmsScratch {
 
   template <class Measure>
   BF_INLINE Contender<Measure>* suppressors_of(int image) const {
-    static_assert(sizeof(Contender<Measure>) <= sizeof(LargestContender));
-    return reinterpret_cast<Contender<Measure>*>(suppressors +
-                                                 int64_t(image) * suppressors_per_image);
+    return contenders_at<Measure>(suppressors, int64_t(image) * suppressors_per_image);
   }
 };
 

@@ -54,6 +54,7 @@ BF_INLINE float reciprocal(float value) { return 1.0f / value; }
 #endif
 
 BF_INLINE int lesser(int a, int b) { return a < b ? a : b; }
+BF_INLINE int greater(int a, int b) { return a > b ? a : b; }
 BF_INLINE float select(bool condition, float yes, float no) { return condition ? yes : no; }
 BF_INLINE bool any(bool condition) { return condition; }
 BF_INLINE float magnitude(float value) { return fabsf(value); }

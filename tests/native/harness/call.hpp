@@ -27,6 +27,8 @@ struct Call {
                                         &pointers[inputs], workspace.data(), nullptr);
   }
 
+  void print_outputs() const { std::for_each(contents.begin() + inputs, contents.end(), print); }
+
   int inputs, outputs;
   std::vector<PluginTensorDesc> descs;
   std::vector<Bytes> contents;

@@ -1,6 +1,8 @@
 // Takes a plugin through its life as TensorRT would, from a real runtime's registry to enqueue,
 // and prints the outputs' bytes. Several cases are calls of one engine, whose profile spans their
-// shapes. It knows no op. Usage: plugin_harness LEAN_RUNTIME.so PLUGIN.so [misuse] < cases
+// shapes. It knows no op. Usage: plugin_harness LEAN_RUNTIME.so PLUGIN.so [MODE] < cases
+//   misuse       spoils the fields and tensors
+//   stored=SIZE  loads an engine that stored the case's fields and a workspace of SIZE bytes
 #include <dlfcn.h>
 
 #include "build_phase.hpp"
@@ -29,8 +31,6 @@ IPluginCreatorV3One& load_creator(const char* runtime_path, const char* plugin_p
   throw std::runtime_error("the creator is not registered");
 }
 
-bool input_has_more() { return std::ungetc(std::getchar(), stdin) != EOF; }
-
 void live(IPluginCreatorV3One& creator, const Case& first) {
   std::vector<Call> calls = {Call(first)};
   while (input_has_more()) calls.emplace_back(Case());
@@ -45,9 +45,16 @@ void live(IPluginCreatorV3One& creator, const Case& first) {
   check_saved_fields(*plugin, creator, node);  // An engine can be saved again.
 
   run_in_contexts(std::move(plugin), workspace_size, calls);
-  for (const Call& call : calls) {
-    std::for_each(call.contents.begin() + call.inputs, call.contents.end(), print);
-  }
+  for (const Call& call : calls) call.print_outputs();
+}
+
+void load_stored(IPluginCreatorV3One& creator, const Case& test, size_t workspace_size) {
+  std::vector<Call> calls = {Call(test)};
+  PluginPointer plugin =
+      own(create(creator, node_fields(creator, test), TensorRTPhase::kRUNTIME), "deserialising");
+  // Saving it again does not make its workspace any larger.
+  run_in_contexts(serialise_and_recreate(creator, std::move(plugin)), workspace_size, calls);
+  calls[0].print_outputs();
 }
 
 void misuse(IPluginCreatorV3One& creator, const Case& test, const char* plugin_path) {
@@ -64,11 +71,13 @@ void misuse(IPluginCreatorV3One& creator, const Case& test, const char* plugin_p
 
 int main(int count, char** arguments) {
   return run_main([&] {
-    const bool misuses = count == 4 && std::strcmp(arguments[3], "misuse") == 0;
-    require(count == 3 || misuses,
-            "usage: plugin_harness LEAN_RUNTIME.so PLUGIN.so [misuse] < cases");
+    const std::string mode = count == 4 ? arguments[3] : "", stored = "stored=";
+    require(count == 3 || mode == "misuse" || mode.rfind(stored, 0) == 0,
+            "usage: plugin_harness LEAN_RUNTIME.so PLUGIN.so [misuse | stored=SIZE] < cases");
     const Case first;
     IPluginCreatorV3One& creator = load_creator(arguments[1], arguments[2], first.op_name);
-    misuses ? misuse(creator, first, arguments[2]) : live(creator, first);
+    if (mode.empty()) return live(creator, first);
+    if (mode == "misuse") return misuse(creator, first, arguments[2]);
+    load_stored(creator, first, std::stoull(mode.substr(stored.size())));
   });
 }

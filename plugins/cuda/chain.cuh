@@ -1,0 +1,70 @@
+// Kernels that follow each other closely. From sm_90 on, a kernel may start while the one before it
+// still runs, which hides most of a launch. Elsewhere these are ordinary launches.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+namespace boxforge {
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// Before this, a chained kernel may touch no memory that an earlier one of its chain writes.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+inline int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device));
+  return device;
+}
+
+inline int multiprocessor_count() {
+  int count = 0;
+  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
+  return count;
+}
+
+#ifdef __CUDACC__
+
+// It is the code that counts, and not the GPU: older PTX runs on a newer GPU, and does not wait.
+inline bool can_wait(const void* kernel) {
+  thread_local int asked_of = -1;
+  thread_local cudaFuncAttributes attributes;
+  if (const int device = current_device(); device != asked_of) {
+    check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+    asked_of = device;
+  }
+  return attributes.ptxVersion >= 90;
+}
+
+// A chain starts with `launch`, so that all earlier work of the stream is done.
+template <class Argument>
+void launch_chained(void (*kernel)(Argument), dim3 grid, unsigned threads, cudaStream_t stream,
+                    Argument argument) {
+  const auto address = reinterpret_cast<const void*>(kernel);
+  if (!can_wait(address)) return launch(kernel, grid, threads, stream, argument);
+  cudaLaunchAttribute early = {};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {grid, threads, 0, stream, &early, 1};
+  void* arguments[] = {&argument};
+  check_cuda(cudaLaunchKernelExC(&config, address, arguments));
+}
+
+#else
+
+template <class... Arguments>
+void launch_chained(Arguments... arguments) {
+  launch(arguments...);
+}
+
+#endif
+
+}  // namespace boxforge

@@ -1,0 +1,148 @@
+// The second kernel of the wide path: many blocks put an image's best candidates in order, and
+// decode them. No block waits for another. The grid is blocks by images.
+#pragma once
+
+#include "cuda/chain.cuh"
+#include "cuda/ranking.cuh"
+#include "cuda/select.cuh"
+
+namespace boxforge {
+
+// Counting is quicker than sorting up to this many keys, and this many comparisons in a block.
+constexpr int kMostCounted = 4 * kBlockThreads, kMostComparisons = 400'000;
+// A range of keys should hold this many. Few would not pay for their scan of the list, and the
+// upper bound leaves room for a sample's error within a round.
+constexpr int kSmallestRange = 32, kLargestRange = 448;
+constexpr int kSamplesInDepth = 512, kMostSamples = 16 * kBlockThreads;
+
+struct alignas(16) KeyPair {
+  Key first, second;
+};
+
+union RankStorage {
+  struct {
+    KeyPair pairs[kMostCounted / 2];
+    int ranks[kBlockThreads];
+  } counting;
+  struct {
+    SelectStorage select;
+    Key samples[kRoundSize];
+  } sorting;
+};
+
+template <class Measure, class Boxes>
+__device__ __forceinline__ void publish(const BoxesCall<Boxes>& call, Key key, int rank) {
+  const int image = int(blockIdx.y);
+  decode<Measure>(call, image, key, rank, [&](const auto& candidate, const auto& contender) {
+    const auto ranking = call.ranking.template of<Measure>(image);
+    ranking.candidates[rank] = candidate;
+    ranking.contenders[rank] = contender;
+    ranking.store_outline(rank, outline_of(contender));
+  });
+}
+
+// For one block of the image.
+template <class Measure>
+__device__ __forceinline__ void close_ranking(const Ranking& all, int ranked) {
+  const auto ranking = all.of<Measure>(int(blockIdx.y));
+  const int rank = ranked + kBlockThreads - 1 - int(threadIdx.x);
+  if (rank == ranked) ranking.tally = {ranked, ranked, 0};
+  if (rank < divide_up(ranked, kSpanSize) * kSpanSize) ranking.store_outline(rank, {});
+}
+
+// A block takes a share of the list. A rank is the number of greater keys.
+template <class Measure, class Boxes>
+__device__ __forceinline__ void rank_by_counting(const BoxesCall<Boxes>& call, KeyList list,
+                                                 int share, int depth, RankStorage& storage) {
+  auto& shared = storage.counting;
+  const int thread = int(threadIdx.x), first = int(blockIdx.x) * share;
+  const int owned = lesser(share, list.count - first);
+  if (blockIdx.x == gridDim.x - 1) close_ranking<Measure>(call.ranking, depth);
+  if (owned <= 0) return;
+
+  Key* keys = &shared.pairs[0].first;
+  constexpr int kLoads = kMostCounted / kBlockThreads;
+  Key loaded[kLoads];
+#pragma unroll
+  for (int load = 0; load < kLoads; ++load) {
+    const int index = load * kBlockThreads + thread;
+    loaded[load] = index < list.count ? list.keys[index] : 0;
+  }
+#pragma unroll
+  for (int load = 0; load < kLoads; ++load) keys[load * kBlockThreads + thread] = loaded[load];
+  shared.ranks[thread] = 0;
+  __syncthreads();
+
+  // Threads of one candidate split the list. A warp's lanes read the same few pairs.
+  const int parts = kBlockThreads / owned, pairs = divide_up(list.count, 2);
+  if (const int part = thread / owned, own = thread % owned; part < parts && part < pairs) {
+    const Key key = keys[first + own];
+    int greater_keys = 0;
+#pragma unroll 4
+    for (int index = part; index < pairs; index += parts) {
+      const KeyPair pair = shared.pairs[index];
+      greater_keys += (pair.first > key) + (pair.second > key);
+    }
+    atomicAdd(&shared.ranks[own], greater_keys);
+  }
+  __syncthreads();
+
+  for (int chunk = 0; chunk < owned; chunk += kChunkSize) {
+    const int own = chunk + own_candidate(), rank = own < owned ? shared.ranks[own] : depth;
+    publish<Measure>(call, rank < depth ? keys[first + own] : 0, rank);
+  }
+}
+
+// A sample sort. Every block draws the same sample, takes the keys between two of its members, and
+// counts those above. The ranges end near `depth`, and the last kernel goes on from wherever that is.
+template <class Measure, class Boxes>
+__device__ __forceinline__ void rank_by_ranges(const BoxesCall<Boxes>& call, KeyList list,
+                                               int depth, RankStorage& storage) {
+  auto& shared = storage.sorting;
+  const int blocks = int(gridDim.x);
+  const int step = greater(divide_up(depth, kSamplesInDepth), list.count / kMostSamples);
+  sort_sample(list, step, kAboveAllKeys, shared.samples);
+
+  // With a margin, so that the ranges seldom end short. Past the last sample, the floor is 0.
+  const int samples = depth / step + depth / step / 16 + 8;
+  const int turns = divide_up(depth, kLargestRange * blocks);
+  const int ranges = lesser(lesser(samples, divide_up(depth, kSmallestRange)), turns * blocks);
+  for (int range = int(blockIdx.x); range < ranges; range += blocks) {
+    const Key floor = shared.samples[(range + 1) * samples / ranges - 1];
+    Key ceiling = range == 0 ? kAboveAllKeys : shared.samples[range * samples / ranges - 1];
+    int ranked = list.count;
+    while (ceiling != floor) {
+      int above;
+      const int count = select_round(list, floor, ceiling, above, shared.select);
+      above = block_sums(above, shared.select.warp_totals).total;
+      ranked = above + count;
+      for (int chunk = 0; chunk < lesser(count, depth - above); chunk += kChunkSize) {
+        const int own = chunk + own_candidate();
+        const bool present = own < count && above + own < depth;
+        publish<Measure>(call, present ? shared.select.keys[own] : 0, above + own);
+      }
+      const bool is_done = ranked >= lesser(depth, list.count);
+      ceiling = is_done ? floor : shared.select.keys[count - 1];
+    }
+    if (range == ranges - 1) close_ranking<Measure>(call.ranking, lesser(ranked, depth));
+  }
+}
+
+template <class Measure, class Boxes>
+__global__ void __launch_bounds__(kBlockThreads)
+    rank_candidates(const __grid_constant__ BoxesCall<Boxes> call) {
+  let_next_kernel_start();
+  RankStorage& shared = block_shared<RankStorage>();
+  const int image = int(blockIdx.y);
+  wait_for_previous_kernel();
+  const KeyList list = {call.scratch.keys_of(image), call.scratch.counts[image]};
+  const int depth = lesser(list.count, call.ranking.depth);
+  const int share = greater(divide_up(list.count, int(gridDim.x)), kWarp / kLanesPerBox);
+  if (list.count <= kMostCounted && share * list.count <= kMostComparisons) {
+    rank_by_counting<Measure>(call, list, share, depth, shared);
+  } else {
+    rank_by_ranges<Measure>(call, list, depth, shared);
+  }
+}
+
+}  // namespace boxforge

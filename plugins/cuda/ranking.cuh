@@ -1,0 +1,100 @@
+// What the wide kernels leave for the last one: each image's best candidates, by rank.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "cuda/decode.cuh"
+
+namespace boxforge {
+
+// A rank fits 16 bits.
+constexpr int kDeepestRanking = 1 << 16;
+
+// The better candidates that overlap one. A count above kMost says that the list is incomplete.
+struct alignas(16) Rivals {
+  static constexpr int kMost = 15;
+
+  __device__ __forceinline__ int count() const { return entry(0); }
+  __device__ __forceinline__ int rank(int index) const { return entry(index + 1); }
+  __device__ __forceinline__ int entry(int index) const {
+    return int(words[index / 2] >> (index % 2 * 16) & 0xffff);
+  }
+
+  uint32_t words[(kMost + 1) / 2];
+};
+
+// A contender's core and group as halves, so that one instruction compares two. Rounding keeps the
+// order of numbers, so if two cores meet, so do their outlines.
+template <class Field>
+struct OutlineOf {
+  Field left, top, right, bottom, group;
+};
+
+template <class Measure>
+__device__ __forceinline__ OutlineOf<__half> outline_of(const Contender<Measure>& contender) {
+  constexpr unsigned kFiniteHalves = 0x4000;
+  const Bounds& core = contender.core;
+  return {__float2half_rn(core.left), __float2half_rn(core.top), __float2half_rn(core.right),
+          __float2half_rn(core.bottom), __ushort_as_half(contender.group % kFiniteHalves)};
+}
+
+// The outlines of 256 ranks. Each lane of a warp loads eight: ranks lane, lane + 32, and so on.
+// Pair p holds the lane's pth and (p + 4)th.
+constexpr int kPairsPerLane = 4, kSpanSize = 2 * kPairsPerLane * kWarp;
+struct alignas(16) LaneHalves {
+  __half2 pairs[kPairsPerLane];
+};
+using Span = OutlineOf<LaneHalves[kWarp]>;
+
+struct alignas(16) Tally {
+  // How many candidates are ranked, and how many of those have their rivals listed.
+  int32_t ranked, compared;
+  // While rivals are found: the rows taken in the low word, the sure detections in the high one.
+  unsigned long long progress;
+};
+
+template <class Measure>
+struct ImageRanking {
+  __device__ __forceinline__ void store_outline(int rank, const OutlineOf<__half>& outline) const {
+    const int index = rank % kSpanSize / kWarp;
+    const auto store = [&](LaneHalves(&field)[kWarp], __half value) {
+      __half2& pair = field[rank % kWarp].pairs[index % kPairsPerLane];
+      (index < kPairsPerLane ? pair.x : pair.y) = value;
+    };
+    Span& span = spans[rank / kSpanSize];
+    store(span.left, outline.left), store(span.top, outline.top);
+    store(span.right, outline.right), store(span.bottom, outline.bottom);
+    store(span.group, outline.group);
+  }
+
+  Tally& tally;
+  Candidate* candidates;
+  Contender<Measure>* contenders;
+  Span* spans;
+  Rivals* rivals;
+};
+
+struct Ranking {
+  template <class Measure>
+  __device__ __forceinline__ ImageRanking<Measure> of(int image) const {
+    const int first = image * capacity;
+    return {tallies[image], candidates + first, contenders_at<Measure>(contenders, first),
+            spans + first / kSpanSize, rivals + first};
+  }
+
+  Tally* tallies;
+  Candidate* candidates;
+  LargestContender* contenders;
+  Span* spans;
+  Rivals* rivals;
+  // The room for each image, in whole spans, and how much of it to fill. A depth of 0 is no ranking.
+  int capacity, depth;
+};
+
+template <class Boxes>
+struct BoxesCall : NmsCall {
+  Ranking ranking;
+  Boxes boxes;
+};
+
+}  // namespace boxforge
