@@ -12,10 +12,10 @@ template <class Boxes>
 void decode_singly(const Boxes& source, const Merits& merits, int image, const Key* keys, int count,
                    Box* boxes) {
   for (int rank = 0; rank < count; ++rank) {
-    const Origin origin = merits.origin_of(keys[rank]);
+    const auto site = source.site_of(image, merits.origin_of(keys[rank]));
     float parts[4];
-    for (int part = 0; part < 4; ++part) parts[part] = source.part(image, origin, part);
-    boxes[rank] = source.box(origin, parts, source.raw_angle(image, origin));
+    for (int part = 0; part < 4; ++part) parts[part] = source.part(site, part);
+    boxes[rank] = source.box(site, parts, source.raw_angle(site));
   }
 }
 
@@ -30,14 +30,13 @@ inline void decode(const HeadBoxes& source, const Merits& merits, int image, con
   if (source.bins == 1) return decode_singly(source, merits, image, keys, count, boxes);
   for (int first = 0; first < count; first += kLanes) {
     const int used = std::min(count - first, kLanes), bins = source.bins;
-    Origin origins[kLanes];
+    HeadBoxes::Site sites[kLanes];
     const Map* maps[kLanes];
     int64_t starts[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) {
-      origins[lane] = merits.origin_of(keys[first + std::min(lane, used - 1)]);
-      const HeadBoxes::Level& level = source.level_of(origins[lane].anchor);
-      maps[lane] = &level.parts;
-      starts[lane] = level.parts.offset(image, level.anchors.spot_of(origins[lane].anchor));
+      sites[lane] = source.site_of(image, merits.origin_of(keys[first + std::min(lane, used - 1)]));
+      maps[lane] = &sites[lane].level->parts;
+      starts[lane] = maps[lane]->offset(image, sites[lane].spot);
     }
 
     float parts[kLanes][4];
@@ -59,8 +58,7 @@ inline void decode(const HeadBoxes& source, const Merits& merits, int image, con
       for (int lane = 0; lane < used; ++lane) parts[lane][side] = distances[lane];
     }
     for (int lane = 0; lane < used; ++lane) {
-      const Origin origin = origins[lane];
-      boxes[first + lane] = source.box(origin, parts[lane], source.raw_angle(image, origin));
+      boxes[first + lane] = source.box(sites[lane], parts[lane], source.raw_angle(sites[lane]));
     }
   }
 }

@@ -2,6 +2,8 @@
 // allows, with many in flight. The first use of a value waits for memory, so loads come in batches.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <type_traits>
 
 #include "boxforge/candidates.hpp"
@@ -31,18 +33,34 @@ inline Loads widest_loads(const Merits::Level& level) {
 // Neighbouring values, held as words so that they stay in registers.
 template <class Element, int kCount>
 struct alignas(sizeof(Element) * kCount) Pack {
+  using Word = std::conditional_t<sizeof(Element) * kCount == 2, uint16_t, uint32_t>;
   static constexpr bool kIsHalf = sizeof(Element) == 2;
-  std::conditional_t<kCount == 1, Element, uint32_t> words[kIsHalf ? (kCount + 1) / 2 : kCount];
+  static constexpr int kWords = sizeof(Element) * kCount / sizeof(Word);
+
+  static __device__ __forceinline__ Pack not_numbers() {
+    Pack pack;
+#pragma unroll
+    for (Word& word : pack.words) word = Word(0x7fff7fff);
+    return pack;
+  }
 
   __device__ __forceinline__ float operator[](int index) const {
-    if constexpr (kCount == 1) {
-      return to_float(words[0]);
-    } else if constexpr (kIsHalf) {
-      return to_float(Half{uint16_t(words[index / 2] >> (index % 2 * 16))});
-    } else {
-      return bit_cast<float>(words[index]);
+    if constexpr (kIsHalf) return to_float(Half{uint16_t(words[index / 2] >> (index % 2 * 16))});
+    return bit_cast<float>(uint32_t(words[index]));
+  }
+
+  // Each value becomes the greater of the two. NaN loses.
+  __device__ __forceinline__ void raise_to(const Pack& other) {
+#pragma unroll
+    for (int index = 0; index < kWords; ++index) {
+      const uint32_t own = words[index], theirs = other.words[index];
+      words[index] = Word(
+          kIsHalf ? bit_cast<uint32_t>(__hmax2(bit_cast<__half2>(own), bit_cast<__half2>(theirs)))
+                  : bit_cast<uint32_t>(fmaxf(bit_cast<float>(own), bit_cast<float>(theirs))));
     }
   }
+
+  Word words[kWords];
 };
 
 // A thread's share of a tile: `kCells` anchors from `column` on, and a slice of their classes.
@@ -74,7 +92,7 @@ class Share {
 
   // A batch has at most 64 values. Their labels do not fall.
   __device__ __forceinline__ int label_of(int batch, int index) const {
-    return first_label_ + batch * kLabelsPerBatch + index / kPerLoad * kSlices * kLabelsPerLoad +
+    return first_label_ + batch * kLabelsPerBatch + index / kPerLoad * kLabelsPerRound +
            index % kLabelsPerLoad;
   }
 
@@ -84,23 +102,33 @@ class Share {
     return to_float(address_of(label_of(batch, index))[cell_of(index)]);
   }
 
-  // Calls `visit(value, index)` for the values of a batch.
+  // Calls `visit(value, index)` for a batch's values of each cell at which any may exceed its floor.
+  // Few do, and their peak takes a fraction of the instructions. Values past the last class are NaN.
   template <class Visit>
-  __device__ __forceinline__ void scan(int batch, Visit visit) const {
+  __device__ __forceinline__ void scan(int batch, const float (&floors)[kCells], Visit visit) const {
+    const int left = classes_ - label_of(batch, 0);
+    if (left <= 0) return;
+    const Element* address = address_of(label_of(batch, 0));
+    const int64_t step = address_of(kLabelsPerRound) - values_;
     Loaded loaded[kInFlight];
 #pragma unroll
-    for (int load = 0; load < kInFlight; ++load) {
-      const int label = label_of(batch, load * kPerLoad);
-      loaded[load] = {};
-      if (label < classes_) loaded[load] = *reinterpret_cast<const Loaded*>(address_of(label));
+    for (int load = 0; load < kInFlight; ++load, address += step) {
+      loaded[load] = Loaded::not_numbers();
+      if (load * kLabelsPerRound < left) loaded[load] = *reinterpret_cast<const Loaded*>(address);
     }
+    Loaded peaks = loaded[0];
 #pragma unroll
-    for (int load = 0; load < kInFlight; ++load) {
-      if (label_of(batch, load * kPerLoad) >= classes_) break;
+    for (int load = 1; load < kInFlight; ++load) peaks.raise_to(loaded[load]);
 #pragma unroll
-      for (int index = load * kPerLoad; index < (load + 1) * kPerLoad; ++index) {
+    for (int cell = 0; cell < kCells; ++cell) {
+      bool may_pass = false;
+#pragma unroll
+      for (int index = cell; index < kPerLoad; index += kCells) may_pass |= peaks[index] > floors[cell];
+      if (!may_pass) continue;
+#pragma unroll
+      for (int index = cell; index < kInFlight * kPerLoad; index += kCells) {
         if (kLabelsPerLoad == 1 || unsigned(label_of(batch, index)) < unsigned(classes_)) {
-          visit(loaded[load][index % kPerLoad], index);
+          visit(loaded[index / kPerLoad][index % kPerLoad], index);
         }
       }
     }
@@ -113,7 +141,8 @@ class Share {
   using Loaded = Pack<Element, kPerLoad>;
   static constexpr int kColumns = tile_size(kLoads) / kCells, kSlices = kTileThreads / kColumns;
   static constexpr int kInFlight = sizeof(Loaded) == 16 ? 5 : 10;
-  static constexpr int kLabelsPerBatch = kInFlight * kSlices * kLabelsPerLoad;
+  static constexpr int kLabelsPerRound = kSlices * kLabelsPerLoad;
+  static constexpr int kLabelsPerBatch = kInFlight * kLabelsPerRound;
 
   __device__ __forceinline__ const Element* address_of(int label) const {
     return values_ + (kLoads == Loads::kClassPack ? label : int64_t(label) * channel_step_);

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kTileThreads, kCollectBlocks)
     if (!read_floors(shared.gates + share.column, best)) return;
     for (int batch = 0; batch < share.batches(); ++batch) {
       // NaN never wins, and a tie stays with the earlier class.
-      share.scan(batch, [&](float value, int index) {
+      share.scan(batch, best, [&](float value, int index) {
         const int cell = share.cell_of(index);
         if (value > best[cell] && value <= highest) {
           best[cell] = value, labels[cell] = share.label_of(batch, index);
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kTileThreads, kCollectBlocks)
     for (int batch = 0; batch < share.batches(); ++batch) {
       unsigned long long passing = 0;
       if (is_open) {
-        share.scan(batch, [&](float value, int index) {
+        share.scan(batch, floors, [&](float value, int index) {
           if (value > floors[share.cell_of(index)] && value <= highest) passing |= 1ull << index;
         });
       }

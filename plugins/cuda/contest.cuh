@@ -11,7 +11,7 @@ template <class Measure>
 struct ContestStorage {
   // The chunk is filled in the order of ranks, and a barrier follows.
   __device__ __forceinline__ void enter(int place, const Contender<Measure>& contender) {
-    contenders[place] = contender;
+    store_whole(contenders[place], contender);
     is_beaten[place] = false;
   }
 
@@ -36,7 +36,7 @@ __device__ __forceinline__ void enlist(const NmsScratch& scratch, bool wanted,
                                        ContestStorage<Measure>& shared) {
   const int slot = reserve_slot(&shared.enlisted, wanted);
   if (wanted && slot < scratch.suppressors_per_image) {
-    scratch.suppressors_of<Measure>(int(blockIdx.x))[slot] = *contender;
+    store_whole(scratch.suppressors_of<Measure>(int(blockIdx.x))[slot], load_whole(*contender));
   }
 }
 

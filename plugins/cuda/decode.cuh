@@ -3,6 +3,7 @@
 
 #include "boxforge/nms.hpp"
 #include "cuda/block.cuh"
+#include "cuda/vectors.cuh"
 
 namespace boxforge {
 
@@ -12,32 +13,43 @@ constexpr int kLanesPerBox = 4, kChunkSize = kBlockThreads / kLanesPerBox;
 struct alignas(16) Candidate {
   Key key;
   Box box;
-  int32_t padding;  // So that whole vectors are stored.
+  int32_t padding;
 };
 
 // Which of the block's chunk of candidates this thread helps to decode.
 __device__ __forceinline__ int own_candidate() { return int(threadIdx.x) / kLanesPerBox; }
 
-// Every lane of a warp must call it, with a key of 0 if it has no candidate. One lane of each
-// candidate calls `store(candidate, contender)`.
-template <class Measure, class Call, class Store>
-__device__ __forceinline__ void decode(const Call& call, int image, Key key, int rank,
-                                       Store store) {
-  if (!__any_sync(kAllLanes, key != 0)) return;
-  const int own_part = int(threadIdx.x) % kLanesPerBox;
-  const Origin origin = key != 0 ? call.merits.origin_of(key) : Origin{};
-  const float angle = key != 0 && own_part == 0 ? call.boxes.raw_angle(image, origin) : 0;
-  float parts[kLanesPerBox] = {key != 0 ? call.boxes.part(image, origin, own_part) : 0};
+// The group of a box that is not finite. It overlaps nothing, and is dropped.
+constexpr int kNoGroup = -1;
+
+template <class Measure>
+struct Decoded {
+  Candidate candidate;
+  Contender<Measure> contender;
+};
+
+// Every lane of a warp must call it, with a key of 0 if it has no candidate. Returns whether this
+// is the lane that got its candidate's result. The rank is left to the caller.
+template <class Measure, class Call>
+__device__ __forceinline__ bool decode(const Call& call, int image, Key key,
+                                       Decoded<Measure>& decoded) {
+  const unsigned lanes = __ballot_sync(kAllLanes, key != 0);
+  if (key == 0) return false;
+  const int own_part = int(threadIdx.x % kLanesPerBox);
+  const Origin origin = call.merits.origin_of(key);
+  const auto site = call.boxes.site_of(image, origin);
+  const float angle = call.boxes.raw_angle(site), part = call.boxes.part(site, own_part);
+  float parts[kLanesPerBox];
 #pragma unroll
-  for (int part = 1; part < kLanesPerBox; ++part) {
-    parts[part] = __shfl_down_sync(kAllLanes, parts[0], part);
+  for (int index = 0; index < kLanesPerBox; ++index) {
+    parts[index] = __shfl_sync(lanes, part, index, kLanesPerBox);
   }
-  if (key == 0 || own_part != 0) return;
-  const Box box = call.boxes.box(origin, parts, angle);
+  const Box box = call.boxes.box(site, parts, angle);
   const auto shape = Measure::shape_of(box, call.boxes.rotated);
   const Bounds core = Measure::core(shape, Measure::spread(call.rules.overlap_limit()));
-  store(Candidate{key, box, 0},
-        Contender<Measure>{core, shape, call.rules.group_of(origin.label), rank});
+  const int group = is_finite(box) ? call.rules.group_of(origin.label) : kNoGroup;
+  decoded = {{key, box, 0}, {core, shape, group, 0}};
+  return own_part == 0;
 }
 
 }  // namespace boxforge

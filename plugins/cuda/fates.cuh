@@ -12,51 +12,64 @@ struct alignas(8) Fates {
   unsigned kept, possible;
 };
 
-// Follows the chains within a warp, two links a turn. `near` are the lane's rivals in its own word,
-// and `is_clear` says that no other rival can be kept.
-__device__ __forceinline__ Fates follow_in_warp(unsigned kept, bool is_possible, bool is_clear,
-                                                unsigned near) {
-  for (;;) {
-    const unsigned possible = __ballot_sync(kAllLanes, is_possible && (near & kept) == 0);
-    const unsigned now_kept = __ballot_sync(kAllLanes, is_clear && (near & possible) == 0);
-    if (now_kept == kept) return {kept, possible};
+// Entry 0 stands for no rival, and is always empty. Word w of the ranks is entry w + 1.
+using AllFates = Fates[kDeepestRanking / kWarp + kBlockWarps + 1];
+
+__device__ __forceinline__ Fates& fates_of(AllFates& all, int rank) {
+  return all[unsigned(rank) / kWarp + 1];
+}
+
+// Joins the fates of listed rivals, in the lowest bits.
+template <int kWords>
+__device__ __forceinline__ void look_up(const uint32_t (&halves)[kWords], int first,
+                                        const AllFates& all, Fates& any) {
+#pragma unroll
+  for (int index = first; index < 2 * kWords; ++index) {
+    const unsigned rival = half_at(halves, index);
+    const Fates theirs = all[rival / kWarp];
+    any.kept |= theirs.kept >> rival % kWarp;
+    any.possible |= theirs.possible >> rival % kWarp;
+  }
+}
+
+// What the listed rivals' fates, and then those within the warp, make of its candidates.
+__device__ __forceinline__ Fates follow_once(Fates own, const Rivals& rivals, const MoreRivals* more,
+                                             const AllFates& all) {
+  const int count = half_at(rivals.halves, 0);
+  Fates any = {~own.possible >> lane_index(), count > Rivals::kMost};
+  look_up(rivals.halves, 1, all, any);
+#pragma unroll 1
+  for (int seen = Rivals::kFirst; seen < lesser(count, Rivals::kMost) && !(any.kept & 1);
+       seen += Rivals::kPerVector) {
+    look_up(load_whole(*more++).halves, 0, all, any);
+  }
+  const bool is_possible = !(any.kept & 1), is_clear = is_possible && !(any.possible & 1);
+  // A turn follows a chain for two links.
+  for (unsigned kept = own.kept;;) {
+    const unsigned possible = __ballot_sync(kAllLanes, is_possible && !(rivals.near & kept));
+    const unsigned now_kept = __ballot_sync(kAllLanes, is_clear && !(rivals.near & possible));
+    if (now_kept == kept || now_kept == possible) return {now_kept, possible};
     kept = now_kept;
   }
 }
 
-// Each thread has a candidate of the next 1,024 ranks; all earlier `fates` are known. A pass finishes
-// at least one more warp, and as a rule one or two finish all. Returns whether doubts remain, which
+// Each thread has a candidate of the next 1,024 ranks; all earlier fates are known. A pass finishes
+// at least one more warp, and as a rule two or three finish all. Returns whether doubts remain, which
 // only an incomplete list can cause.
-__device__ __forceinline__ bool follow_rivals(const Rivals& rivals, bool is_present, int rank,
-                                              Fates* fates, Fates& own) {
-  const int word = rank / kWarp, count = rivals.count();
-  own = {__ballot_sync(kAllLanes, is_present && count == 0), __ballot_sync(kAllLanes, is_present)};
-  if (lane_index() == 0) fates[word] = own;
-  __syncthreads();
+__device__ __forceinline__ bool follow_rivals(const Rivals& rivals, const MoreRivals* more, int rank,
+                                              AllFates& all, Fates& own) {
+  const auto publish = [&] {
+    if (lane_index() == 0) fates_of(all, rank) = own;
+  };
+  publish();
+  if (!__syncthreads_or(own.has_doubts())) return false;
   for (;;) {
     const Fates before = own;
-    if (own.has_doubts()) {
-      bool is_possible = own.possible >> lane_index() & 1, is_clear = count <= Rivals::kMost;
-      unsigned near = 0;
-#pragma unroll
-      for (int index = 0; index < Rivals::kMost; ++index) {
-        if (index >= count || !is_possible) break;
-        const int rival = rivals.rank(index);
-        const unsigned bit = 1u << rival % kWarp;
-        const Fates theirs = fates[rival / kWarp];
-        if (rival / kWarp == word) {
-          near |= bit;
-        } else if (theirs.possible & bit) {
-          is_clear = false;
-        }
-        is_possible = (theirs.kept & bit) == 0;
-      }
-      own = follow_in_warp(own.kept, is_possible, is_possible && is_clear, near);
-    }
+    if (own.has_doubts()) own = follow_once(own, rivals, more, all);
     const bool has_doubts = __syncthreads_or(own.has_doubts());
-    if (lane_index() == 0) fates[word] = own;
-    if (!has_doubts) return false;
-    if (!__syncthreads_or(own.kept != before.kept || own.possible != before.possible)) return true;
+    publish();
+    const bool has_changed = __syncthreads_or(own.kept != before.kept || own.possible != before.possible);
+    if (!has_doubts || !has_changed) return has_doubts;
   }
 }
 

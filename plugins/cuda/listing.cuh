@@ -25,18 +25,33 @@ __device__ __forceinline__ bool has_room_in_class(const NmsCall& call, bool surv
   return ahead < call.rules.max_per_class;
 }
 
+__device__ __forceinline__ void write_row(const NmsCall& call, int row, const Candidate& own) {
+  if (row >= call.rules.max_det) return;
+  const Merits& merits = call.merits;
+  call.outputs.write(int(blockIdx.x), row, {own.box, merits.score_of(own.key), merits.origin_of(own.key)});
+}
+
 // Each thread may offer a survivor, and their ranks rise with the threads. Returns the new number
 // `listed`, which may pass max_det.
 __device__ __forceinline__ int list_survivors(const NmsCall& call, bool survives,
                                               const Candidate& own, int listed,
                                               ListingStorage& shared) {
-  const Origin origin = survives ? call.merits.origin_of(own.key) : Origin{};
-  if (call.rules.max_per_class) survives = has_room_in_class(call, survives, origin.label, shared);
-  const Sums places = block_counts(survives, shared.warp_totals);
-  if (const int row = listed + places.before; survives && row < call.rules.max_det) {
-    call.outputs.write(int(blockIdx.x), row, {own.box, call.merits.score_of(own.key), origin});
+  if (call.rules.max_per_class) {
+    const int label = survives ? call.merits.origin_of(own.key).label : 0;
+    survives = has_room_in_class(call, survives, label, shared);
   }
+  const Sums places = block_counts(survives, shared.warp_totals);
+  if (survives) write_row(call, listed + places.before, own);
   return listed + places.total;
+}
+
+// The same where the first `count` threads have survivors.
+__device__ __forceinline__ int list_first(const NmsCall& call, int count, const Candidate& own,
+                                          int listed, ListingStorage& shared) {
+  const int thread = int(threadIdx.x);
+  if (call.rules.max_per_class) return list_survivors(call, thread < count, own, listed, shared);
+  if (thread < count) write_row(call, listed + thread, own);
+  return listed + count;
 }
 
 __device__ __forceinline__ void open_listing(const NmsCall& call) {

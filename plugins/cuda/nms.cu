@@ -71,6 +71,7 @@ void launch_all(const NmsCall& given, const Boxes& boxes, const Call& context) {
                     context.scratch<LargestContender>("contenders"),
                     context.scratch<Span>("outlines"),
                     context.scratch<Rivals>("rivals"),
+ context.scratch<MoreRivals>("more rivals"),
                     ranking_capacity(call),
                     ranking_depth(call, multiprocessors)};
   }
@@ -111,6 +112,7 @@ void prepare_nms(const NmsCall& call, Plan& plan) {
   plan.scratch<LargestContender>("contenders", ranks);
   plan.scratch<Span>("outlines", ranks / kSpanSize);
   plan.scratch<Rivals>("rivals", ranks);
+  plan.scratch<MoreRivals>("more rivals", ranks * Rivals::kMoreVectors);
 }
 
 void launch_nms(const NmsCall& call, const HeadBoxes& boxes, const Call& context) {

@@ -10,6 +10,8 @@ namespace boxforge {
 
 // Counting is quicker than sorting up to this many keys, and this many comparisons in a block.
 constexpr int kMostCounted = 4 * kBlockThreads, kMostComparisons = 400'000;
+// A thread that counts takes at least this many pairs of keys.
+constexpr int kLeastPairs = 24;
 // A range of keys should hold this many. Few would not pay for their scan of the list, and the
 // upper bound leaves room for a sample's error within a round.
 constexpr int kSmallestRange = 32, kLargestRange = 448;
@@ -22,7 +24,7 @@ struct alignas(16) KeyPair {
 union RankStorage {
   struct {
     KeyPair pairs[kMostCounted / 2];
-    int ranks[kBlockThreads];
+    int ranks[kChunkSize];
   } counting;
   struct {
     SelectStorage select;
@@ -30,15 +32,13 @@ union RankStorage {
   } sorting;
 };
 
-template <class Measure, class Boxes>
-__device__ __forceinline__ void publish(const BoxesCall<Boxes>& call, Key key, int rank) {
-  const int image = int(blockIdx.y);
-  decode<Measure>(call, image, key, rank, [&](const auto& candidate, const auto& contender) {
-    const auto ranking = call.ranking.template of<Measure>(image);
-    ranking.candidates[rank] = candidate;
-    ranking.contenders[rank] = contender;
-    ranking.store_outline(rank, outline_of(contender));
-  });
+template <class Measure>
+__device__ __forceinline__ void publish(const Ranking& all, Decoded<Measure>& decoded, int rank) {
+  const auto ranking = all.of<Measure>(int(blockIdx.y));
+  decoded.contender.rank = rank;
+  store_whole(ranking.candidates[rank], decoded.candidate);
+  store_whole(ranking.contenders[rank], decoded.contender);
+  ranking.store_outline(rank, outline_of(decoded.contender));
 }
 
 // For one block of the image.
@@ -60,6 +60,8 @@ __device__ __forceinline__ void rank_by_counting(const BoxesCall<Boxes>& call, K
   if (blockIdx.x == gridDim.x - 1) close_ranking<Measure>(call.ranking, depth);
   if (owned <= 0) return;
 
+  const int candidate = own_candidate();
+  const Key own_key = candidate < owned ? list.keys[first + candidate] : 0;
   Key* keys = &shared.pairs[0].first;
   constexpr int kLoads = kMostCounted / kBlockThreads;
   Key loaded[kLoads];
@@ -69,27 +71,32 @@ __device__ __forceinline__ void rank_by_counting(const BoxesCall<Boxes>& call, K
     loaded[load] = index < list.count ? list.keys[index] : 0;
   }
 #pragma unroll
-  for (int load = 0; load < kLoads; ++load) keys[load * kBlockThreads + thread] = loaded[load];
-  shared.ranks[thread] = 0;
+  for (int load = 0; load < kLoads; ++load) {
+    if (load * kBlockThreads <= list.count) keys[load * kBlockThreads + thread] = loaded[load];
+  }
+  if (thread < owned) shared.ranks[thread] = 0;
   __syncthreads();
 
-  // Threads of one candidate split the list. A warp's lanes read the same few pairs.
-  const int parts = kBlockThreads / owned, pairs = divide_up(list.count, 2);
-  if (const int part = thread / owned, own = thread % owned; part < parts && part < pairs) {
-    const Key key = keys[first + own];
+  // The first warps decode while the last ones count, if the share is small.
+  Decoded<Measure> decoded = {};
+  const bool has_result = decode(call, int(blockIdx.y), own_key, decoded);
+  const unsigned counter = kBlockThreads - 1 - thread, pairs = divide_up(list.count, 2);
+  if (const unsigned most_parts = divide_up(pairs, kLeastPairs); counter < most_parts * owned) {
+    // Threads of one candidate split the list. A warp's lanes read the same few pairs.
+    const unsigned parts = lesser(int(most_parts), kBlockThreads / owned), part = counter / owned;
+    const Key key = keys[first + counter % owned];
     int greater_keys = 0;
 #pragma unroll 4
-    for (int index = part; index < pairs; index += parts) {
+    for (unsigned index = part < parts ? part : pairs; index < pairs; index += parts) {
       const KeyPair pair = shared.pairs[index];
-      greater_keys += (pair.first > key) + (pair.second > key);
+      if (pair.first > key) ++greater_keys;
+      if (pair.second > key) ++greater_keys;
     }
-    atomicAdd(&shared.ranks[own], greater_keys);
+    atomicAdd(&shared.ranks[counter % owned], greater_keys);
   }
   __syncthreads();
-
-  for (int chunk = 0; chunk < owned; chunk += kChunkSize) {
-    const int own = chunk + own_candidate(), rank = own < owned ? shared.ranks[own] : depth;
-    publish<Measure>(call, rank < depth ? keys[first + own] : 0, rank);
+  if (has_result && shared.ranks[candidate] < depth) {
+    publish(call.ranking, decoded, shared.ranks[candidate]);
   }
 }
 
@@ -119,7 +126,10 @@ __device__ __forceinline__ void rank_by_ranges(const BoxesCall<Boxes>& call, Key
       for (int chunk = 0; chunk < lesser(count, depth - above); chunk += kChunkSize) {
         const int own = chunk + own_candidate();
         const bool present = own < count && above + own < depth;
-        publish<Measure>(call, present ? shared.select.keys[own] : 0, above + own);
+        Decoded<Measure> decoded = {};
+        if (decode(call, int(blockIdx.y), present ? shared.select.keys[own] : 0, decoded)) {
+          publish(call.ranking, decoded, above + own);
+        }
       }
       const bool is_done = ranked >= lesser(depth, list.count);
       ceiling = is_done ? floor : shared.select.keys[count - 1];
@@ -138,7 +148,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const KeyList list = {call.scratch.keys_of(image), call.scratch.counts[image]};
   const int depth = lesser(list.count, call.ranking.depth);
   const int share = greater(divide_up(list.count, int(gridDim.x)), kWarp / kLanesPerBox);
-  if (list.count <= kMostCounted && share * list.count <= kMostComparisons) {
+  if (list.count <= kMostCounted && share <= kChunkSize && share * list.count <= kMostComparisons) {
     rank_by_counting<Measure>(call, list, share, depth, shared);
   } else {
     rank_by_ranges<Measure>(call, list, depth, shared);

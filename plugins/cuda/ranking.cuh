@@ -7,21 +7,32 @@
 
 namespace boxforge {
 
-// A rank fits 16 bits.
-constexpr int kDeepestRanking = 1 << 16;
+// A rank fits 16 bits, even a word later.
+constexpr int kDeepestRanking = (1 << 16) - 256;
 
-// The better candidates that overlap one. A count above kMost says that the list is incomplete.
+// A candidate's rivals are the better candidates that overlap it. Those in its own word of 32 ranks
+// are a set of bits. The others are listed, each as its rank + 32, so that 0 can be none.
 struct alignas(16) Rivals {
-  static constexpr int kMost = 15;
+  static constexpr int kFirst = 5, kPerVector = 8, kMoreVectors = 3;
+  static constexpr int kMost = kFirst + kMoreVectors * kPerVector;
 
-  __device__ __forceinline__ int count() const { return entry(0); }
-  __device__ __forceinline__ int rank(int index) const { return entry(index + 1); }
-  __device__ __forceinline__ int entry(int index) const {
-    return int(words[index / 2] >> (index % 2 * 16) & 0xffff);
-  }
-
-  uint32_t words[(kMost + 1) / 2];
+  unsigned near;
+  // Its low half counts the listed ones, and above kMost says that there are more than were listed.
+  // The first of them follow.
+  uint32_t halves[3];
 };
+
+// The rest of a list, which is stored and read only if it is that long.
+struct alignas(16) MoreRivals {
+  uint32_t halves[Rivals::kPerVector / 2];
+};
+
+__device__ __forceinline__ unsigned half_at(const uint32_t* halves, int index) {
+  return index % 2 ? halves[index / 2] >> 16 : halves[index / 2] & 0xffff;
+}
+
+// In place of the count, for a box that is not finite.
+constexpr unsigned kIsDropped = 0xffff;
 
 // A contender's core and group as halves, so that one instruction compares two. Rounding keeps the
 // order of numbers, so if two cores meet, so do their outlines.
@@ -56,12 +67,12 @@ struct alignas(16) Tally {
 template <class Measure>
 struct ImageRanking {
   __device__ __forceinline__ void store_outline(int rank, const OutlineOf<__half>& outline) const {
-    const int index = rank % kSpanSize / kWarp;
+    const unsigned index = unsigned(rank) % kSpanSize / kWarp;
+    const unsigned place = index % kPairsPerLane * 2 + index / kPairsPerLane;
     const auto store = [&](LaneHalves(&field)[kWarp], __half value) {
-      __half2& pair = field[rank % kWarp].pairs[index % kPairsPerLane];
-      (index < kPairsPerLane ? pair.x : pair.y) = value;
+      reinterpret_cast<__half*>(field + unsigned(rank) % kWarp)[place] = value;
     };
-    Span& span = spans[rank / kSpanSize];
+    Span& span = spans[unsigned(rank) / kSpanSize];
     store(span.left, outline.left), store(span.top, outline.top);
     store(span.right, outline.right), store(span.bottom, outline.bottom);
     store(span.group, outline.group);
@@ -72,6 +83,7 @@ struct ImageRanking {
   Contender<Measure>* contenders;
   Span* spans;
   Rivals* rivals;
+  MoreRivals* more_rivals;
 };
 
 struct Ranking {
@@ -79,7 +91,7 @@ struct Ranking {
   __device__ __forceinline__ ImageRanking<Measure> of(int image) const {
     const int first = image * capacity;
     return {tallies[image], candidates + first, contenders_at<Measure>(contenders, first),
-            spans + first / kSpanSize, rivals + first};
+            spans + first / kSpanSize, rivals + first, more_rivals + first * Rivals::kMoreVectors};
   }
 
   Tally* tallies;
@@ -87,6 +99,7 @@ struct Ranking {
   LargestContender* contenders;
   Span* spans;
   Rivals* rivals;
+  MoreRivals* more_rivals;
   // The room for each image, in whole spans, and how much of it to fill. A depth of 0 is no ranking.
   int capacity, depth;
 };

@@ -7,7 +7,7 @@
 
 namespace boxforge {
 
-constexpr int kRivalsThreads = 256, kRivalsWarps = kRivalsThreads / kWarp, kRivalsBlocks = 2;
+constexpr int kRivalsThreads = 256, kRivalsWarps = kRivalsThreads / kWarp, kRivalsBlocks = 3;
 constexpr int kLongestRow = 4;
 // In a set of pairs, bit 4 j + c stands for the lane's jth outline and the row's cth candidate.
 constexpr unsigned kPairsOfFirst = 0x11111111;
@@ -17,20 +17,48 @@ struct RivalsCall {
   Ranking ranking;
 };
 
-struct alignas(16) RowStorage {
-  uint16_t lists[kLongestRow][Rivals::kMost + 1];
+// Every row starts with the same spans, so a block fetches this many at once.
+constexpr int kStagedSpans = 8;
+
+// A candidate's Rivals and MoreRivals, while they grow.
+struct alignas(16) GrowingRivals {
+  unsigned near;
+  uint16_t count, listed[Rivals::kMost];
+};
+constexpr int kListVectors = 1 + Rivals::kMoreVectors;
+static_assert(sizeof(GrowingRivals) == kListVectors * sizeof(uint4));
+
+struct RowStorage {
+  GrowingRivals lists[kLongestRow];
   int counts[kLongestRow];
   // Pairs whose outlines meet. They wait here until every lane has one to measure.
-  int queue[2 * kWarp];
+  unsigned queue[2 * kWarp];
 };
 
 struct RivalsStorage {
+  Span spans[kStagedSpans];
   RowStorage rows[kRivalsWarps];
 };
 
+__device__ __forceinline__ void stage_spans(const Span* spans, int count, Span* staged) {
+  constexpr int kLoads = kStagedSpans * sizeof(Span) / sizeof(uint4) / kRivalsThreads;
+  const unsigned vectors = lesser(count, kStagedSpans) * unsigned(sizeof(Span) / sizeof(uint4));
+  uint4 loaded[kLoads];
+#pragma unroll
+  for (unsigned load = 0, index = threadIdx.x; load < kLoads; ++load, index += kRivalsThreads) {
+    if (index < vectors) loaded[load] = reinterpret_cast<const uint4*>(spans)[index];
+  }
+#pragma unroll
+  for (unsigned load = 0, index = threadIdx.x; load < kLoads; ++load, index += kRivalsThreads) {
+    if (index < vectors) reinterpret_cast<uint4*>(staged)[index] = loaded[load];
+  }
+  __syncthreads();
+}
+
 __device__ __forceinline__ OutlineOf<LaneHalves> own_share_of(const Span& span) {
   const int lane = lane_index();
-  return {span.left[lane], span.top[lane], span.right[lane], span.bottom[lane], span.group[lane]};
+  return {load_whole(span.left[lane]), load_whole(span.top[lane]), load_whole(span.right[lane]),
+          load_whole(span.bottom[lane]), load_whole(span.group[lane])};
 }
 
 // The pairs whose outlines meet, for the candidate at `place` in the row.
@@ -50,119 +78,163 @@ __device__ __forceinline__ unsigned meeting(const OutlineOf<LaneHalves>& others,
 }
 
 // In the span that holds the row, the pairs whose outline has the better rank.
-__device__ __forceinline__ unsigned pairs_before(int first) {
-  const int ahead = first % kWarp - lane_index(), shift = first % kSpanSize / kWarp * kLongestRow;
+__device__ __forceinline__ unsigned pairs_before(unsigned first) {
+  const int ahead = int(first % kWarp) - lane_index();
+  const unsigned shift = first % kSpanSize / kWarp * kLongestRow;
   const unsigned later_places = ahead > 0 ? 0xfu : 0xeu << lesser(-ahead, kLongestRow) & 0xfu;
   return later_places << shift | ((1u << shift) - 1);
 }
 
-// Measures the last `count` of the `queued` pairs. Returns the pairs that are still of interest:
-// those of candidates with fewer than `enough` rivals.
-template <class Measure>
-__device__ __forceinline__ unsigned measure_queued(const Contender<Measure>* contenders, int first,
-                                                   int queued, int count, float limit, int enough,
-                                                   RowStorage& shared) {
-  __syncwarp();
-  if (lane_index() < count) {
-    const int pair = shared.queue[queued - count + lane_index()];
-    const int better = pair / kLongestRow, place = pair % kLongestRow;
-    const Contender<Measure> rival = contenders[better], own = contenders[first + place];
-    if (may_overlap(rival, own) && Measure::between(rival.shape, own.shape) > limit) {
-      const int slot = atomicAdd(&shared.counts[place], 1);
-      if (slot < Rivals::kMost) shared.lists[place][slot + 1] = uint16_t(better);
-    }
-  }
-  __syncwarp();
-  return __ballot_sync(kAllLanes, shared.counts[lane_index() % kLongestRow] < enough);
-}
-
-// Returns how many of the row's candidates are sure to be kept.
-template <class Measure>
-__device__ __forceinline__ int compare_row(const NmsRules& rules,
-                                           const ImageRanking<Measure>& ranking, int first,
-                                           int length, RowStorage& shared) {
-  const int lane = lane_index(), last_span = first / kSpanSize;
-  const int enough = rules.suppression == Suppression::kFast ? 1 : Rivals::kMost + 1;
-  const float limit = rules.overlap_limit();
-  OutlineOf<LaneHalves> next = own_share_of(ranking.spans[0]);
-  OutlineOf<__half> own[kLongestRow];
+// A warp's search for the rivals of `kLength` candidates, from rank `first` on.
+template <class Measure, int kLength>
+class Row {
+ public:
+  __device__ __forceinline__ Row(const NmsRules& rules, const ImageRanking<Measure>& ranking,
+                                 int first, int ranked, RowStorage& shared)
+      : ranking_(ranking),
+        shared_(shared),
+        first_(first),
+        length_(lesser(kLength, ranked - first)),
+        enough_(rules.suppression == Suppression::kFast ? 1 : Rivals::kMost + 1),
+        limit_(rules.overlap_limit()),
+        open_(((1u << length_) - 1) * kPairsOfFirst) {
 #pragma unroll
-  for (int place = 0; place < kLongestRow; ++place) {
-    own[place] = outline_of(ranking.contenders[first + lesser(place, length - 1)]);
+    for (int place = 0; place < kLength; ++place) {
+      const auto contender = load_whole(ranking.contenders[first + lesser(place, length_ - 1)]);
+      own_[place] = outline_of(contender);
+      dropped_ |= unsigned(contender.group == kNoGroup) << place;
+    }
+    const int lane = lane_index();
+    if (lane < kLength * kListVectors) reinterpret_cast<uint4*>(shared.lists)[lane] = {};
+    if (lane < kLongestRow) shared.counts[lane] = lane < length_ ? 0 : enough_;
   }
-  uint32_t* words = reinterpret_cast<uint32_t*>(shared.lists);
-  words[lane] = 0;
-  if (lane < kLongestRow) shared.counts[lane] = lane < length ? 0 : enough;
 
-  unsigned open = ((1u << length) - 1) * kPairsOfFirst;
-  int queued = 0;
-  for (int span = 0; span <= last_span && open != 0; ++span) {
-    const OutlineOf<LaneHalves> others = next;
-    if (span < last_span) next = own_share_of(ranking.spans[span + 1]);
-    unsigned near = meeting(others, own[0], 0);
-    if (length > 1) {
+  __device__ __forceinline__ void search(const Span* staged) {
+    const unsigned last = first_ / kSpanSize;
+    for (unsigned span = 0; span <= last && open_ != 0; ++span) {
+      const auto others = own_share_of(*(span < kStagedSpans ? staged + span : ranking_.spans + span));
+      unsigned near = 0;
 #pragma unroll
-      for (int place = 1; place < kLongestRow; ++place) near |= meeting(others, own[place], place);
-    }
-    near &= span < last_span ? open : open & pairs_before(first);
-    for (;;) {
-      const unsigned adding = __ballot_sync(kAllLanes, near != 0);
-      if (near != 0) {
-        const int bit = lowest_bit(near), better = span * kSpanSize + bit / kLongestRow * kWarp + lane;
-        shared.queue[queued + count_below(adding, lane)] = better * kLongestRow + bit % kLongestRow;
-        near &= near - 1;
+      for (int place = 0; place < kLength; ++place) near |= meeting(others, own_[place], place);
+      if (span == last) near &= pairs_before(first_);
+      for (unsigned adding = 1; adding != 0;) {
+        near &= open_;
+        adding = __ballot_sync(kAllLanes, near != 0);
+        if (near != 0) {
+          const unsigned bit = lowest_bit(near);
+          const unsigned better = span * kSpanSize + bit / kLongestRow * kWarp + lane_index();
+          shared_.queue[queued_ + count_below(adding, lane_index())] =
+              better * kLongestRow + bit % kLongestRow;
+          near &= near - 1;
+        }
+        queued_ += __popc(adding);
+        if (queued_ >= (adding == 0 && span == last ? 1 : kWarp)) measure_queued();
       }
-      queued += __popc(adding);
-      const bool is_end = adding == 0 && span == last_span;
-      if (queued >= kWarp || (is_end && queued > 0)) {
-        const int count = lesser(queued, kWarp);
-        open = measure_queued(ranking.contenders, first, queued, count, limit, enough, shared);
-        queued -= count, near &= open;
-      }
-      if (adding == 0) break;
     }
   }
-  __syncwarp();
-  constexpr int kWords = sizeof(Rivals) / sizeof(uint32_t);
-  const int place = lane / kWords, count = shared.counts[place];
-  const bool is_first_word = lane % kWords == 0;
-  bool is_sure = false;
-  if (place < length) {
-    ranking.rivals[first + place].words[lane % kWords] = words[lane] | (is_first_word ? count : 0);
-    // A box that is not finite has an empty core.
-    is_sure = is_first_word && count == 0 && ranking.contenders[first + place].core.left < INFINITY;
+
+  // Returns how many of the candidates are sure to be kept.
+  __device__ __forceinline__ int store() {
+    __syncwarp();
+    const unsigned place = unsigned(lane_index()) / kListVectors, part = lane_index() % kListVectors;
+    bool is_sure = false;
+    if (int(place) < length_) {
+      const unsigned rank = first_ + place, count = shared_.counts[place];
+      uint4 vector = reinterpret_cast<const uint4*>(shared_.lists)[lane_index()];
+      if (part == 0) {
+        const bool is_dropped = dropped_ >> place & 1;
+        vector.y |= is_dropped ? kIsDropped : count;
+        is_sure = (vector.x | vector.y) == 0;
+        reinterpret_cast<uint4*>(ranking_.rivals)[rank] = vector;
+      } else if (count > Rivals::kFirst + (part - 1) * Rivals::kPerVector) {
+        reinterpret_cast<uint4*>(ranking_.more_rivals)[rank * Rivals::kMoreVectors + part - 1] = vector;
+      }
+    }
+    __syncwarp();
+    return __popc(__ballot_sync(kAllLanes, is_sure));
   }
-  __syncwarp();
-  return __popc(__ballot_sync(kAllLanes, is_sure));
-}
+
+ private:
+  // Takes a pair for each lane, and closes the candidates that have enough rivals.
+  __device__ __forceinline__ void measure_queued() {
+    __syncwarp();
+    const int count = lesser(queued_, kWarp);
+    queued_ -= count;
+    if (lane_index() < count) {
+      const unsigned pair = shared_.queue[queued_ + lane_index()];
+      const unsigned better = pair / kLongestRow, place = pair % kLongestRow;
+      const Contender<Measure> rival = load_whole(ranking_.contenders[better]);
+      const Contender<Measure> own = load_whole(ranking_.contenders[first_ + place]);
+      if (may_overlap(rival, own) & (Measure::between(rival.shape, own.shape) > limit_)) {
+        GrowingRivals& list = shared_.lists[place];
+        if (better / kWarp == first_ / kWarp) {
+          atomicOr(&list.near, 1u << better % kWarp);
+        } else if (const int slot = atomicAdd(&shared_.counts[place], 1); slot < Rivals::kMost) {
+          list.listed[slot] = uint16_t(better + kWarp);
+        }
+      }
+    }
+    __syncwarp();
+    open_ = __ballot_sync(kAllLanes, shared_.counts[lane_index() % kLongestRow] < enough_);
+  }
+
+  const ImageRanking<Measure>& ranking_;
+  RowStorage& shared_;
+  const unsigned first_;
+  const int length_, enough_;
+  const float limit_;
+  OutlineOf<__half> own_[kLength];
+  // The pairs of candidates that still need rivals.
+  unsigned open_;
+  unsigned dropped_ = 0;
+  int queued_ = 0;
+};
 
 // After its first row a warp takes the next that is free, so those taken are always the best. Once
 // they hold max_det candidates without a rival, no later one can be listed, and the warps stop.
 template <class Measure>
-__global__ void __launch_bounds__(kRivalsThreads, kRivalsBlocks)
-    find_rivals(const __grid_constant__ RivalsCall call) {
-  let_next_kernel_start();
-  RowStorage& shared = block_shared<RivalsStorage>().rows[warp_index()];
-  const auto ranking = call.ranking.of<Measure>(int(blockIdx.y));
+__device__ __forceinline__ void take_rows(const NmsRules& rules, const ImageRanking<Measure>& ranking,
+                                          int ranked, RivalsStorage& shared) {
   const int warps = int(gridDim.x) * kRivalsWarps;
-  const int sure_enough = call.rules.max_per_class ? INT32_MAX : call.rules.max_det;
-  wait_for_previous_kernel();
-  const int ranked = ranking.tally.ranked, length = ranked <= warps ? 1 : kLongestRow;
-  int first = (warp_index() * int(gridDim.x) + int(blockIdx.x)) * length;
+  const int sure_enough = rules.max_per_class ? INT32_MAX : rules.max_det;
+  int first = (warp_index() * int(gridDim.x) + int(blockIdx.x)) * kLongestRow;
+  if (int(blockIdx.x) * kLongestRow >= ranked) return;
+  stage_spans(ranking.spans, divide_up(ranked, kSpanSize), shared.spans);
   while (first < ranked) {
-    const int sure = compare_row(call.rules, ranking, first, lesser(length, ranked - first), shared);
-    if (warps * length >= ranked) return;
+    Row<Measure, kLongestRow> row(rules, ranking, first, ranked, shared.rows[warp_index()]);
+    row.search(shared.spans);
+    const int sure = row.store();
+    if (warps * kLongestRow >= ranked) return;
     unsigned long long progress = 0;
     if (lane_index() == 0) progress = atomicAdd(&ranking.tally.progress, 1 + (Key(sure) << 32));
     progress = __shfl_sync(kAllLanes, progress, 0);
     const int sure_before = int(progress >> 32);
-    first = (warps + int(uint32_t(progress))) * length;
+    first = (warps + int(uint32_t(progress))) * kLongestRow;
     if (sure_before + sure < sure_enough) continue;
     if (sure_before < sure_enough && lane_index() == 0) {
       ranking.tally.compared = lesser(first, ranked);
     }
     return;
   }
+}
+
+template <class Measure>
+__global__ void __launch_bounds__(kRivalsThreads, kRivalsBlocks)
+    find_rivals(const __grid_constant__ RivalsCall call) {
+  let_next_kernel_start();
+  RivalsStorage& shared = block_shared<RivalsStorage>();
+  const auto ranking = call.ranking.of<Measure>(int(blockIdx.y));
+  wait_for_previous_kernel();
+  const int ranked = ranking.tally.ranked, first = int(blockIdx.x) * kRivalsWarps;
+  if (ranked > int(gridDim.x) * kRivalsWarps) return take_rows(call.rules, ranking, ranked, shared);
+  // With a warp for each candidate, the longest search is shortest.
+  if (first >= ranked) return;
+  const int rank = lesser(first + warp_index(), ranked - 1);
+  Row<Measure, 1> row(call.rules, ranking, rank, ranked, shared.rows[warp_index()]);
+  stage_spans(ranking.spans, first / kSpanSize + 1, shared.spans);
+  if (first + warp_index() >= ranked) return;
+  row.search(shared.spans);
+  row.store();
 }
 
 }  // namespace boxforge

@@ -16,7 +16,11 @@ struct SuppressStorage {
   ContestStorage<Measure> contest;
   ListingStorage listing;
   union {
-    Fates fates[kDeepestRanking / kWarp];
+    struct {
+      AllFates fates;
+      // The ranks of survivors that are still to be listed.
+      uint16_t waiting[2 * kBlockThreads];
+    } ranked;
     struct {
       SelectStorage select;
       Candidate candidates[kChunkSize];
@@ -38,8 +42,7 @@ __device__ __forceinline__ int enlist_ranked(const NmsCall& call,
   const bool fast = call.rules.suppression == Suppression::kFast;
   for (; first < end; first += kBlockThreads) {
     const int rank = first + int(threadIdx.x);
-    const bool suppresses =
-        rank < end && (fast || shared.fates[rank / kWarp].kept >> lane_index() & 1);
+    const bool suppresses = rank < end && (fast || fates_of(shared.ranked.fates, rank).kept >> lane_index() & 1);
     enlist(call.scratch, suppresses, contenders + lesser(rank, end), shared.contest);
   }
   return first;
@@ -55,7 +58,7 @@ __device__ __forceinline__ bool contest_doubts(const NmsCall& call, bool is_in_d
   for (int first = 0; first < doubts.total; first += kChunkSize) {
     const int place = doubts.before - first;
     const bool takes_part = is_in_doubt && unsigned(place) < kChunkSize;
-    if (takes_part) shared.contest.enter(place, *contender);
+    if (takes_part) shared.contest.enter(place, load_whole(*contender));
     __syncthreads();
     contest(call, lesser(kChunkSize, doubts.total - first), shared.contest);
     const bool survives = takes_part && shared.contest.has_survived(place);
@@ -65,42 +68,69 @@ __device__ __forceinline__ bool contest_doubts(const NmsCall& call, bool is_in_d
   return is_kept;
 }
 
-// Takes the ranked candidates, one for each thread at a time.
+template <class Measure>
+__device__ __forceinline__ Rivals rivals_at(const NmsCall& call, const ImageRanking<Measure>& ranking,
+                                            int rank, int end) {
+  if (rank >= end) return {0, {kIsDropped}};
+  if (call.rules.suppression != Suppression::kNone) return load_whole(ranking.rivals[rank]);
+  return {0, {ranking.contenders[rank].group == kNoGroup ? kIsDropped : 0}};
+}
+
+// Decides the next 1,024 ranks. Returns the set of this warp's that are kept.
+template <class Measure>
+__device__ __forceinline__ unsigned decide_ranks(const NmsCall& call,
+                                                 const ImageRanking<Measure>& ranking,
+                                                 const Rivals& rivals, int first, int end,
+                                                 int& enlisted_to, SuppressStorage<Measure>& shared) {
+  const int rank = first + int(threadIdx.x);
+  const unsigned count = half_at(rivals.halves, 0);
+  Fates own = {__ballot_sync(kAllLanes, (count | rivals.near) == 0),
+               __ballot_sync(kAllLanes, count != kIsDropped)};
+  if (call.rules.suppression != Suppression::kGreedy) own.possible = own.kept;
+  const MoreRivals* more = ranking.more_rivals + lesser(rank, end) * Rivals::kMoreVectors;
+  if (!follow_rivals(rivals, more, rank, shared.ranked.fates, own)) return own.kept;
+
+  const int through = lesser(first + kBlockThreads, end);
+  enlisted_to = enlist_ranked(call, ranking.contenders, enlisted_to, through, shared);
+  const bool is_in_doubt = (own.possible & ~own.kept) >> lane_index() & 1;
+  const bool wins = contest_doubts(call, is_in_doubt, ranking.contenders + lesser(rank, end), shared);
+  const unsigned kept = own.kept | __ballot_sync(kAllLanes, wins);
+  if (lane_index() == 0) fates_of(shared.ranked.fates, rank) = {kept, kept};
+  __syncthreads();
+  return kept;
+}
+
+// Takes the ranked candidates, one for each thread at a time. Most of them fall, so the survivors
+// wait until they are enough to keep the threads busy.
 template <class Measure>
 __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
-                                                    const ImageRanking<Measure>& ranking,
+                                                    const ImageRanking<Measure>& ranking, int end,
                                                     int wanted, SuppressStorage<Measure>& shared) {
-  const Suppression suppression = call.rules.suppression;
-  const int end = ranking.tally.compared;
-  int listed = 0, enlisted_to = 0;
-  for (int first = 0; first < end && listed < call.rules.max_det; first += kBlockThreads) {
-    const int rank = first + int(threadIdx.x);
-    Candidate own = {};
-    Rivals rivals = {};
-    if (rank < end) own = ranking.candidates[rank];
-    if (rank < end && suppression != Suppression::kNone) rivals = ranking.rivals[rank];
-    const bool is_present = rank < end && is_finite(own.box);
-    bool survives = is_present && rivals.count() == 0;
-    if (suppression == Suppression::kGreedy) {
-      Fates fates;
-      const bool has_doubts = follow_rivals(rivals, is_present, rank, shared.fates, fates);
-      survives = fates.kept >> lane_index() & 1;
-      if (has_doubts) {
-        const int through = lesser(first + kBlockThreads, end);
-        enlisted_to = enlist_ranked(call, ranking.contenders, enlisted_to, through, shared);
-        const bool is_in_doubt = !survives && fates.possible >> lane_index() & 1;
-        survives |=
-            contest_doubts(call, is_in_doubt, ranking.contenders + lesser(rank, end), shared);
-        const unsigned kept = __ballot_sync(kAllLanes, survives);
-        if (lane_index() == 0) shared.fates[rank / kWarp] = {kept, kept};
-        // Again, so that it needs no registers during the contest.
-        own = ranking.candidates[lesser(rank, end - 1)];
-      }
+  const int thread = int(threadIdx.x), max_det = call.rules.max_det;
+  if (thread == 0) shared.ranked.fates[0] = {};
+  int listed = 0, waiting = 0, enlisted_to = 0;
+  Rivals next = rivals_at(call, ranking, thread, end);
+  for (int first = 0; first < end && listed < max_det; first += kBlockThreads) {
+    const Rivals rivals = next;
+    next = rivals_at(call, ranking, first + kBlockThreads + thread, end);
+    const unsigned kept = decide_ranks(call, ranking, rivals, first, end, enlisted_to, shared);
+    const int in_warp = __popc(fates_of(shared.ranked.fates, first + lane_index() * kWarp).kept);
+    const int place = waiting + warp_sum(lane_index() < warp_index() ? in_warp : 0) + count_below(kept, lane_index());
+    if (kept >> lane_index() & 1) shared.ranked.waiting[place] = uint16_t(first + thread);
+    waiting += warp_sum(in_warp);
+    if (waiting < lesser(kBlockThreads, max_det - listed) && first + kBlockThreads < end) continue;
+
+    __syncthreads();
+    for (int done = 0; done < waiting; done += kBlockThreads) {
+      const int count = lesser(waiting - done, kBlockThreads);
+      Candidate own = {};
+      if (thread < count) own = load_whole(ranking.candidates[shared.ranked.waiting[done + thread]]);
+      listed = list_first(call, count, own, listed, shared.listing);
     }
-    listed = list_survivors(call, survives, own, listed, shared.listing);
+    waiting = 0;
   }
-  if (listed < call.rules.max_det && end < wanted) {
-    if (suppression != Suppression::kNone) {
+  if (listed < max_det && end < wanted) {
+    if (call.rules.suppression != Suppression::kNone) {
       enlist_ranked(call, ranking.contenders, enlisted_to, end, shared);
     }
     __syncthreads();
@@ -115,12 +145,12 @@ __device__ __forceinline__ Progress suppress_chunk(const BoxesCall<Boxes>& call,
                                                    SuppressStorage<Measure>& shared) {
   const Suppression suppression = call.rules.suppression;
   Candidate* candidates = shared.unranked.candidates;
-  const int decoded = own_candidate(), place = int(threadIdx.x) % kChunkSize;
-  decode<Measure>(call, int(blockIdx.x), decoded < count ? keys[decoded] : 0, done.seen + decoded,
-                  [&](const Candidate& candidate, const Contender<Measure>& contender) {
-                    candidates[decoded] = candidate;
-                    shared.contest.enter(decoded, contender);
-                  });
+  const int candidate = own_candidate(), place = int(threadIdx.x) % kChunkSize;
+  if (Decoded<Measure> decoded = {}; decode(call, int(blockIdx.x), candidate < count ? keys[candidate] : 0, decoded)) {
+    decoded.contender.rank = done.seen + candidate;
+    store_whole(candidates[candidate], decoded.candidate);
+    shared.contest.enter(candidate, decoded.contender);
+  }
   __syncthreads();
   if (suppression != Suppression::kNone) contest(call, count, shared.contest);
 
@@ -142,15 +172,16 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int image = int(blockIdx.x), max_det = call.rules.max_det;
   if (threadIdx.x == 0) shared.contest.enlisted = 0;
   wait_for_previous_kernel();
+  const int compared = call.ranking.depth > 0 ? call.ranking.tallies[image].compared : 0;
   const KeyList list = {call.scratch.keys_of(image), call.scratch.counts[image]};
   const int wanted = lesser(list.count, call.rules.max_candidates);
   open_listing(call);
 
   Progress done = {};
   Key ceiling = kAboveAllKeys;
-  if (call.ranking.depth > 0) {
+  if (compared > 0) {
     const auto ranking = call.ranking.template of<Measure>(image);
-    done = suppress_ranked(call, ranking, wanted, shared);
+    done = suppress_ranked(call, ranking, compared, wanted, shared);
     if (done.seen < wanted && done.listed < max_det) ceiling = ranking.candidates[done.seen - 1].key;
   }
   while (done.seen < wanted && done.listed < max_det) {

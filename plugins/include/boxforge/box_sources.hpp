@@ -13,16 +13,17 @@ struct GivenBoxes {
   int class_step;
   bool rotated;
 
-  BF_INLINE float part(int image, Origin origin, int column) const {
-    return values[image * image_step + origin.anchor * anchor_step + origin.label * class_step +
-                  column];
+  // Where the box starts in `values`.
+  using Site = int64_t;
+
+  BF_INLINE Site site_of(int image, Origin origin) const {
+    return image * image_step + origin.anchor * anchor_step + origin.label * class_step;
   }
 
-  BF_INLINE float raw_angle(int image, Origin origin) const {
-    return rotated ? part(image, origin, 4) : 0;
-  }
+  BF_INLINE float part(Site site, int column) const { return values[site + column]; }
+  BF_INLINE float raw_angle(Site site) const { return rotated ? part(site, 4) : 0; }
 
-  BF_INLINE Box box(Origin, const float (&parts)[4], float angle) const {
+  BF_INLINE Box box(Site, const float (&parts)[4], float angle) const {
     return {{parts[0], parts[1], parts[2], parts[3], angle}};
   }
 };
@@ -44,10 +45,16 @@ struct HeadBoxes {
   bool rotated, are_offsets, sigmoid_centres, sigmoid_sizes, sigmoid_angles;
   Level levels[kMaxLevels];
 
-  BF_INLINE const Level& level_of(int anchor) const {
-    int index = level_count - 1;
-    while (levels[index].anchors.first > anchor) --index;
-    return levels[index];
+  struct Site {
+    const Level* level;
+    Spot spot;
+    int image;
+  };
+
+  BF_INLINE Site site_of(int image, Origin origin) const {
+    const Level* level = levels + level_count - 1;
+    while (level->anchors.first > origin.anchor) --level;
+    return {level, level->anchors.spot_of(origin.anchor), image};
   }
 
   // Bins that are too many to list are evenly spaced.
@@ -56,23 +63,19 @@ struct HeadBoxes {
   }
 
   // The distance in cells to the left, top, right or bottom side, or the offset x, y, w or h.
-  BF_INLINE float part(int image, Origin origin, int index) const {
-    const Level& level = level_of(origin.anchor);
-    const Map& map = level.parts;
-    const Spot spot = level.anchors.spot_of(origin.anchor);
-    if (bins == 1) return map.read(image, spot, index);
-    return mean_of_softmax(map.values, map.offset(image, spot, index * bins), map.channel_step);
+  BF_INLINE float part(Site site, int index) const {
+    const Map& map = site.level->parts;
+    const int64_t first = map.offset(site.image, site.spot, index * bins);
+    return bins == 1 ? map.values[first] : mean_of_softmax(map.values, first, map.channel_step);
   }
 
-  BF_INLINE float raw_angle(int image, Origin origin) const {
-    if (!rotated) return 0;
-    const Level& level = level_of(origin.anchor);
-    return level.angles.read(image, level.anchors.spot_of(origin.anchor));
+  BF_INLINE float raw_angle(Site site) const {
+    return rotated ? site.level->angles.read(site.image, site.spot) : 0;
   }
 
-  BF_INLINE Box box(Origin origin, const float (&parts)[4], float raw_angle) const {
-    const Level& level = level_of(origin.anchor);
-    const Spot spot = level.anchors.spot_of(origin.anchor);
+  BF_INLINE Box box(Site site, const float (&parts)[4], float raw_angle) const {
+    const Level& level = *site.level;
+    const Spot spot = site.spot;
     const VectorOf<float> point = {float(spot.cell % level.width) + level.point_offset,
                                    float(spot.cell / level.width) + level.point_offset};
     const float angle = rotated ? angle_from(raw_angle) : 0;
@@ -88,9 +91,7 @@ struct HeadBoxes {
   BF_INLINE void read_bins(const Element* logit, int step, Element absent,
                            float (&kept)[kKeptBins]) const {
     Element loaded[kKeptBins];
-    for (int bin = 0; bin < kKeptBins; ++bin) {
-      loaded[bin] = bin < bins ? logit[int64_t(bin) * step] : absent;
-    }
+    for (int bin = 0; bin < kKeptBins; ++bin, logit += step) loaded[bin] = bin < bins ? *logit : absent;
     for (int bin = 0; bin < kKeptBins; ++bin) kept[bin] = to_float(loaded[bin]);
   }
 
@@ -103,7 +104,7 @@ struct HeadBoxes {
     }
     const auto later = [&](int bin) { return values[first + int64_t(bin) * step]; };
     const auto weigh = [&](float logit, float value) {
-      const float weight = expf(logit - peak);
+      const float weight = exp_of_negative(logit - peak);
       total += weight;
       moment = fused(weight, value, moment);
     };

@@ -19,7 +19,7 @@ template <class To, class From>
 BF_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof to);
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
 
@@ -46,11 +46,14 @@ BF_INLINE float lesser(float a, float b) { return fminf(a, b); }
 BF_INLINE float greater(float a, float b) { return fmaxf(a, b); }
 // Within 2 ulp, and without the call that exact division makes for subnormals.
 BF_INLINE float reciprocal(float value) { return __fdividef(1.0f, value); }
+// Within 2e-7: its relative error grows only as the result vanishes.
+BF_INLINE float exp_of_negative(float value) { return __expf(value); }
 #else
 // x86 has no instruction for fminf's NaN rule, so the host would call the library.
 BF_INLINE float lesser(float a, float b) { return a < b ? a : b; }
 BF_INLINE float greater(float a, float b) { return a > b ? a : b; }
 BF_INLINE float reciprocal(float value) { return 1.0f / value; }
+BF_INLINE float exp_of_negative(float value) { return expf(value); }
 #endif
 
 BF_INLINE int lesser(int a, int b) { return a < b ? a : b; }
