@@ -1,5 +1,6 @@
-// How a block reads the class values of a tile of anchors: each once, in loads as wide as the layout
-// allows, with many in flight. The first use of a value waits for memory, so loads come in batches.
+// How a block reads the class values of a tile of anchors: each once, in loads as wide as the
+// layout allows, with many in flight. The first use of a value waits for memory, so loads come in
+// batches.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -102,10 +103,12 @@ class Share {
     return to_float(address_of(label_of(batch, index))[cell_of(index)]);
   }
 
-  // Calls `visit(value, index)` for a batch's values of each cell at which any may exceed its floor.
-  // Few do, and their peak takes a fraction of the instructions. Values past the last class are NaN.
+  // Calls `visit(value, index)` for a batch's values of each cell at which any may exceed its
+  // floor. Few do, and their peak takes a fraction of the instructions. Values past the last class
+  // are NaN.
   template <class Visit>
-  __device__ __forceinline__ void scan(int batch, const float (&floors)[kCells], Visit visit) const {
+  __device__ __forceinline__ void scan(int batch, const float (&floors)[kCells],
+                                       Visit visit) const {
     const int left = classes_ - label_of(batch, 0);
     if (left <= 0) return;
     const Element* address = address_of(label_of(batch, 0));
@@ -123,7 +126,8 @@ class Share {
     for (int cell = 0; cell < kCells; ++cell) {
       bool may_pass = false;
 #pragma unroll
-      for (int index = cell; index < kPerLoad; index += kCells) may_pass |= peaks[index] > floors[cell];
+      for (int index = cell; index < kPerLoad; index += kCells)
+        may_pass |= peaks[index] > floors[cell];
       if (!may_pass) continue;
 #pragma unroll
       for (int index = cell; index < kInFlight * kPerLoad; index += kCells) {

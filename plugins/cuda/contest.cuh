@@ -48,16 +48,13 @@ __device__ __forceinline__ unsigned overlapping(const Contender<Measure>* others
                                                 unsigned eligible, const Contender<Measure>& own,
                                                 float limit, bool one_is_enough) {
   unsigned near = 0, hits = 0;
-  if (count >= kWarp) {
-#pragma unroll 8
-    for (int bit = 0; bit < kWarp; ++bit) near |= unsigned(may_overlap(others[bit], own)) << bit;
-  } else {
 #pragma unroll 2
-    for (int bit = 0; bit < count; ++bit) near |= unsigned(may_overlap(others[bit], own)) << bit;
+  for (int bit = 0; bit < count; ++bit) {
+    near |= unsigned(may_overlap(load_whole(others[bit]), own)) << bit;
   }
   for (near &= eligible; near != 0 && !(one_is_enough && hits != 0); near &= near - 1) {
     const Contender<Measure>& other = others[lowest_bit(near)];
-    if (other.rank < own.rank && Measure::between(other.shape, own.shape) > limit) {
+    if (Measure::between(other.shape, own.shape) > (other.rank < own.rank ? limit : 1)) {
       hits |= near & -near;
     }
   }
@@ -86,8 +83,9 @@ __device__ __forceinline__ void settle(Storage& shared, int count, bool greedy) 
   }
 }
 
-// Holds each candidate against the suppressors, then against its own chunk. A lane takes a candidate,
-// and the warps that have the same 32 split the others, so a short chunk keeps them all busy.
+// Holds each candidate against the suppressors, then against its own chunk. A lane takes a
+// candidate, and the warps that have the same 32 split the others, so a short chunk keeps them all
+// busy.
 template <class Measure>
 __device__ __forceinline__ void contest(const NmsCall& call, int count,
                                         ContestStorage<Measure>& shared) {
@@ -100,8 +98,10 @@ __device__ __forceinline__ void contest(const NmsCall& call, int count,
 
   const Contender<Measure>* suppressors = call.scratch.suppressors_of<Measure>(int(blockIdx.x));
   const int enlisted = lesser(shared.enlisted, call.scratch.suppressors_per_image);
-  for (int first = part * kWarp; place < count && first < enlisted; first += parts * kWarp) {
-    if (overlapping(suppressors + first, enlisted - first, kAllLanes, own, limit, true)) {
+  const int step = lesser(divide_up(enlisted, parts), kWarp);
+  for (int first = part * step; place < count && first < enlisted; first += parts * step) {
+    if (overlapping(suppressors + first, lesser(enlisted - first, step), kAllLanes, own, limit,
+                    true)) {
       atomicExch(&shared.is_beaten[place], true);
       break;
     }
@@ -114,8 +114,9 @@ __device__ __forceinline__ void contest(const NmsCall& call, int count,
         __ballot_sync(kAllLanes, other < count && !(greedy && shared.is_beaten[other]));
     if (place >= count || shared.is_beaten[place]) continue;
     const unsigned better = word < row ? kAllLanes : (1u << lane_index()) - 1;
-    shared.overlapped_by[word][place] = overlapping(shared.contenders + first, count - first,
-                                                    eligible & better, own, limit, !greedy);
+    shared.overlapped_by[word][place] =
+        overlapping(shared.contenders + first, lesser(count - first, kWarp), eligible & better, own,
+                    limit, !greedy);
   }
   __syncthreads();
   if (warp_index() == 0) settle(shared, count, greedy);

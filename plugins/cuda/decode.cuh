@@ -17,7 +17,7 @@ struct alignas(16) Candidate {
 };
 
 // Which of the block's chunk of candidates this thread helps to decode.
-__device__ __forceinline__ int own_candidate() { return int(threadIdx.x) / kLanesPerBox; }
+__device__ __forceinline__ int own_candidate() { return int(threadIdx.x / kLanesPerBox); }
 
 // The group of a box that is not finite. It overlaps nothing, and is dropped.
 constexpr int kNoGroup = -1;

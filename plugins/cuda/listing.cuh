@@ -28,7 +28,8 @@ __device__ __forceinline__ bool has_room_in_class(const NmsCall& call, bool surv
 __device__ __forceinline__ void write_row(const NmsCall& call, int row, const Candidate& own) {
   if (row >= call.rules.max_det) return;
   const Merits& merits = call.merits;
-  call.outputs.write(int(blockIdx.x), row, {own.box, merits.score_of(own.key), merits.origin_of(own.key)});
+  call.outputs.write(int(blockIdx.x), row,
+                     {own.box, merits.score_of(own.key), merits.origin_of(own.key)});
 }
 
 // Each thread may offer a survivor, and their ranks rise with the threads. Returns the new number

@@ -47,6 +47,7 @@ int suppressors_per_image(const NmsCall& call, const Plan& plan) {
 
 struct ClearCall {
   int32_t* counts;
+  Tally* tallies;
   int batch;
 };
 
@@ -54,7 +55,9 @@ struct ClearCall {
 __global__ void __launch_bounds__(kClearThreads) clear_counts(const ClearCall call) {
   let_next_kernel_start();
   const int image = int(blockIdx.x * kClearThreads + threadIdx.x);
-  if (image < call.batch) call.counts[image] = 0;
+  if (image >= call.batch) return;
+  call.counts[image] = 0;
+  if (call.tallies) call.tallies[image] = {};
 }
 
 template <class Boxes>
@@ -66,25 +69,27 @@ void launch_all(const NmsCall& given, const Boxes& boxes, const Call& context) {
   call.scratch.suppressors_per_image = suppressors_per_image(call, context.plan());
   if (has_room_to_rank(context.plan()) && multiprocessors >= kFewestForWide &&
       batch <= kMostWideImages) {
-    call.ranking = {context.scratch<Tally>("tallies"),
-                    context.scratch<Candidate>("candidates"),
-                    context.scratch<LargestContender>("contenders"),
-                    context.scratch<Span>("outlines"),
-                    context.scratch<Rivals>("rivals"),
- context.scratch<MoreRivals>("more rivals"),
-                    ranking_capacity(call),
-                    ranking_depth(call, multiprocessors)};
+    call.ranking = {
+        context.scratch<Tally>("tallies"),          context.scratch<Key>("shortlists"),
+        context.scratch<Candidate>("candidates"),   context.scratch<LargestContender>("contenders"),
+        context.scratch<Span>("outlines"),          context.scratch<Rivals>("rivals"),
+        context.scratch<MoreRivals>("more rivals"), ranking_capacity(call),
+        ranking_depth(call, multiprocessors)};
   }
 
   launch(clear_counts, divide_up(batch, kClearThreads), kClearThreads, stream,
-         ClearCall{call.scratch.counts, batch});
+         ClearCall{call.scratch.counts, call.ranking.tallies, batch});
   if (const CollectCall collect(call); collect.tiles > 0) {
     launch_chained(call.rules.multi_label ? collect_every_class : collect_best_class,
                    dim3(collect.tiles, batch), kTileThreads, stream, collect);
   }
+  const int depth = call.ranking.depth;
+  if (depth > 0 && needs_shortlist(call.scratch.keys_per_image, depth)) {
+    launch_chained(shortlist_keys, dim3(multiprocessors, batch), kBlockThreads, stream,
+                   ShortlistCall{call.scratch, call.ranking});
+  }
   with_measure(call.rules.overlap, boxes.rotated, [&](auto measure) {
     using Measure = decltype(measure);
-    const int depth = call.ranking.depth;
     if (depth > 0) {
       const int blocks = lesser(multiprocessors, divide_up(depth, kWarp / kLanesPerBox));
       launch_chained(rank_candidates<Measure, Boxes>, dim3(blocks, batch), kBlockThreads, stream,
@@ -106,8 +111,11 @@ void prepare_nms(const NmsCall& call, Plan& plan) {
   const int64_t batch = call.merits.batch, images = lesser(call.merits.batch, kMostWideImages);
   plan.scratch<LargestContender>("suppressors", batch * suppressors_per_image(call, plan));
   if (!has_room_to_rank(plan)) return;
+  const bool may_shortlist = needs_shortlist(call.scratch.keys_per_image, 0);
   const int64_t ranks = images * ranking_capacity(call);
   plan.scratch<Tally>("tallies", images);
+  plan.scratch<Key>("shortlists",
+                    may_shortlist ? images * shortlist_size(ranking_capacity(call)) : 0);
   plan.scratch<Candidate>("candidates", ranks);
   plan.scratch<LargestContender>("contenders", ranks);
   plan.scratch<Span>("outlines", ranks / kSpanSize);

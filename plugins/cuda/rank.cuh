@@ -4,7 +4,7 @@
 
 #include "cuda/chain.cuh"
 #include "cuda/ranking.cuh"
-#include "cuda/select.cuh"
+#include "cuda/shortlist.cuh"
 
 namespace boxforge {
 
@@ -15,7 +15,6 @@ constexpr int kLeastPairs = 24;
 // A range of keys should hold this many. Few would not pay for their scan of the list, and the
 // upper bound leaves room for a sample's error within a round.
 constexpr int kSmallestRange = 32, kLargestRange = 448;
-constexpr int kSamplesInDepth = 512, kMostSamples = 16 * kBlockThreads;
 
 struct alignas(16) KeyPair {
   Key first, second;
@@ -38,7 +37,7 @@ __device__ __forceinline__ void publish(const Ranking& all, Decoded<Measure>& de
   decoded.contender.rank = rank;
   store_whole(ranking.candidates[rank], decoded.candidate);
   store_whole(ranking.contenders[rank], decoded.contender);
-  ranking.store_outline(rank, outline_of(decoded.contender));
+  ranking.spans[unsigned(rank) / kSpanSize].set(rank, outline_of(decoded.contender));
 }
 
 // For one block of the image.
@@ -46,8 +45,9 @@ template <class Measure>
 __device__ __forceinline__ void close_ranking(const Ranking& all, int ranked) {
   const auto ranking = all.of<Measure>(int(blockIdx.y));
   const int rank = ranked + kBlockThreads - 1 - int(threadIdx.x);
-  if (rank == ranked) ranking.tally = {ranked, ranked, 0};
-  if (rank < divide_up(ranked, kSpanSize) * kSpanSize) ranking.store_outline(rank, {});
+  if (rank == ranked) ranking.tally.ranked = ranking.tally.compared = ranked;
+  if (rank < divide_up(ranked, kSpanSize) * kSpanSize)
+    ranking.spans[ranked / kSpanSize].set(rank, {});
 }
 
 // A block takes a share of the list. A rank is the number of greater keys.
@@ -101,17 +101,14 @@ __device__ __forceinline__ void rank_by_counting(const BoxesCall<Boxes>& call, K
 }
 
 // A sample sort. Every block draws the same sample, takes the keys between two of its members, and
-// counts those above. The ranges end near `depth`, and the last kernel goes on from wherever that is.
+// counts those above. The ranges end near `depth`, and the last kernel goes on from wherever that
+// is.
 template <class Measure, class Boxes>
 __device__ __forceinline__ void rank_by_ranges(const BoxesCall<Boxes>& call, KeyList list,
                                                int depth, RankStorage& storage) {
   auto& shared = storage.sorting;
   const int blocks = int(gridDim.x);
-  const int step = greater(divide_up(depth, kSamplesInDepth), list.count / kMostSamples);
-  sort_sample(list, step, kAboveAllKeys, shared.samples);
-
-  // With a margin, so that the ranges seldom end short. Past the last sample, the floor is 0.
-  const int samples = depth / step + depth / step / 16 + 8;
+  const int samples = sample_to_depth(list, depth, shared.samples);
   const int turns = divide_up(depth, kLargestRange * blocks);
   const int ranges = lesser(lesser(samples, divide_up(depth, kSmallestRange)), turns * blocks);
   for (int range = int(blockIdx.x); range < ranges; range += blocks) {
@@ -143,9 +140,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     rank_candidates(const __grid_constant__ BoxesCall<Boxes> call) {
   let_next_kernel_start();
   RankStorage& shared = block_shared<RankStorage>();
-  const int image = int(blockIdx.y);
   wait_for_previous_kernel();
-  const KeyList list = {call.scratch.keys_of(image), call.scratch.counts[image]};
+  const KeyList list = keys_to_rank(call.scratch, call.ranking);
   const int depth = lesser(list.count, call.ranking.depth);
   const int share = greater(divide_up(list.count, int(gridDim.x)), kWarp / kLanesPerBox);
   if (list.count <= kMostCounted && share <= kChunkSize && share * list.count <= kMostComparisons) {

@@ -35,7 +35,7 @@ __device__ __forceinline__ unsigned half_at(const uint32_t* halves, int index) {
 constexpr unsigned kIsDropped = 0xffff;
 
 // A contender's core and group as halves, so that one instruction compares two. Rounding keeps the
-// order of numbers, so if two cores meet, so do their outlines.
+// order of numbers, so if two cores meet, so do their outlines. kNoGroup becomes NaN.
 template <class Field>
 struct OutlineOf {
   Field left, top, right, bottom, group;
@@ -43,10 +43,12 @@ struct OutlineOf {
 
 template <class Measure>
 __device__ __forceinline__ OutlineOf<__half> outline_of(const Contender<Measure>& contender) {
-  constexpr unsigned kFiniteHalves = 0x4000;
+  constexpr unsigned kFiniteHalves = 0x4000, kNotANumber = 0x7fff;
+  const unsigned group =
+      contender.group == kNoGroup ? kNotANumber : contender.group % kFiniteHalves;
   const Bounds& core = contender.core;
   return {__float2half_rn(core.left), __float2half_rn(core.top), __float2half_rn(core.right),
-          __float2half_rn(core.bottom), __ushort_as_half(contender.group % kFiniteHalves)};
+          __float2half_rn(core.bottom), __ushort_as_half(uint16_t(group))};
 }
 
 // The outlines of 256 ranks. Each lane of a warp loads eight: ranks lane, lane + 32, and so on.
@@ -55,9 +57,38 @@ constexpr int kPairsPerLane = 4, kSpanSize = 2 * kPairsPerLane * kWarp;
 struct alignas(16) LaneHalves {
   __half2 pairs[kPairsPerLane];
 };
-using Span = OutlineOf<LaneHalves[kWarp]>;
 
-struct alignas(16) Tally {
+struct Span : OutlineOf<LaneHalves[kWarp]> {
+  __device__ __forceinline__ OutlineOf<LaneHalves> share_of(int lane) const {
+    return {load_whole(left[lane]), load_whole(top[lane]), load_whole(right[lane]),
+            load_whole(bottom[lane]), load_whole(group[lane])};
+  }
+
+  __device__ __forceinline__ OutlineOf<__half> at(unsigned rank) const {
+    const auto read = [&](const LaneHalves* field) {
+      return reinterpret_cast<const __half*>(field)[place_of(rank)];
+    };
+    return {read(left), read(top), read(right), read(bottom), read(group)};
+  }
+
+  __device__ __forceinline__ void set(unsigned rank, const OutlineOf<__half>& outline) {
+    const auto write = [&](LaneHalves* field, __half value) {
+      reinterpret_cast<__half*>(field)[place_of(rank)] = value;
+    };
+    write(left, outline.left), write(top, outline.top), write(right, outline.right);
+    write(bottom, outline.bottom), write(group, outline.group);
+  }
+
+ private:
+  static __device__ __forceinline__ unsigned place_of(unsigned rank) {
+    const unsigned index = rank % kSpanSize / kWarp;
+    return (rank % kWarp * kPairsPerLane + index % kPairsPerLane) * 2 + index / kPairsPerLane;
+  }
+};
+
+// It starts as zeros.
+struct Tally {
+  int32_t shortlisted;
   // How many candidates are ranked, and how many of those have their rivals listed.
   int32_t ranked, compared;
   // While rivals are found: the rows taken in the low word, the sure detections in the high one.
@@ -66,18 +97,6 @@ struct alignas(16) Tally {
 
 template <class Measure>
 struct ImageRanking {
-  __device__ __forceinline__ void store_outline(int rank, const OutlineOf<__half>& outline) const {
-    const unsigned index = unsigned(rank) % kSpanSize / kWarp;
-    const unsigned place = index % kPairsPerLane * 2 + index / kPairsPerLane;
-    const auto store = [&](LaneHalves(&field)[kWarp], __half value) {
-      reinterpret_cast<__half*>(field + unsigned(rank) % kWarp)[place] = value;
-    };
-    Span& span = spans[unsigned(rank) / kSpanSize];
-    store(span.left, outline.left), store(span.top, outline.top);
-    store(span.right, outline.right), store(span.bottom, outline.bottom);
-    store(span.group, outline.group);
-  }
-
   Tally& tally;
   Candidate* candidates;
   Contender<Measure>* contenders;
@@ -90,17 +109,23 @@ struct Ranking {
   template <class Measure>
   __device__ __forceinline__ ImageRanking<Measure> of(int image) const {
     const int first = image * capacity;
-    return {tallies[image], candidates + first, contenders_at<Measure>(contenders, first),
-            spans + first / kSpanSize, rivals + first, more_rivals + first * Rivals::kMoreVectors};
+    return {tallies[image],
+            candidates + first,
+            contenders_at<Measure>(contenders, first),
+            spans + first / kSpanSize,
+            rivals + first,
+            more_rivals + first * Rivals::kMoreVectors};
   }
 
   Tally* tallies;
+  Key* shortlists;
   Candidate* candidates;
   LargestContender* contenders;
   Span* spans;
   Rivals* rivals;
   MoreRivals* more_rivals;
-  // The room for each image, in whole spans, and how much of it to fill. A depth of 0 is no ranking.
+  // The room for each image, in whole spans, and how much of it to fill. A depth of 0 is no
+  // ranking.
   int capacity, depth;
 };
 

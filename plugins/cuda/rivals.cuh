@@ -28,11 +28,13 @@ struct alignas(16) GrowingRivals {
 constexpr int kListVectors = 1 + Rivals::kMoreVectors;
 static_assert(sizeof(GrowingRivals) == kListVectors * sizeof(uint4));
 
+constexpr unsigned kQueueSize = 2 * kWarp;
+
 struct RowStorage {
   GrowingRivals lists[kLongestRow];
   int counts[kLongestRow];
   // Pairs whose outlines meet. They wait here until every lane has one to measure.
-  unsigned queue[2 * kWarp];
+  unsigned queue[kQueueSize];
 };
 
 struct RivalsStorage {
@@ -53,12 +55,6 @@ __device__ __forceinline__ void stage_spans(const Span* spans, int count, Span* 
     if (index < vectors) reinterpret_cast<uint4*>(staged)[index] = loaded[load];
   }
   __syncthreads();
-}
-
-__device__ __forceinline__ OutlineOf<LaneHalves> own_share_of(const Span& span) {
-  const int lane = lane_index();
-  return {load_whole(span.left[lane]), load_whole(span.top[lane]), load_whole(span.right[lane]),
-          load_whole(span.bottom[lane]), load_whole(span.group[lane])};
 }
 
 // The pairs whose outlines meet, for the candidate at `place` in the row.
@@ -90,9 +86,10 @@ template <class Measure, int kLength>
 class Row {
  public:
   __device__ __forceinline__ Row(const NmsRules& rules, const ImageRanking<Measure>& ranking,
-                                 int first, int ranked, RowStorage& shared)
+                                 int first, int ranked, RivalsStorage& shared)
       : ranking_(ranking),
-        shared_(shared),
+        staged_(shared.spans),
+        shared_(shared.rows[warp_index()]),
         first_(first),
         length_(lesser(kLength, ranked - first)),
         enough_(rules.suppression == Suppression::kFast ? 1 : Rivals::kMost + 1),
@@ -100,19 +97,18 @@ class Row {
         open_(((1u << length_) - 1) * kPairsOfFirst) {
 #pragma unroll
     for (int place = 0; place < kLength; ++place) {
-      const auto contender = load_whole(ranking.contenders[first + lesser(place, length_ - 1)]);
-      own_[place] = outline_of(contender);
-      dropped_ |= unsigned(contender.group == kNoGroup) << place;
+      own_[place] = span_at(first_ / kSpanSize).at(first_ + place);
+      dropped_ |= unsigned(__hisnan(own_[place].group)) << place;
     }
     const int lane = lane_index();
-    if (lane < kLength * kListVectors) reinterpret_cast<uint4*>(shared.lists)[lane] = {};
-    if (lane < kLongestRow) shared.counts[lane] = lane < length_ ? 0 : enough_;
+    if (lane < kLength * kListVectors) reinterpret_cast<uint4*>(shared_.lists)[lane] = {};
+    if (lane < kLongestRow) shared_.counts[lane] = lane < length_ ? 0 : enough_;
   }
 
-  __device__ __forceinline__ void search(const Span* staged) {
+  __device__ __forceinline__ void search() {
     const unsigned last = first_ / kSpanSize;
     for (unsigned span = 0; span <= last && open_ != 0; ++span) {
-      const auto others = own_share_of(*(span < kStagedSpans ? staged + span : ranking_.spans + span));
+      const auto others = span_at(span).share_of(lane_index());
       unsigned near = 0;
 #pragma unroll
       for (int place = 0; place < kLength; ++place) near |= meeting(others, own_[place], place);
@@ -123,12 +119,12 @@ class Row {
         if (near != 0) {
           const unsigned bit = lowest_bit(near);
           const unsigned better = span * kSpanSize + bit / kLongestRow * kWarp + lane_index();
-          shared_.queue[queued_ + count_below(adding, lane_index())] =
+          shared_.queue[(queued_ + count_below(adding, lane_index())) % kQueueSize] =
               better * kLongestRow + bit % kLongestRow;
           near &= near - 1;
         }
         queued_ += __popc(adding);
-        if (queued_ >= (adding == 0 && span == last ? 1 : kWarp)) measure_queued();
+        if (queued_ - measured_ >= (adding == 0 && span == last ? 1u : kWarp)) measure_queued();
       }
     }
   }
@@ -136,7 +132,8 @@ class Row {
   // Returns how many of the candidates are sure to be kept.
   __device__ __forceinline__ int store() {
     __syncwarp();
-    const unsigned place = unsigned(lane_index()) / kListVectors, part = lane_index() % kListVectors;
+    const unsigned place = unsigned(lane_index()) / kListVectors,
+                   part = lane_index() % kListVectors;
     bool is_sure = false;
     if (int(place) < length_) {
       const unsigned rank = first_ + place, count = shared_.counts[place];
@@ -147,7 +144,8 @@ class Row {
         is_sure = (vector.x | vector.y) == 0;
         reinterpret_cast<uint4*>(ranking_.rivals)[rank] = vector;
       } else if (count > Rivals::kFirst + (part - 1) * Rivals::kPerVector) {
-        reinterpret_cast<uint4*>(ranking_.more_rivals)[rank * Rivals::kMoreVectors + part - 1] = vector;
+        reinterpret_cast<uint4*>(ranking_.more_rivals)[rank * Rivals::kMoreVectors + part - 1] =
+            vector;
       }
     }
     __syncwarp();
@@ -155,17 +153,23 @@ class Row {
   }
 
  private:
-  // Takes a pair for each lane, and closes the candidates that have enough rivals.
+  __device__ __forceinline__ const Span& span_at(unsigned index) const {
+    return (index < kStagedSpans ? staged_ : ranking_.spans)[index];
+  }
+
+  // Takes the oldest pair for each lane, since a better rival is likelier to be kept. Then
+  // closes the candidates that have enough rivals.
   __device__ __forceinline__ void measure_queued() {
     __syncwarp();
-    const int count = lesser(queued_, kWarp);
-    queued_ -= count;
-    if (lane_index() < count) {
-      const unsigned pair = shared_.queue[queued_ + lane_index()];
+    const unsigned own_turn = measured_ + lane_index();
+    measured_ += kWarp;
+    if (own_turn < queued_) {
+      const unsigned pair = shared_.queue[own_turn % kQueueSize];
       const unsigned better = pair / kLongestRow, place = pair % kLongestRow;
       const Contender<Measure> rival = load_whole(ranking_.contenders[better]);
       const Contender<Measure> own = load_whole(ranking_.contenders[first_ + place]);
-      if (may_overlap(rival, own) & (Measure::between(rival.shape, own.shape) > limit_)) {
+      // With no branch between them, all the loads make one trip to memory.
+      if (Measure::between(rival.shape, own.shape) > (may_overlap(rival, own) ? limit_ : 1)) {
         GrowingRivals& list = shared_.lists[place];
         if (better / kWarp == first_ / kWarp) {
           atomicOr(&list.near, 1u << better % kWarp);
@@ -179,6 +183,7 @@ class Row {
   }
 
   const ImageRanking<Measure>& ranking_;
+  const Span* staged_;
   RowStorage& shared_;
   const unsigned first_;
   const int length_, enough_;
@@ -186,23 +191,23 @@ class Row {
   OutlineOf<__half> own_[kLength];
   // The pairs of candidates that still need rivals.
   unsigned open_;
-  unsigned dropped_ = 0;
-  int queued_ = 0;
+  unsigned dropped_ = 0, queued_ = 0, measured_ = 0;
 };
 
 // After its first row a warp takes the next that is free, so those taken are always the best. Once
 // they hold max_det candidates without a rival, no later one can be listed, and the warps stop.
 template <class Measure>
-__device__ __forceinline__ void take_rows(const NmsRules& rules, const ImageRanking<Measure>& ranking,
-                                          int ranked, RivalsStorage& shared) {
+__device__ __forceinline__ void take_rows(const NmsRules& rules,
+                                          const ImageRanking<Measure>& ranking, int ranked,
+                                          RivalsStorage& shared) {
   const int warps = int(gridDim.x) * kRivalsWarps;
   const int sure_enough = rules.max_per_class ? INT32_MAX : rules.max_det;
   int first = (warp_index() * int(gridDim.x) + int(blockIdx.x)) * kLongestRow;
   if (int(blockIdx.x) * kLongestRow >= ranked) return;
   stage_spans(ranking.spans, divide_up(ranked, kSpanSize), shared.spans);
   while (first < ranked) {
-    Row<Measure, kLongestRow> row(rules, ranking, first, ranked, shared.rows[warp_index()]);
-    row.search(shared.spans);
+    Row<Measure, kLongestRow> row(rules, ranking, first, ranked, shared);
+    row.search();
     const int sure = row.store();
     if (warps * kLongestRow >= ranked) return;
     unsigned long long progress = 0;
@@ -229,11 +234,10 @@ __global__ void __launch_bounds__(kRivalsThreads, kRivalsBlocks)
   if (ranked > int(gridDim.x) * kRivalsWarps) return take_rows(call.rules, ranking, ranked, shared);
   // With a warp for each candidate, the longest search is shortest.
   if (first >= ranked) return;
-  const int rank = lesser(first + warp_index(), ranked - 1);
-  Row<Measure, 1> row(call.rules, ranking, rank, ranked, shared.rows[warp_index()]);
   stage_spans(ranking.spans, first / kSpanSize + 1, shared.spans);
   if (first + warp_index() >= ranked) return;
-  row.search(shared.spans);
+  Row<Measure, 1> row(call.rules, ranking, first + warp_index(), ranked, shared);
+  row.search();
   row.store();
 }
 

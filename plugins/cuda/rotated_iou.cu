@@ -33,13 +33,16 @@ struct TileStorage {
 // cheap test runs first for all rows, so that a warp pays for the exact one only as often as its
 // busiest lane needs it.
 template <class Measure>
-__global__ void __launch_bounds__(kPairThreads) pairwise_iou(const __grid_constant__ MatrixCall call) {
+__global__ void __launch_bounds__(kPairThreads)
+    pairwise_iou(const __grid_constant__ MatrixCall call) {
   const RotatedBoxes &a = call.pairs.a, &b = call.pairs.b;
-  const unsigned across = divide_up(b.count, kPairThreads), down = divide_up(a.count, call.tile_rows);
+  const unsigned across = divide_up(b.count, kPairThreads),
+                 down = divide_up(a.count, call.tile_rows);
   const int64_t image = blockIdx.x / across / down;
   const int thread = int(threadIdx.x), first_row = int(blockIdx.x / across % down) * call.tile_rows;
   const int rows = lesser(call.tile_rows, a.count - first_row);
-  const int first_column = int(blockIdx.x % across) * kPairThreads, columns = b.count - first_column;
+  const int first_column = int(blockIdx.x % across) * kPairThreads,
+            columns = b.count - first_column;
   const float spread = Measure::spread(0);
 
   const Rectangle own = b.rectangle(image * b.count + first_column + lesser(thread, columns - 1));
@@ -121,7 +124,8 @@ void launch_iou(const IouCall& call, void* opaque_stream) {
       return launch(aligned_iou<Measure>, blocks, kPairThreads, stream, call);
     }
     const int64_t strips = int64_t(pairs.batch) * divide_up(pairs.b.count, kPairThreads);
-    const int64_t rows = strips * pairs.a.count / (multiprocessor_count() * kTilesPerMultiprocessor);
+    const int64_t rows =
+        strips * pairs.a.count / (multiprocessor_count() * kTilesPerMultiprocessor);
     const int tile_rows = int(std::clamp<int64_t>(rows + 1, 1, kMostTileRows));
     launch(pairwise_iou<Measure>, unsigned(strips * divide_up(pairs.a.count, tile_rows)),
            kPairThreads, stream, MatrixCall{call, tile_rows});

@@ -115,6 +115,15 @@ __device__ __forceinline__ void sort_sample(KeyList list, int step, Key ceiling,
   sort_descending(samples, lesser(divide_up(list.count, step), kRoundSize));
 }
 
+// Sorts a sample into `samples`, and returns how many of them reach a little past the best `depth`
+// keys. Beyond the last one, a sample is 0.
+__device__ __forceinline__ int sample_to_depth(KeyList list, int depth, Key* samples) {
+  constexpr int kSamplesInDepth = kRoundSize / 2, kMostRead = 16 * kBlockThreads;
+  const int step = greater(divide_up(depth, kSamplesInDepth), list.count / kMostRead);
+  sort_sample(list, step, kAboveAllKeys, samples);
+  return depth / step + depth / step / 16 + 8;
+}
+
 // Counts the keys from `floor` up to `ceiling`. If they fit, they are then in shared.keys.
 // `above` grows by the number of greater keys that this thread saw.
 __device__ __forceinline__ int gather(KeyList list, Key floor, Key ceiling, int& above,

@@ -1,6 +1,6 @@
 // The last kernel: one block for each image decides which candidates survive, best first, until it
-// has max_det. It starts with those that the wide kernels ranked, if they ran. Any others it orders,
-// decodes and compares itself.
+// has max_det. It starts with those that the wide kernels ranked, if they ran. Any others it
+// orders, decodes and compares itself.
 #pragma once
 
 #include "cuda/chain.cuh"
@@ -42,62 +42,51 @@ __device__ __forceinline__ int enlist_ranked(const NmsCall& call,
   const bool fast = call.rules.suppression == Suppression::kFast;
   for (; first < end; first += kBlockThreads) {
     const int rank = first + int(threadIdx.x);
-    const bool suppresses = rank < end && (fast || fates_of(shared.ranked.fates, rank).kept >> lane_index() & 1);
+    const bool suppresses =
+        rank < end && (fast || fates_of(shared.ranked.fates, rank).kept >> lane_index() & 1);
     enlist(call.scratch, suppresses, contenders + lesser(rank, end), shared.contest);
   }
   return first;
 }
 
-// Decides what the lists of rivals left in doubt. Returns whether this thread's candidate is kept.
+// Decides what the lists of rivals left in doubt among the 1,024 ranks from `first` on.
 template <class Measure>
-__device__ __forceinline__ bool contest_doubts(const NmsCall& call, bool is_in_doubt,
-                                               const Contender<Measure>* contender,
+__device__ __forceinline__ void contest_doubts(const NmsCall& call,
+                                               const Contender<Measure>* contenders, int first,
                                                SuppressStorage<Measure>& shared) {
+  const int rank = first + int(threadIdx.x);
+  Fates& fates = fates_of(shared.ranked.fates, rank);
+  const bool is_in_doubt = (fates.possible & ~fates.kept) >> lane_index() & 1;
   const Sums doubts = block_counts(is_in_doubt, shared.listing.warp_totals);
-  bool is_kept = false;
-  for (int first = 0; first < doubts.total; first += kChunkSize) {
-    const int place = doubts.before - first;
-    const bool takes_part = is_in_doubt && unsigned(place) < kChunkSize;
-    if (takes_part) shared.contest.enter(place, load_whole(*contender));
+  int place = is_in_doubt ? doubts.before : -1;
+  for (int left = doubts.total; left > 0; left -= kChunkSize, place -= kChunkSize) {
+    const bool takes_part = unsigned(place) < kChunkSize;
+    if (takes_part) shared.contest.enter(place, load_whole(contenders[rank]));
     __syncthreads();
-    contest(call, lesser(kChunkSize, doubts.total - first), shared.contest);
+    contest(call, lesser(left, kChunkSize), shared.contest);
     const bool survives = takes_part && shared.contest.has_survived(place);
-    enlist(call.scratch, survives, contender, shared.contest);
-    is_kept |= survives;
+    enlist(call.scratch, survives, contenders + (survives ? rank : 0), shared.contest);
+    const unsigned winners = __ballot_sync(kAllLanes, survives);
+    if (lane_index() == 0) fates.possible = fates.kept |= winners;
   }
-  return is_kept;
+  __syncthreads();
 }
 
 template <class Measure>
-__device__ __forceinline__ Rivals rivals_at(const NmsCall& call, const ImageRanking<Measure>& ranking,
-                                            int rank, int end) {
+__device__ __forceinline__ Rivals rivals_at(const NmsCall& call,
+                                            const ImageRanking<Measure>& ranking, int rank,
+                                            int end) {
   if (rank >= end) return {0, {kIsDropped}};
   if (call.rules.suppression != Suppression::kNone) return load_whole(ranking.rivals[rank]);
   return {0, {ranking.contenders[rank].group == kNoGroup ? kIsDropped : 0}};
 }
 
-// Decides the next 1,024 ranks. Returns the set of this warp's that are kept.
-template <class Measure>
-__device__ __forceinline__ unsigned decide_ranks(const NmsCall& call,
-                                                 const ImageRanking<Measure>& ranking,
-                                                 const Rivals& rivals, int first, int end,
-                                                 int& enlisted_to, SuppressStorage<Measure>& shared) {
-  const int rank = first + int(threadIdx.x);
+// What each of a warp's candidates is before any rival's fate is known.
+__device__ __forceinline__ Fates first_fates(const Rivals& rivals, Suppression suppression) {
   const unsigned count = half_at(rivals.halves, 0);
-  Fates own = {__ballot_sync(kAllLanes, (count | rivals.near) == 0),
-               __ballot_sync(kAllLanes, count != kIsDropped)};
-  if (call.rules.suppression != Suppression::kGreedy) own.possible = own.kept;
-  const MoreRivals* more = ranking.more_rivals + lesser(rank, end) * Rivals::kMoreVectors;
-  if (!follow_rivals(rivals, more, rank, shared.ranked.fates, own)) return own.kept;
-
-  const int through = lesser(first + kBlockThreads, end);
-  enlisted_to = enlist_ranked(call, ranking.contenders, enlisted_to, through, shared);
-  const bool is_in_doubt = (own.possible & ~own.kept) >> lane_index() & 1;
-  const bool wins = contest_doubts(call, is_in_doubt, ranking.contenders + lesser(rank, end), shared);
-  const unsigned kept = own.kept | __ballot_sync(kAllLanes, wins);
-  if (lane_index() == 0) fates_of(shared.ranked.fates, rank) = {kept, kept};
-  __syncthreads();
-  return kept;
+  const unsigned unrivalled = __ballot_sync(kAllLanes, (count | rivals.near) == 0);
+  const unsigned present = __ballot_sync(kAllLanes, count != kIsDropped);
+  return {unrivalled, suppression == Suppression::kGreedy ? present : unrivalled};
 }
 
 // Takes the ranked candidates, one for each thread at a time. Most of them fall, so the survivors
@@ -113,18 +102,29 @@ __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
   for (int first = 0; first < end && listed < max_det; first += kBlockThreads) {
     const Rivals rivals = next;
     next = rivals_at(call, ranking, first + kBlockThreads + thread, end);
-    const unsigned kept = decide_ranks(call, ranking, rivals, first, end, enlisted_to, shared);
+    const int through = lesser(first + kBlockThreads, end), rank = first + thread;
+    const MoreRivals* more = ranking.more_rivals + lesser(rank, end) * Rivals::kMoreVectors;
+    const Fates own = first_fates(rivals, call.rules.suppression);
+    if (follow_rivals(rivals, more, rank, own, shared.ranked.fates)) {
+      enlisted_to = enlist_ranked(call, ranking.contenders, enlisted_to, through, shared);
+      contest_doubts(call, ranking.contenders, first, shared);
+      // Again, so that it takes no registers during the contest.
+      next = rivals_at(call, ranking, rank + kBlockThreads, end);
+    }
+    const unsigned kept = fates_of(shared.ranked.fates, rank).kept;
     const int in_warp = __popc(fates_of(shared.ranked.fates, first + lane_index() * kWarp).kept);
-    const int place = waiting + warp_sum(lane_index() < warp_index() ? in_warp : 0) + count_below(kept, lane_index());
-    if (kept >> lane_index() & 1) shared.ranked.waiting[place] = uint16_t(first + thread);
+    const int place = waiting + warp_sum(lane_index() < warp_index() ? in_warp : 0) +
+                      count_below(kept, lane_index());
+    if (kept >> lane_index() & 1) shared.ranked.waiting[place] = uint16_t(rank);
     waiting += warp_sum(in_warp);
-    if (waiting < lesser(kBlockThreads, max_det - listed) && first + kBlockThreads < end) continue;
+    if (waiting < lesser(kBlockThreads, max_det - listed) && through < end) continue;
 
     __syncthreads();
     for (int done = 0; done < waiting; done += kBlockThreads) {
       const int count = lesser(waiting - done, kBlockThreads);
       Candidate own = {};
-      if (thread < count) own = load_whole(ranking.candidates[shared.ranked.waiting[done + thread]]);
+      if (thread < count)
+        own = load_whole(ranking.candidates[shared.ranked.waiting[done + thread]]);
       listed = list_first(call, count, own, listed, shared.listing);
     }
     waiting = 0;
@@ -145,8 +145,9 @@ __device__ __forceinline__ Progress suppress_chunk(const BoxesCall<Boxes>& call,
                                                    SuppressStorage<Measure>& shared) {
   const Suppression suppression = call.rules.suppression;
   Candidate* candidates = shared.unranked.candidates;
-  const int candidate = own_candidate(), place = int(threadIdx.x) % kChunkSize;
-  if (Decoded<Measure> decoded = {}; decode(call, int(blockIdx.x), candidate < count ? keys[candidate] : 0, decoded)) {
+  const int candidate = own_candidate(), place = int(threadIdx.x % kChunkSize);
+  if (Decoded<Measure> decoded = {};
+      decode(call, int(blockIdx.x), candidate < count ? keys[candidate] : 0, decoded)) {
     decoded.contender.rank = done.seen + candidate;
     store_whole(candidates[candidate], decoded.candidate);
     shared.contest.enter(candidate, decoded.contender);
@@ -182,7 +183,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   if (compared > 0) {
     const auto ranking = call.ranking.template of<Measure>(image);
     done = suppress_ranked(call, ranking, compared, wanted, shared);
-    if (done.seen < wanted && done.listed < max_det) ceiling = ranking.candidates[done.seen - 1].key;
+    if (done.seen < wanted && done.listed < max_det)
+      ceiling = ranking.candidates[done.seen - 1].key;
   }
   while (done.seen < wanted && done.listed < max_det) {
     SelectStorage& select = shared.unranked.select;

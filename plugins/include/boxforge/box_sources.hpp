@@ -1,5 +1,5 @@
-// Where NMS gets a candidate's box. `raw_angle` and four calls of `part`, which may run side by side,
-// read all that `box` needs.
+// Where NMS gets a candidate's box. `raw_angle` and four calls of `part`, which may run side by
+// side, read all that `box` needs.
 #pragma once
 
 #include "boxforge/candidates.hpp"
@@ -91,7 +91,8 @@ struct HeadBoxes {
   BF_INLINE void read_bins(const Element* logit, int step, Element absent,
                            float (&kept)[kKeptBins]) const {
     Element loaded[kKeptBins];
-    for (int bin = 0; bin < kKeptBins; ++bin, logit += step) loaded[bin] = bin < bins ? *logit : absent;
+    // A step is at most 2^26 cells, so these offsets fit 32 bits.
+    for (int bin = 0; bin < kKeptBins; ++bin) loaded[bin] = bin < bins ? logit[bin * step] : absent;
     for (int bin = 0; bin < kKeptBins; ++bin) kept[bin] = to_float(loaded[bin]);
   }
 
@@ -109,8 +110,10 @@ struct HeadBoxes {
       moment = fused(weight, value, moment);
     };
     for (int bin = 0; bin < kKeptBins; ++bin) peak = greater(kept[bin], peak);
+    BF_NO_UNROLL
     for (int bin = kKeptBins; bin < bins; ++bin) peak = greater(later(bin), peak);
     for (int bin = 0; bin < kKeptBins; ++bin) weigh(kept[bin], bin_values[bin]);
+    BF_NO_UNROLL
     for (int bin = kKeptBins; bin < bins; ++bin) weigh(later(bin), value_of(bin));
     return moment / total;
   }

@@ -13,6 +13,12 @@
 #define BF_INLINE inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define BF_NO_UNROLL _Pragma("unroll 1")
+#else
+#define BF_NO_UNROLL
+#endif
+
 namespace boxforge {
 
 template <class To, class From>
