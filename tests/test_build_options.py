@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 import boxforge
 from boxforge.engine import EnginePlan, build_engine, built_precision
+from boxforge.engine.built_layout import layout_notes
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.phases import Phases
 from boxforge.engine.plan import RTX
@@ -225,3 +226,16 @@ def test_fp16_that_was_built_as_fp32_fails(files, tmp_path, monkeypatch):
     assert convert(files, tmp_path).failures == [
         "the model has layers in FP16, but TensorRT built none: the engine has 1 in FP32"
     ]
+
+
+def test_copies_into_the_plugins_layout_are_named():
+    def layer(kind, reads, writes):
+        tensors = ([{"Name": name} for name in names] for names in (reads, writes))
+        return {"LayerType": kind} | dict(zip(("Inputs", "Outputs"), tensors, strict=True))
+
+    built = [layer("Reformat", "x", "y"), layer("CaskConvolution", "y", "abc")]
+    assert layout_notes(json.dumps({"Layers": [*built, layer("PluginV3", "abc", "d")]})) == []
+    built += [layer("Reformat", "a", "A"), layer("NoOp", "b", "B"), layer("Reformat", "c", "C")]
+    (note,) = layout_notes(json.dumps({"Layers": [*built, layer("PluginV3", "ABC", "d")]}))
+    assert "copies 2 of the plugin's inputs" in note
+    assert layout_notes("") == layout_notes('{"Layers": ["names only"]}') == []

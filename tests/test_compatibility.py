@@ -15,7 +15,13 @@ from boxforge.engine.stored import StoredEngine
 from boxforge.graph_rewrite.head_spec import spec_from_dict
 from boxforge.models import RECORD_KEY, metadata, read_model
 from boxforge.native.cpu import NativeOp, cpu_library
-from boxforge.native.library import TYPE_CODES, _Field, field_array
+from boxforge.native.library import (
+    FIRST_WORKSPACE_REVISION,
+    TYPE_CODES,
+    CompiledOp,
+    _Field,
+    field_array,
+)
 from boxforge.ops import OPS
 from boxforge.preprocessing import Preprocessing
 from boxforge.serving import export_deepstream, export_triton
@@ -25,6 +31,7 @@ from tests.compatibility import interface, storing
 from tests.compatibility.folders import IMAGES, RELEASES, TINY, lay_out, stored_json, stored_model
 from tests.compatibility.storing import INPUTS, RULES, STORED
 from tests.support.paths import SAMPLE
+from tests.support.runners import executor
 
 #: The keys of these tables are data, such as files' names.
 BY_NAME = ("files",)
@@ -168,10 +175,8 @@ _GREW = pytest.mark.xfail(strict=True, reason="its engines need the plugin that 
 )
 def test_the_workspace_that_an_engine_stored_is_still_enough(release):
     for call in stored_json(release, "plugins.json"):
-        op, inputs = (
-            NativeOp(OPS[call["op"]], stored_fields(call)[1]),
-            storing.op_inputs(call["shapes"]),
-        )
+        values, inputs = stored_fields(call)[1], storing.op_inputs(call["shapes"])
+        op = CompiledOp(OPS[call["op"]], values, executor(), FIRST_WORKSPACE_REVISION)
         assert storing.workspace_size(op.library, op.handle, inputs) <= call["workspace"]
 
 

@@ -36,8 +36,8 @@ def test_classes_that_agree_in_their_low_bits_are_kept_apart(run):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_bytes_do_not_depend_on_the_gpus_size_or_the_schedule(seed):
     case = (on_the_threshold, arbitrary_crowd)[seed % 2](seed // 2)
-    first = as_bytes(run_emulated(case, multiprocessors=1))
-    for multiprocessors in (2, 3, 40):
+    first = as_bytes(run_emulated(case, workspace_revision=1))
+    for multiprocessors in (1, 2, 3, 40):
         assert as_bytes(run_emulated(case, seed + multiprocessors, multiprocessors)) == first
 
 

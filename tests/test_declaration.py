@@ -7,14 +7,14 @@ import pytest
 
 from boxforge.errors import InputError
 from boxforge.native.cpu import NativeOp, cpu_library
-from boxforge.native.library import _describe, last_error
+from boxforge.native.library import FIRST_WORKSPACE_REVISION, CompiledOp, _describe, last_error
 from boxforge.ops import DECODE_NMS
 from boxforge.ops.generate import generated_files
 from tests.support.builds import built
 from tests.support.cases import ROTATED, assert_same, random_case
 from tests.support.heads import family_case
 from tests.support.paths import ROOT
-from tests.support.runners import run_program, start_program
+from tests.support.runners import executor, run_program, start_program
 
 BAD_ATTRIBUTES = [
     ("box_kind", "round"),
@@ -74,8 +74,9 @@ def test_symbolic_sizes_stay_symbolic():
     ]
 
 
-def core_workspace(case, maps):
-    op, size = NativeOp(DECODE_NMS, case.values), ctypes.c_size_t()
+def core_workspace(case, maps, revision=None):
+    """Of the CUDA kernels."""
+    op, size = CompiledOp(DECODE_NMS, case.values, executor(), revision), ctypes.c_size_t()
     tensors = _describe([(one.shape, one.dtype) for one in maps])
     if op.library.bf_op_workspace_size(op.handle, tensors, len(maps), ctypes.byref(size)):
         raise InputError(last_error(op.library))
@@ -134,10 +135,10 @@ def test_the_workspace_is_small_and_covers_smaller_shapes(rules):
     case = random_case(0, ROTATED | rules, grids=[(2, 2)] * 3)
     sizes = [
         core_workspace(case, shaped(n, 80, (s, s // 2, s // 4)))
-        for n, s in [(1, 8), (1, 80), (2, 80)]
+        for n, s in [(1, 8), (1, 80), (1, 160), (1, 320), (2, 320), (128, 320), (129, 320)]
     ]
     assert sizes == sorted(sizes)
-    assert sizes[1] < 2**19
+    assert sizes[1] < 1.4e6
 
 
 @pytest.mark.parametrize("shape", [(1, 80, 100_000), (1, 1203, 2000), (70_000, 1, 8), (1, 0, 8)])
@@ -163,4 +164,4 @@ def test_null_arguments_are_an_error():
 )
 def test_the_workspace_is_no_larger_than_engines_have_stored(rules, stored):
     case = random_case(0, ROTATED | rules)
-    assert core_workspace(case, case.inputs) <= stored
+    assert core_workspace(case, case.inputs, FIRST_WORKSPACE_REVISION) <= stored

@@ -32,24 +32,27 @@ from tests.support.runners import (
 )
 
 
-@pytest.mark.parametrize(("batch", "cap", "launches"), [(1, 300, 5), (3, 30_000, 5), (7, 4096, 3)])
-def test_a_call_is_five_launches_or_three_for_a_large_batch(batch, cap, launches):
+@pytest.mark.parametrize(
+    ("batch", "max_det", "launches"),
+    [(1, 300, 5), (3, 9, 5), (7, 300, 3), (7, 600, 5), (129, 600, 3)],
+)
+def test_a_call_is_five_launches_or_three_with_one_block_an_image(batch, max_det, launches):
     executor().executor_take_stream_operations()
-    run_emulated(random_case(12, UPRIGHT | {"max_candidates": cap}, batch=batch))
+    run_emulated(random_case(12, UPRIGHT | {"max_det": max_det}, [(2, 2)], batch=batch))
     assert executor().executor_take_stream_operations() == launches
-    rules = {"max_candidates": cap, "multi_label": 1, "max_per_class": 3}
-    run_emulated(nms_case(12, UPRIGHT | rules, batch=batch).with_threshold_inputs(0.5, 0.5))
+    rules = {"max_det": max_det, "multi_label": 1, "max_per_class": 3}
+    run_emulated(nms_case(12, UPRIGHT | rules, 9, batch=batch).with_threshold_inputs(0.5, 0.5))
     assert executor().executor_take_stream_operations() == launches
     run_emulated(iou_case(*np.ones((2, batch, 40, 5)), "pairwise"))
     assert executor().executor_take_stream_operations() == 1
 
 
 @pytest.mark.parametrize(
-    ("name", "multiprocessors", "most"), [("greedy", 6, 70), ("greedy", 1, 130), ("chain", 6, 140)]
+    ("name", "revision", "most"), [("greedy", 2, 70), ("greedy", 1, 130), ("chain", 2, 140)]
 )
-def test_a_crowd_costs_no_barrier_for_each_candidate(name, multiprocessors, most):
+def test_a_crowd_costs_no_barrier_for_each_candidate(name, revision, most):
     executor().executor_take_barriers()
-    run_emulated(crowd(name), multiprocessors=multiprocessors)
+    run_emulated(crowd(name), workspace_revision=revision)
     assert executor().executor_take_barriers() < most
 
 
@@ -125,11 +128,13 @@ BARRIERS = [
     ("collect.cuh", "atomicMax"),
     ("rank.cuh", "shared.ranks[thread] = 0"),
     ("rank.cuh", "atomicAdd"),
-    ("rivals.cuh", "measure_queued"),
-    ("rivals.cuh", "atomicAdd(&shared.counts"),
-    ("fates.cuh", "fates[word] = own"),
+    ("rivals.cuh", "(staged)[index]"),
+    ("rivals.cuh", "void measure_queued"),
+    ("rivals.cuh", "atomicAdd(&shared_.counts"),
+    ("suppress.cuh", "through < end) continue"),
     ("block.cuh", "warp_totals[warp_index()]"),
-    ("contest.cuh", "settle(shared, count"),
+    ("contest.cuh", "atomicExch"),
+    ("contest.cuh", "shared.overlapped_by[word][place] = "),
     ("select.cuh", "atomicAdd(&shared.gathered"),
 ]
 
@@ -137,15 +142,21 @@ BARRIERS = [
 @pytest.mark.parametrize(("file", "words"), BARRIERS)
 def test_a_missing_barrier_is_reported(file, words):
     case = random_case(14, ROTATED, batch=1)
-    if file in ("contest.cuh", "select.cuh"):
+    if file in ("block.cuh", "contest.cuh", "select.cuh"):
         case = as_first_stored(case)
     done = start_program(case, built("run_case_thread"), MISSING_BARRIER=barrier_after(file, words))
     assert done.returncode != 0
     assert "ThreadSanitizer: data race" in done.stderr.decode()
 
 
+def test_a_missing_barrier_in_the_shortlists_sort_is_reported():
+    place = barrier_after("select.cuh", "if (active) keys[thread] = own")
+    done = start_program(crowd("a shortlist"), built("run_case_thread"), MISSING_BARRIER=place)
+    assert re.search("data race.*shortlist_keys", done.stderr.decode(), re.DOTALL)
+
+
 def test_a_missing_barrier_gives_a_wrong_result():
-    case, place = random_case(14, ROTATED), barrier_after("rank.cuh", "atomicAdd")
+    case, place = random_case(14, ROTATED), barrier_after("collect.cuh", "atomicMax")
     with pytest.raises(AssertionError, match=r"num_dets|det_boxes"):
         outputs = run_program(case, "env", f"MISSING_BARRIER={place}", built("run_case_address"))
         assert_same(outputs, case.expected())

@@ -31,12 +31,12 @@ def opcodes_of(cubin):
     return [opcode for opcode in opcodes if opcode != "NOP"]
 
 
-def compiled(source, architecture):
+def compiled(source, architecture, *options):
     """ptxas's report, and the opcodes."""
     with tempfile.TemporaryDirectory() as folder:
         report = run(
             *(toolchain.find_nvcc(), "-std=c++17", "-O3", f"-arch=sm_{architecture}", "-cubin"),
-            *(*STRICT, f"-I{SOURCES}", f"-I{SOURCES / 'include'}"),
+            *(*STRICT, *options, f"-I{SOURCES}", f"-I{SOURCES / 'include'}"),
             *(source, "-o", cubin := Path(folder, "kernels.cubin")),
         )
         return report, opcodes_of(cubin)
@@ -48,18 +48,18 @@ def library_build(tmp_path_factory):
     folder, reports = tmp_path_factory.mktemp("cuda"), []
 
     def run_and_keep(*command):
-        kept = (*STRICT, "--keep", "--keep-dir", folder) if "--shared" in command else ()
+        kept = (*STRICT, "--keep", "--keep-dir", folder) if "-o" in command else ()
         reports.append(run(*command, *kept))
         return reports[-1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BOXFORGE_CACHE", str(folder / "cache"))
         patch.setattr(cuda, "run_tool", run_and_keep)
-        return cuda.cuda_library.__wrapped__(90), reports[-1], folder
+        return cuda.cuda_library.__wrapped__(90), "".join(reports), folder
 
 
 @both_chips
-@pytest.mark.parametrize(("name", "kernels"), [("nms", 8), ("rotated_iou", 6)])
+@pytest.mark.parametrize(("name", "kernels"), [("nms", 19), ("rotated_iou", 6)])
 def test_no_kernel_has_a_stack_a_spill_or_fp64(name, kernels, architecture, request):
     if architecture == 90:
         _, whole, folder = request.getfixturevalue("library_build")
@@ -69,11 +69,28 @@ def test_no_kernel_has_a_stack_a_spill_or_fp64(name, kernels, architecture, requ
         (report,) = (part for part in whole.split("bytes gmem") if kernel in part)
         opcodes = opcodes_of(cubin)
     else:
-        report, opcodes = compiled(SOURCES / f"cuda/{name}.cu", architecture)
+        report, opcodes = compiled(
+            SOURCES / f"cuda/{name}.cu", architecture, *[cuda.NMS_OPTION] * (name == "nms")
+        )
     assert report.count("Compiling entry function") == kernels
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
     assert len(opcodes) > 1000
     assert not [one for one in opcodes if FP64.search(one) or one.startswith(("LDL", "STL"))]
+
+
+def test_no_multiplication_of_nms_is_left_for_ptxas_to_fuse(library_build):
+    """Then a formula rounds alike in every kernel that holds it."""
+    free = re.compile(r"\s(?:mul|add|sub)\.f32")
+    assert not free.search((library_build[2] / "nms.ptx").read_text())
+    assert free.search((library_build[2] / "rotated_iou.ptx").read_text())
+
+
+def test_every_kernel_that_may_start_early_waits(library_build):
+    kernels = (library_build[2] / "nms.ptx").read_text().split(".entry ")[1:]
+    (first,) = (kernel for kernel in kernels if "griddepcontrol.wait" not in kernel)
+    assert "clear_counts" in first.split("(")[0]
+    # Such a load counts on nobody writing while the kernel runs, and may move ahead of the wait.
+    assert not any("ld.global.nc" in kernel for kernel in kernels)
 
 
 def test_fp64_would_be_noticed(tmp_path):
@@ -88,13 +105,16 @@ def test_a_pair_takes_at_most_450_instructions(architecture):
 
 @without_a_gpu
 @pytest.mark.slow  # A third compile of the kernels, for a program that only a GPU can run.
-def test_the_gpu_runner_links_and_its_kernels_only_launch_and_clear():
+def test_the_gpu_runner_links_and_its_kernels_only_launch():
     runner = built_with_nvcc("run_case_gpu", 75)
     done = start_program(random_case(0, UPRIGHT), runner)
     assert done.returncode == 1
     assert re.search(b"CUDA|driver", done.stderr)
     calls = set(re.findall(r" U (cuda\w+)", run("nm", *runner.parent.rglob("*.cu.o"))))
-    assert calls == {"cudaLaunchKernel", "cudaMemsetAsync", "cudaGetErrorString"}
+    assert calls == {
+        *("cudaLaunchKernel", "cudaLaunchKernelExC", "cudaGetErrorString"),
+        *("cudaGetDevice", "cudaDeviceGetAttribute", "cudaFuncGetAttributes"),
+    }
 
 
 @without_a_gpu

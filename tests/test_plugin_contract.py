@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from boxforge.native.library import WORKSPACE_FIELD
 from boxforge.ops import OPS, ROTATED_IOU
 from tests.support.builds import built_with_tensorrt, harness, run
 from tests.support.cases import assert_same
+from tests.support.crowds import CROWDS, FIRST_WORKSPACES, crowd
 from tests.support.plugin_calls import SIZED_CASES, run_together, start
+from tests.support.runners import run_program
 
 every_op = pytest.mark.parametrize("name", OPS)
 
@@ -56,10 +59,21 @@ def test_the_harness_fails_when_any_one_field_is_not_serialised(name):
     command = *harness()[:2], built_with_tensorrt("forgetful_plugin")
     cases = [SIZED_CASES[name](1, 3)]
     assert start(command, cases, FORGOTTEN_FIELD="").returncode == 0
-    for attribute in OPS[name].attributes:
-        done = start(command, cases, FORGOTTEN_FIELD=attribute.name)
+    for field in [attribute.name for attribute in OPS[name].attributes] + [WORKSPACE_FIELD]:
+        done = start(command, cases, FORGOTTEN_FIELD=field)
         assert done.returncode == 1
-        assert f"the field {attribute.name} is not serialised" in done.stderr.decode()
+        assert f"the field {field} is not serialised" in done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", CROWDS)
+def test_an_engine_of_the_first_release_stays_within_its_workspace(name):
+    outputs = run_program(crowd(name), *harness(), f"stored={FIRST_WORKSPACES[name]}")
+    assert_same(outputs, crowd(name).expected())
+
+
+def test_a_write_past_a_stored_workspace_would_be_noticed():
+    done = start([*harness(), "stored=9000"], [crowd("greedy")])
+    assert b"heap-buffer-overflow" in done.stderr
 
 
 def test_the_stand_in_builder_does_pythons_arithmetic():

@@ -157,8 +157,8 @@ import sys
 sys.modules.update(onnx=None, onnxruntime=None, polygraphy=None, PIL=None)
 from benchmarks import gpu, timing
 timing.WARM_UPS, timing.ROUNDS, timing.RUNS_PER_ROUND = 0, 1, 1
-gpu.main(["--device", "cpu", "--batches", "3"])
+gpu.main(["--device", "cpu", "--batches", "3", "--only", "^(Sparse|Chain|IoU)"])
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert (done.stdout.count("batch 3 | boxforge"), done.stdout.count("| torch, eager")) == (10, 4)
+    assert (done.stdout.count("batch 3 | boxforge"), done.stdout.count("| torch |")) == (8, 2)

@@ -19,6 +19,7 @@ from onnx import inliner
 from boxforge.disk.scratch import temporary_folder
 from boxforge.engine import builder_process, built_precision, tensorrt_calls
 from boxforge.engine.builder_process import BuildProgress
+from boxforge.engine.built_layout import layout_notes
 from boxforge.engine.manifest import is_as_recorded, read_manifest
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.plan import CPP, ENGINE_FILES, PYTHON, RTX, STANDARD, EnginePlan
@@ -212,7 +213,8 @@ def _run_builder(
             ]
         # A TensorRT-RTX engine is only finished on the GPU that runs it.
         layers = _layers(request, folder) if plan.builder == STANDARD else ""
-    return answer | {"built": built_precision.count_built(layers)}
+    notes = [*answer.get("notes", ()), *layout_notes(layers)]
+    return answer | {"built": built_precision.count_built(layers), "notes": notes}
 
 
 def _layers(request: Mapping[str, Any], scratch: Path) -> str:

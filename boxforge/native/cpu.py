@@ -73,8 +73,14 @@ def native_array(array: np.ndarray) -> np.ndarray:
 class NativeOp(CompiledOp):
     """An op of a library that works on host memory."""
 
-    def __init__(self, op: Op, values: Values, library: ctypes.CDLL | None = None) -> None:
-        super().__init__(op, values, library or cpu_library())
+    def __init__(
+        self,
+        op: Op,
+        values: Values,
+        library: ctypes.CDLL | None = None,
+        workspace_revision: int | None = None,
+    ) -> None:
+        super().__init__(op, values, library or cpu_library(), workspace_revision)
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         inputs = [native_array(array) for array in inputs]

@@ -49,12 +49,14 @@ __device__ __forceinline__ unsigned overlapping(const Contender<Measure>* others
                                                 float limit, bool one_is_enough) {
   unsigned near = 0, hits = 0;
 #pragma unroll 2
-  for (int bit = 0; bit < count; ++bit) {
-    near |= unsigned(may_overlap(load_whole(others[bit]), own)) << bit;
+  for (const Contender<Measure>* other = others + count; other != others;) {
+    near <<= 1;
+    if (may_overlap(load_whole(*--other), own)) near |= 1;
   }
   for (near &= eligible; near != 0 && !(one_is_enough && hits != 0); near &= near - 1) {
     const Contender<Measure>& other = others[lowest_bit(near)];
-    if (Measure::between(other.shape, own.shape) > (other.rank < own.rank ? limit : 1)) {
+    // Held through the outer loops, the shape would take registers that a block this large lacks.
+    if (Measure::between(other.shape, load_anew(own.shape)) > (other.rank < own.rank ? limit : 1)) {
       hits |= near & -near;
     }
   }

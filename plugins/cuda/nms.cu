@@ -12,9 +12,10 @@
 namespace boxforge {
 namespace {
 
-// With fewer multiprocessors for each image, one block an image is quicker.
-constexpr int kFewestForWide = 2;
-// More images never have that many, so they need no room.
+// One block an image is as quick only if an image has fewer multiprocessors than this, and fewer
+// rows of outputs than that: its time grows with the candidates times the boxes kept.
+constexpr int kFewestForWide = 2, kRowsForWide = 512;
+// More images fill any GPU with a block each, so they need no room.
 constexpr int kMostWideImages = 128;
 // The ranking goes this many candidates deep for each row of the outputs: one for each
 // multiprocessor, within these bounds. Ranks that are not needed are wasted work.
@@ -63,12 +64,14 @@ __global__ void __launch_bounds__(kClearThreads) clear_counts(const ClearCall ca
 template <class Boxes>
 void launch_all(const NmsCall& given, const Boxes& boxes, const Call& context) {
   const auto stream = static_cast<cudaStream_t>(context.stream());
-  const int batch = given.merits.batch, multiprocessors = multiprocessor_count() / batch;
+  const int batch = given.merits.batch,
+            multiprocessors = greater(multiprocessor_count() / batch, 1);
   BoxesCall<Boxes> call = {given, {}, boxes};
   call.scratch.suppressors = context.scratch<LargestContender>("suppressors");
   call.scratch.suppressors_per_image = suppressors_per_image(call, context.plan());
-  if (has_room_to_rank(context.plan()) && multiprocessors >= kFewestForWide &&
-      batch <= kMostWideImages) {
+  const bool is_worth_it = multiprocessors >= kFewestForWide ||
+                           (call.rules.max_det >= kRowsForWide && !call.rules.is_top_k());
+  if (is_worth_it && has_room_to_rank(context.plan()) && batch <= kMostWideImages) {
     call.ranking = {
         context.scratch<Tally>("tallies"),          context.scratch<Key>("shortlists"),
         context.scratch<Candidate>("candidates"),   context.scratch<LargestContender>("contenders"),

@@ -15,9 +15,15 @@ template <class Measure>
 struct SuppressStorage {
   ContestStorage<Measure> contest;
   ListingStorage listing;
+  // How many candidates there are, how many have their rivals listed, and the key that was taken
+  // last. A contest leaves no registers for them.
+  int found, compared;
+  Key ceiling;
   union {
     struct {
       AllFates fates;
+      // The ranks before this have been enlisted.
+      int enlisted_to;
       // The ranks of survivors that are still to be listed.
       uint16_t waiting[2 * kBlockThreads];
     } ranked;
@@ -33,20 +39,25 @@ struct Progress {
   int seen, listed;
 };
 
+// How many more candidates may be needed.
+__device__ __forceinline__ int still_wanted(const NmsCall& call, int found, Progress done) {
+  return done.listed < call.rules.max_det ? lesser(found, call.rules.max_candidates) - done.seen
+                                          : 0;
+}
+
 // The lists of rivals need no suppressors, so ranked candidates are enlisted only when a contest
-// is due. Returns the new `first`.
+// is due.
 template <class Measure>
-__device__ __forceinline__ int enlist_ranked(const NmsCall& call,
-                                             const Contender<Measure>* contenders, int first,
-                                             int end, SuppressStorage<Measure>& shared) {
+__device__ __forceinline__ void enlist_ranked(const NmsCall& call,
+                                              const Contender<Measure>* contenders, int end,
+                                              SuppressStorage<Measure>& shared) {
   const bool fast = call.rules.suppression == Suppression::kFast;
-  for (; first < end; first += kBlockThreads) {
+  for (int first = shared.ranked.enlisted_to; first < end; first += kBlockThreads) {
     const int rank = first + int(threadIdx.x);
     const bool suppresses =
         rank < end && (fast || fates_of(shared.ranked.fates, rank).kept >> lane_index() & 1);
     enlist(call.scratch, suppresses, contenders + lesser(rank, end), shared.contest);
   }
-  return first;
 }
 
 // Decides what the lists of rivals left in doubt among the 1,024 ranks from `first` on.
@@ -93,11 +104,11 @@ __device__ __forceinline__ Fates first_fates(const Rivals& rivals, Suppression s
 // wait until they are enough to keep the threads busy.
 template <class Measure>
 __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
-                                                    const ImageRanking<Measure>& ranking, int end,
-                                                    int wanted, SuppressStorage<Measure>& shared) {
+                                                    const ImageRanking<Measure>& ranking,
+                                                    SuppressStorage<Measure>& shared) {
   const int thread = int(threadIdx.x), max_det = call.rules.max_det;
-  if (thread == 0) shared.ranked.fates[0] = {};
-  int listed = 0, waiting = 0, enlisted_to = 0;
+  const int& end = shared.compared;
+  int listed = 0, waiting = 0;
   Rivals next = rivals_at(call, ranking, thread, end);
   for (int first = 0; first < end && listed < max_det; first += kBlockThreads) {
     const Rivals rivals = next;
@@ -106,8 +117,9 @@ __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
     const MoreRivals* more = ranking.more_rivals + lesser(rank, end) * Rivals::kMoreVectors;
     const Fates own = first_fates(rivals, call.rules.suppression);
     if (follow_rivals(rivals, more, rank, own, shared.ranked.fates)) {
-      enlisted_to = enlist_ranked(call, ranking.contenders, enlisted_to, through, shared);
+      enlist_ranked(call, ranking.contenders, through, shared);
       contest_doubts(call, ranking.contenders, first, shared);
+      if (thread == 0) shared.ranked.enlisted_to = first + kBlockThreads;
       // Again, so that it takes no registers during the contest.
       next = rivals_at(call, ranking, rank + kBlockThreads, end);
     }
@@ -129,9 +141,10 @@ __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
     }
     waiting = 0;
   }
-  if (listed < max_det && end < wanted) {
+  if (still_wanted(call, shared.found, {end, listed}) > 0) {
+    if (thread == 0) shared.ceiling = ranking.candidates[end - 1].key;
     if (call.rules.suppression != Suppression::kNone) {
-      enlist_ranked(call, ranking.contenders, enlisted_to, end, shared);
+      enlist_ranked(call, ranking.contenders, end, shared);
     }
     __syncthreads();
   }
@@ -170,33 +183,35 @@ template <class Measure, class Boxes>
 __global__ void __launch_bounds__(kBlockThreads)
     suppress_candidates(const __grid_constant__ BoxesCall<Boxes> call) {
   auto& shared = block_shared<SuppressStorage<Measure>>();
-  const int image = int(blockIdx.x), max_det = call.rules.max_det;
-  if (threadIdx.x == 0) shared.contest.enlisted = 0;
+  const int image = int(blockIdx.x);
   wait_for_previous_kernel();
-  const int compared = call.ranking.depth > 0 ? call.ranking.tallies[image].compared : 0;
-  const KeyList list = {call.scratch.keys_of(image), call.scratch.counts[image]};
-  const int wanted = lesser(list.count, call.rules.max_candidates);
   open_listing(call);
+  if (threadIdx.x == 0) {
+    shared.found = call.scratch.counts[image];
+    shared.compared = call.ranking.depth > 0 ? call.ranking.tallies[image].compared : 0;
+    shared.ceiling = kAboveAllKeys;
+    shared.contest.enlisted = 0;
+    shared.ranked.fates[0] = {};
+    shared.ranked.enlisted_to = 0;
+  }
+  __syncthreads();
 
   Progress done = {};
-  Key ceiling = kAboveAllKeys;
-  if (compared > 0) {
-    const auto ranking = call.ranking.template of<Measure>(image);
-    done = suppress_ranked(call, ranking, compared, wanted, shared);
-    if (done.seen < wanted && done.listed < max_det)
-      ceiling = ranking.candidates[done.seen - 1].key;
+  if (shared.compared > 0) {
+    done = suppress_ranked(call, call.ranking.template of<Measure>(image), shared);
   }
-  while (done.seen < wanted && done.listed < max_det) {
+  while (const int left = still_wanted(call, shared.found, done)) {
     SelectStorage& select = shared.unranked.select;
-    const int selected = select_next_round(list, list.count - done.seen, ceiling, select);
-    const int round = lesser(selected, wanted - done.seen);
-    ceiling = select.keys[round - 1];
-    for (int first = 0; first < round && done.listed < max_det; first += kChunkSize) {
+    const KeyList list = {call.scratch.keys_of(image), shared.found};
+    const int round =
+        lesser(left, select_next_round(list, list.count - done.seen, shared.ceiling, select));
+    if (threadIdx.x == 0) shared.ceiling = select.keys[round - 1];
+    for (int first = 0; first < round && done.listed < call.rules.max_det; first += kChunkSize) {
       done = suppress_chunk(call, select.keys + first, lesser(kChunkSize, round - first), done,
                             shared);
     }
   }
-  close_listing(call, done.listed, list.count);
+  close_listing(call, done.listed, shared.found);
 }
 
 }  // namespace boxforge

@@ -49,6 +49,7 @@ void* copy(IPluginV3* plugin) { return plugin->clone(); }
 void* attach(IPluginV3* plugin) { return runtime(plugin).attachToContext(nullptr); }
 void destroy(IPluginV3* plugin) { delete plugin; }
 const void* serialised(IPluginV3* plugin) { return runtime(plugin).getFieldsToSerialize(); }
+const char* timing_cache_id(IPluginV3* plugin) { return build(plugin).getTimingCacheID(); }
 int output_count(IPluginV3* plugin) { return build(plugin).getNbOutputs(); }
 
 int output_types(IPluginV3* plugin, DataType* types, int inputs, int outputs) {

@@ -53,6 +53,19 @@ CROWDS = {
     "more rivals than are listed": lambda: _chain(1300, 40),
     "max_det among the first ranks": lambda: _scattered(4200, 900, max_det=150),
     "deeper than the ranking": lambda: _scattered(2300, 30, max_det=100),
+    "a shortlist": lambda: _scattered(1800, 200, 20, multi_label=1, max_det=40),
+}
+#: The workspace that commit 829bb29 asks for, which its engines store.
+FIRST_WORKSPACES = {
+    "greedy": 52_160,
+    "fast": 60_656,
+    "capped": 19_584,
+    "limit for each class": 59_968,
+    "chain": 38_016,
+    "more rivals than are listed": 25_152,
+    "max_det among the first ranks": 41_248,
+    "deeper than the ranking": 23_488,
+    "a shortlist": 290_176,
 }
 
 

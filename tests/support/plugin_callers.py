@@ -59,6 +59,9 @@ class FromPython:
         fields = plugin.get_fields_to_serialize()
         return {one.name: data_in_memory(one).view(_FIELD_DTYPES[int(one.type)]) for one in fields}
 
+    def timing_cache_id(self, plugin):
+        return plugin.timing_cache_id
+
     def output_types(self, plugin, types):
         answer = plugin.get_output_data_types(list(map(self.trt.DataType, types)))
         assert len(answer) == plugin.num_outputs
@@ -131,6 +134,7 @@ def open_driver(path):
     driver.creator_key.restype = driver.plugin_key.restype = ctypes.c_char_p
     driver.advertised.restype = driver.serialised.restype = ctypes.POINTER(_Collection)
     driver.create.restype = driver.copy.restype = driver.attach.restype = _pointer
+    driver.timing_cache_id.restype = ctypes.c_char_p
     driver.workspace_size.restype = ctypes.c_size_t
     driver.getCreators.restype = ctypes.POINTER(_pointer)
     return driver
@@ -191,6 +195,9 @@ class FromCpp:
             data = ctypes.string_at(one.data, one.length * dtype.itemsize)
             arrays[one.name.decode()] = np.frombuffer(data, dtype)
         return arrays
+
+    def timing_cache_id(self, plugin):
+        return self.driver.timing_cache_id(plugin)
 
     def output_types(self, plugin, types):
         count = self.driver.output_count(plugin)

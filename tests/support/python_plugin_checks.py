@@ -20,10 +20,11 @@ from boxforge.custom import load_ops
 from boxforge.engine import python_plugin
 from boxforge.errors import BoxforgeError
 from boxforge.native.executor import executor_library
-from boxforge.native.library import CompiledOp, field_array
+from boxforge.native.library import WORKSPACE_FIELD, WORKSPACE_REVISION, CompiledOp, field_array
 from boxforge.native.user_op import run_reference
 from boxforge.ops import NMS, OPS, ROTATED_IOU
 from tests.support import cases
+from tests.support.crowds import FIRST_WORKSPACES, crowd
 from tests.support.heads import FAMILIES, family_case
 from tests.support.paths import ROOT
 from tests.support.plugin_callers import (
@@ -64,6 +65,7 @@ CASES = {
     "iou": cases.iou_case(*cases.with_sin_cos(BOXES), overlap="probiou"),
     "iou-pairwise": cases.iou_case(BOXES[0, :7], BOXES[1], "pairwise"),
 }
+NEWEST = {WORKSPACE_FIELD: WORKSPACE_REVISION}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -155,7 +157,7 @@ def test_every_op_has_a_case():
 def test_from_creation_to_enqueue(case):
     caller = adapter(case.op)
     fields, size = build(caller, case)
-    assert as_bytes(fields) == as_bytes(fields_of(case.values))
+    assert as_bytes(fields) == as_bytes(fields_of(case.values | NEWEST))
     assert_right(case, execute(caller, case, fields, size))
 
 
@@ -178,7 +180,7 @@ def test_a_creator_that_is_there_is_left():
 def test_defaults_are_serialised_and_a_string_needs_no_nul():
     caller = adapter(NMS)
     plugin = caller.create({"box_kind": np.frombuffer(b"rotated", np.uint8)})
-    expected = fields_of(NMS.check_attributes(cases.ROTATED_BOXES))
+    expected = fields_of(NMS.check_attributes(cases.ROTATED_BOXES) | NEWEST)
     assert as_bytes(caller.serialised(plugin)) == as_bytes(expected)
 
 
@@ -194,6 +196,9 @@ def test_defaults_are_serialised_and_a_string_needs_no_nul():
         ("overlap", field_array(b"\xff")),
         ("colour", field_array("red")),
         ("box_kind", None),
+        (WORKSPACE_FIELD, field_array(WORKSPACE_REVISION + 1)),
+        (WORKSPACE_FIELD, field_array(0)),
+        (WORKSPACE_FIELD, field_array(1.0)),
     ],
 )
 def test_a_bad_field_is_named_and_gives_no_plugin(name, array, capfd):
@@ -234,6 +239,63 @@ def test_enqueue_checks_its_outputs_and_hands_on_wide_addresses(monkeypatch):
     monkeypatch.setattr(executor(), "bf_op_run", run(lambda *given: calls.append(given) or 0))
     caller.enqueue(plugin, inputs, outputs, *memory)
     assert [call[-2:] for call in calls] == [memory[1:]]
+
+
+def both_adapters(op):
+    return [adapter(op), *([FromCpp.of_cpp_adapter(driver, op.name)] if driver else [])]
+
+
+@pytest.mark.parametrize("name", ["greedy", "more rivals than are listed"])
+def test_an_engine_of_the_first_release_stays_within_its_workspace(name):
+    case = crowd(name)
+    for caller in both_adapters(case.op):
+        saved_again = caller.serialised(caller.create(fields_of(case.values), RUNTIME))
+        for fields in (fields_of(case.values), saved_again):
+            assert_right(case, execute(caller, case, fields, FIRST_WORKSPACES[name]))
+
+
+def test_the_timing_cache_id_follows_the_attributes_alone():
+    changes = [{}, {"max_det": 7}, {"iou_threshold": 0.3}, {"suppression": "fast"}]
+    for caller in both_adapters(NMS):
+        plugins = [caller.create(fields_of(cases.UPRIGHT | change)) for change in changes]
+        first, *others = map(caller.timing_cache_id, plugins)
+        assert first and len({first, *others}) == len(changes)
+        spelt_out = caller.create(fields_of(NMS.check_attributes(cases.UPRIGHT)))
+        assert caller.timing_cache_id(caller.copy(spelt_out)) == first
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_a_context_follows_its_shapes_from_frame_to_frame(announced):
+    sizes = [(2, 60), (2, 60), (1, 60), (2, 33), (2, 60)]
+    frames = [
+        cases.nms_case(seed, cases.UPRIGHT, count=count, batch=batch)
+        for seed, (batch, count) in enumerate(sizes)
+    ]
+    caller = adapter(NMS)
+    fields, size = build(caller, frames[0])
+    plugin, workspace = caller.attach(caller.create(fields, RUNTIME)), np.zeros(size, "u1")
+    for case in frames:
+        descs = descs_of(case)
+        outputs = [np.zeros(one.dims, "i4" if one.type == INT32 else "f4") for one in descs[1]]
+        if announced or case is frames[0]:  # The bindings learn the counts from it.
+            caller.change_shapes(plugin, *descs)
+        addresses = [array.ctypes.data for array in case.inputs + outputs]
+        caller.enqueue(plugin, *descs, addresses, workspace.ctypes.data)
+        assert_right(case, outputs)
+
+
+def test_a_context_follows_a_change_of_type_alone():
+    caller, full = adapter(NMS), CASES["nms"]
+    half = replace(full, inputs=[array.astype("f2") for array in full.inputs])
+    fields, size = build(caller, full)
+    plugin, workspace = caller.create(fields, RUNTIME), np.zeros(size, "u1")
+    for case in (full, half):
+        descs = descs_of(case)
+        outputs = [np.zeros(one.dims, "i4" if one.type == INT32 else "f4") for one in descs[1]]
+        caller.change_shapes(plugin, *descs)
+        addresses = [array.ctypes.data for array in case.inputs + outputs]
+        caller.enqueue(plugin, *descs, addresses, workspace.ctypes.data)
+        assert_right(case, outputs)
 
 
 def test_an_empty_batch():

@@ -90,11 +90,10 @@ def run_cpu(case, variant="baseline"):
     return PoisonedOp(case.op, case.values, variant_library(variant))(case.inputs)
 
 
-def run_emulated(case, seed=0, multiprocessors=6):
-    """With fewer than two multiprocessors for each image, one block does an image's work."""
+def run_emulated(case, seed=0, multiprocessors=6, workspace_revision=None):
     executor().executor_seed(seed)
     executor().executor_multiprocessors(multiprocessors)
-    return emulated_op(case.op, case.values)(case.inputs)
+    return PoisonedOp(case.op, case.values, executor(), workspace_revision)(case.inputs)
 
 
 def as_first_stored(case):
@@ -200,7 +199,10 @@ KERNELS = [
     pytest.param(lambda case: run_program(case, built("run_case_cpu")), id="cpu-16-lanes-asan"),
     pytest.param(lambda case: run_program(case, *on_aarch64()), id="cpu-aarch64"),
     pytest.param(run_emulated, id="cuda-executor"),
-    pytest.param(functools.partial(run_emulated, multiprocessors=1), id="cuda-executor-one-block"),
+    pytest.param(
+        functools.partial(run_emulated, workspace_revision=FIRST_WORKSPACE_REVISION),
+        id="cuda-executor-one-block",
+    ),
     pytest.param(run_on_gpu, id="cuda-gpu", marks=pytest.mark.gpu),
     pytest.param(
         lambda case: run_on_gpu(as_first_stored(case)),

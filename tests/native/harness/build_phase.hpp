@@ -72,6 +72,7 @@ inline void check_formats(IPluginV3OneBuild& build, const Profile& profile, int 
 inline size_t build_for(IPluginV3OneBuild& build, const std::vector<Call>& calls) {
   const int inputs = calls[0].inputs, outputs = calls[0].outputs;
   const Profile profile = profile_of(calls);
+  require(build.getTimingCacheID(), "there is no timing cache id");
   check_types_and_shapes(build, calls);
   check_formats(build, profile, inputs, outputs);
   require(!build.configurePlugin(profile.data(), inputs, &profile[inputs], outputs),

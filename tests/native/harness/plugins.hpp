@@ -75,6 +75,7 @@ inline void check_key(IPluginV3& plugin, const IPluginCreatorV3One& creator) {
 inline void check_saved_fields(IPluginV3& plugin, IPluginCreatorV3One& creator,
                                const Fields& node) {
   const Fields saved = fields_of(for_runtime(plugin).getFieldsToSerialize());
+  require(named(saved, "boxforge.workspace"), "the field boxforge.workspace is not serialised");
   for (const PluginField& listed : fields_of(creator.getFieldNames())) {
     const PluginField *kept = named(saved, listed.name), *given = named(node, listed.name);
     require(kept, std::string("the field ") + listed.name + " is not serialised");
