@@ -33,21 +33,21 @@ union RankStorage {
 
 template <class Measure>
 __device__ __forceinline__ void publish(const Ranking& all, Decoded<Measure>& decoded, int rank) {
-  const auto ranking = all.of<Measure>(int(blockIdx.y));
+  const ImageRanking<Measure> ranking(all, blockIdx.y);
   decoded.contender.rank = rank;
-  store_whole(ranking.candidates[rank], decoded.candidate);
-  store_whole(ranking.contenders[rank], decoded.contender);
-  ranking.spans[unsigned(rank) / kSpanSize].set(rank, outline_of(decoded.contender));
+  store_whole(ranking.candidate(rank), decoded.candidate);
+  store_whole(ranking.contender(rank), decoded.contender);
+  ranking.spans()[unsigned(rank) / kSpanSize].set(rank, outline_of(decoded.contender));
 }
 
 // For one block of the image.
 template <class Measure>
 __device__ __forceinline__ void close_ranking(const Ranking& all, int ranked) {
-  const auto ranking = all.of<Measure>(int(blockIdx.y));
+  const ImageRanking<Measure> ranking(all, blockIdx.y);
   const int rank = ranked + kBlockThreads - 1 - int(threadIdx.x);
-  if (rank == ranked) ranking.tally.ranked = ranking.tally.compared = ranked;
+  if (rank == ranked) ranking.tally().ranked = ranking.tally().compared = ranked;
   if (rank < divide_up(ranked, kSpanSize) * kSpanSize)
-    ranking.spans[ranked / kSpanSize].set(rank, {});
+    ranking.spans()[ranked / kSpanSize].set(rank, {});
 }
 
 // A block takes a share of the list. A rank is the number of greater keys.

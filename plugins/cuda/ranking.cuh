@@ -95,28 +95,7 @@ struct Tally {
   unsigned long long progress;
 };
 
-template <class Measure>
-struct ImageRanking {
-  Tally& tally;
-  Candidate* candidates;
-  Contender<Measure>* contenders;
-  Span* spans;
-  Rivals* rivals;
-  MoreRivals* more_rivals;
-};
-
 struct Ranking {
-  template <class Measure>
-  __device__ __forceinline__ ImageRanking<Measure> of(int image) const {
-    const int first = image * capacity;
-    return {tallies[image],
-            candidates + first,
-            contenders_at<Measure>(contenders, first),
-            spans + first / kSpanSize,
-            rivals + first,
-            more_rivals + first * Rivals::kMoreVectors};
-  }
-
   Tally* tallies;
   Key* shortlists;
   Candidate* candidates;
@@ -127,6 +106,34 @@ struct Ranking {
   // The room for each image, in whole spans, and how much of it to fill. A depth of 0 is no
   // ranking.
   int capacity, depth;
+};
+
+// One image's part. It holds an offset, since pointers would each take two registers.
+template <class Measure>
+class ImageRanking {
+ public:
+  __device__ __forceinline__ ImageRanking(const Ranking& all, unsigned image)
+      : all_(all), image_(image), first_(image * all.capacity) {}
+
+  __device__ __forceinline__ Tally& tally() const { return all_.tallies[image_]; }
+  __device__ __forceinline__ Span* spans() const { return all_.spans + first_ / kSpanSize; }
+  __device__ __forceinline__ Rivals& rivals(int rank) const { return all_.rivals[first_ + rank]; }
+
+  __device__ __forceinline__ MoreRivals* more_rivals(int rank) const {
+    return all_.more_rivals + (first_ + rank) * Rivals::kMoreVectors;
+  }
+
+  __device__ __forceinline__ Candidate& candidate(int rank) const {
+    return all_.candidates[first_ + rank];
+  }
+
+  __device__ __forceinline__ Contender<Measure>& contender(int rank) const {
+    return *contenders_at<Measure>(all_.contenders, first_ + rank);
+  }
+
+ private:
+  const Ranking& all_;
+  unsigned image_, first_;
 };
 
 template <class Boxes>

@@ -142,10 +142,9 @@ class Row {
         const bool is_dropped = dropped_ >> place & 1;
         vector.y |= is_dropped ? kIsDropped : count;
         is_sure = (vector.x | vector.y) == 0;
-        reinterpret_cast<uint4*>(ranking_.rivals)[rank] = vector;
+        reinterpret_cast<uint4&>(ranking_.rivals(rank)) = vector;
       } else if (count > Rivals::kFirst + (part - 1) * Rivals::kPerVector) {
-        reinterpret_cast<uint4*>(ranking_.more_rivals)[rank * Rivals::kMoreVectors + part - 1] =
-            vector;
+        reinterpret_cast<uint4*>(ranking_.more_rivals(rank))[part - 1] = vector;
       }
     }
     __syncwarp();
@@ -154,7 +153,7 @@ class Row {
 
  private:
   __device__ __forceinline__ const Span& span_at(unsigned index) const {
-    return (index < kStagedSpans ? staged_ : ranking_.spans)[index];
+    return (index < kStagedSpans ? staged_ : ranking_.spans())[index];
   }
 
   // Takes the oldest pair for each lane, since a better rival is likelier to be kept. Then
@@ -166,8 +165,8 @@ class Row {
     if (own_turn < queued_) {
       const unsigned pair = shared_.queue[own_turn % kQueueSize];
       const unsigned better = pair / kLongestRow, place = pair % kLongestRow;
-      const Contender<Measure> rival = load_whole(ranking_.contenders[better]);
-      const Contender<Measure> own = load_whole(ranking_.contenders[first_ + place]);
+      const Contender<Measure> rival = load_whole(ranking_.contender(better));
+      const Contender<Measure> own = load_whole(ranking_.contender(first_ + place));
       // With no branch between them, all the loads make one trip to memory.
       if (Measure::between(rival.shape, own.shape) > (may_overlap(rival, own) ? limit_ : 1)) {
         GrowingRivals& list = shared_.lists[place];
@@ -204,20 +203,20 @@ __device__ __forceinline__ void take_rows(const NmsRules& rules,
   const int sure_enough = rules.max_per_class ? INT32_MAX : rules.max_det;
   int first = (warp_index() * int(gridDim.x) + int(blockIdx.x)) * kLongestRow;
   if (int(blockIdx.x) * kLongestRow >= ranked) return;
-  stage_spans(ranking.spans, divide_up(ranked, kSpanSize), shared.spans);
+  stage_spans(ranking.spans(), divide_up(ranked, kSpanSize), shared.spans);
   while (first < ranked) {
     Row<Measure, kLongestRow> row(rules, ranking, first, ranked, shared);
     row.search();
     const int sure = row.store();
     if (warps * kLongestRow >= ranked) return;
     unsigned long long progress = 0;
-    if (lane_index() == 0) progress = atomicAdd(&ranking.tally.progress, 1 + (Key(sure) << 32));
+    if (lane_index() == 0) progress = atomicAdd(&ranking.tally().progress, 1 + (Key(sure) << 32));
     progress = __shfl_sync(kAllLanes, progress, 0);
     const int sure_before = int(progress >> 32);
     first = (warps + int(uint32_t(progress))) * kLongestRow;
     if (sure_before + sure < sure_enough) continue;
     if (sure_before < sure_enough && lane_index() == 0) {
-      ranking.tally.compared = lesser(first, ranked);
+      ranking.tally().compared = lesser(first, ranked);
     }
     return;
   }
@@ -228,13 +227,13 @@ __global__ void __launch_bounds__(kRivalsThreads, kRivalsBlocks)
     find_rivals(const __grid_constant__ RivalsCall call) {
   let_next_kernel_start();
   RivalsStorage& shared = block_shared<RivalsStorage>();
-  const auto ranking = call.ranking.of<Measure>(int(blockIdx.y));
+  const ImageRanking<Measure> ranking(call.ranking, blockIdx.y);
   wait_for_previous_kernel();
-  const int ranked = ranking.tally.ranked, first = int(blockIdx.x) * kRivalsWarps;
+  const int ranked = ranking.tally().ranked, first = int(blockIdx.x) * kRivalsWarps;
   if (ranked > int(gridDim.x) * kRivalsWarps) return take_rows(call.rules, ranking, ranked, shared);
   // With a warp for each candidate, the longest search is shortest.
   if (first >= ranked) return;
-  stage_spans(ranking.spans, first / kSpanSize + 1, shared.spans);
+  stage_spans(ranking.spans(), first / kSpanSize + 1, shared.spans);
   if (first + warp_index() >= ranked) return;
   Row<Measure, 1> row(call.rules, ranking, first + warp_index(), ranked, shared);
   row.search();

@@ -49,21 +49,21 @@ __device__ __forceinline__ int still_wanted(const NmsCall& call, int found, Prog
 // is due.
 template <class Measure>
 __device__ __forceinline__ void enlist_ranked(const NmsCall& call,
-                                              const Contender<Measure>* contenders, int end,
+                                              const ImageRanking<Measure>& ranking, int end,
                                               SuppressStorage<Measure>& shared) {
   const bool fast = call.rules.suppression == Suppression::kFast;
   for (int first = shared.ranked.enlisted_to; first < end; first += kBlockThreads) {
     const int rank = first + int(threadIdx.x);
     const bool suppresses =
         rank < end && (fast || fates_of(shared.ranked.fates, rank).kept >> lane_index() & 1);
-    enlist(call.scratch, suppresses, contenders + lesser(rank, end), shared.contest);
+    enlist(call.scratch, suppresses, &ranking.contender(lesser(rank, end - 1)), shared.contest);
   }
 }
 
 // Decides what the lists of rivals left in doubt among the 1,024 ranks from `first` on.
 template <class Measure>
 __device__ __forceinline__ void contest_doubts(const NmsCall& call,
-                                               const Contender<Measure>* contenders, int first,
+                                               const ImageRanking<Measure>& ranking, int first,
                                                SuppressStorage<Measure>& shared) {
   const int rank = first + int(threadIdx.x);
   Fates& fates = fates_of(shared.ranked.fates, rank);
@@ -72,11 +72,11 @@ __device__ __forceinline__ void contest_doubts(const NmsCall& call,
   int place = is_in_doubt ? doubts.before : -1;
   for (int left = doubts.total; left > 0; left -= kChunkSize, place -= kChunkSize) {
     const bool takes_part = unsigned(place) < kChunkSize;
-    if (takes_part) shared.contest.enter(place, load_whole(contenders[rank]));
+    if (takes_part) shared.contest.enter(place, load_whole(ranking.contender(rank)));
     __syncthreads();
     contest(call, lesser(left, kChunkSize), shared.contest);
     const bool survives = takes_part && shared.contest.has_survived(place);
-    enlist(call.scratch, survives, contenders + (survives ? rank : 0), shared.contest);
+    enlist(call.scratch, survives, &ranking.contender(survives ? rank : 0), shared.contest);
     const unsigned winners = __ballot_sync(kAllLanes, survives);
     if (lane_index() == 0) fates.possible = fates.kept |= winners;
   }
@@ -88,8 +88,8 @@ __device__ __forceinline__ Rivals rivals_at(const NmsCall& call,
                                             const ImageRanking<Measure>& ranking, int rank,
                                             int end) {
   if (rank >= end) return {0, {kIsDropped}};
-  if (call.rules.suppression != Suppression::kNone) return load_whole(ranking.rivals[rank]);
-  return {0, {ranking.contenders[rank].group == kNoGroup ? kIsDropped : 0}};
+  if (call.rules.suppression != Suppression::kNone) return load_whole(ranking.rivals(rank));
+  return {0, {ranking.contender(rank).group == kNoGroup ? kIsDropped : 0}};
 }
 
 // What each of a warp's candidates is before any rival's fate is known.
@@ -114,11 +114,11 @@ __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
     const Rivals rivals = next;
     next = rivals_at(call, ranking, first + kBlockThreads + thread, end);
     const int through = lesser(first + kBlockThreads, end), rank = first + thread;
-    const MoreRivals* more = ranking.more_rivals + lesser(rank, end) * Rivals::kMoreVectors;
+    const MoreRivals* more = ranking.more_rivals(lesser(rank, end));
     const Fates own = first_fates(rivals, call.rules.suppression);
     if (follow_rivals(rivals, more, rank, own, shared.ranked.fates)) {
-      enlist_ranked(call, ranking.contenders, through, shared);
-      contest_doubts(call, ranking.contenders, first, shared);
+      enlist_ranked(call, ranking, through, shared);
+      contest_doubts(call, ranking, first, shared);
       if (thread == 0) shared.ranked.enlisted_to = first + kBlockThreads;
       // Again, so that it takes no registers during the contest.
       next = rivals_at(call, ranking, rank + kBlockThreads, end);
@@ -135,16 +135,15 @@ __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
     for (int done = 0; done < waiting; done += kBlockThreads) {
       const int count = lesser(waiting - done, kBlockThreads);
       Candidate own = {};
-      if (thread < count)
-        own = load_whole(ranking.candidates[shared.ranked.waiting[done + thread]]);
+      if (thread < count) own = load_whole(ranking.candidate(shared.ranked.waiting[done + thread]));
       listed = list_first(call, count, own, listed, shared.listing);
     }
     waiting = 0;
   }
   if (still_wanted(call, shared.found, {end, listed}) > 0) {
-    if (thread == 0) shared.ceiling = ranking.candidates[end - 1].key;
+    if (thread == 0) shared.ceiling = ranking.candidate(end - 1).key;
     if (call.rules.suppression != Suppression::kNone) {
-      enlist_ranked(call, ranking.contenders, end, shared);
+      enlist_ranked(call, ranking, end, shared);
     }
     __syncthreads();
   }
@@ -198,7 +197,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
   Progress done = {};
   if (shared.compared > 0) {
-    done = suppress_ranked(call, call.ranking.template of<Measure>(image), shared);
+    done = suppress_ranked(call, ImageRanking<Measure>(call.ranking, image), shared);
   }
   while (const int left = still_wanted(call, shared.found, done)) {
     SelectStorage& select = shared.unranked.select;

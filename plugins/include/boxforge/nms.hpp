@@ -53,7 +53,7 @@ using LargestContender = Contender<RotatedIou>;
 
 template <class Measure>
 BF_INLINE Contender<Measure>* contenders_at(LargestContender* all, int64_t first) {
-  static_assert(sizeof(Contender<Measure>) <= sizeof(LargestContender));
+  static_assert(sizeof(Contender<Measure>) == sizeof(LargestContender));
   return reinterpret_cast<Contender<Measure>*>(all + first);
 }
 
