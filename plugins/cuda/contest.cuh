@@ -55,8 +55,7 @@ __device__ __forceinline__ unsigned overlapping(const Contender<Measure>* others
   }
   for (near &= eligible; near != 0 && !(one_is_enough && hits != 0); near &= near - 1) {
     const Contender<Measure>& other = others[lowest_bit(near)];
-    // Held through the outer loops, the shape would take registers that a block this large lacks.
-    if (Measure::between(other.shape, load_anew(own.shape)) > (other.rank < own.rank ? limit : 1)) {
+    if (Measure::between(other.shape, own.shape) > (other.rank < own.rank ? limit : 1)) {
       hits |= near & -near;
     }
   }

@@ -1,4 +1,4 @@
-// Loads and stores of structs, where nvcc's own choice is poor.
+// Moves a struct 16 bytes at a time. Left to itself, nvcc moves each field on its own.
 #pragma once
 
 #include "boxforge/scalar.hpp"
@@ -13,7 +13,6 @@ struct VectorsOf {
   uint4 all[kCount];
 };
 
-// 16 bytes at a time, and not field by field.
 template <class Struct>
 __device__ __forceinline__ Struct load_whole(const Struct& from) {
   VectorsOf<Struct> vectors;
@@ -31,19 +30,6 @@ __device__ __forceinline__ void store_whole(Struct& to, const Struct& value) {
   for (int index = 0; index < vectors.kCount; ++index) {
     reinterpret_cast<uint4*>(&to)[index] = vectors.all[index];
   }
-}
-
-// A struct of floats, loaded here and not ahead of the loops around.
-template <class Struct>
-__device__ __forceinline__ Struct load_anew(const Struct& from) {
-  struct {
-    float all[sizeof(Struct) / sizeof(float)];
-  } floats;
-#pragma unroll
-  for (unsigned index = 0; index < sizeof(Struct) / sizeof(float); ++index) {
-    floats.all[index] = reinterpret_cast<const volatile float*>(&from)[index];
-  }
-  return bit_cast<Struct>(floats);
 }
 
 }  // namespace boxforge
