@@ -124,7 +124,7 @@ def barrier_after(file, words):
 
 #: In each kernel that has any, and in each step of the last one.
 BARRIERS = [
-    ("collect.cuh", "shared.best[thread] = 0"),
+    ("collect.cuh", "shared.best[column] = 0"),
     ("collect.cuh", "atomicMax"),
     ("rank.cuh", "shared.ranks[thread] = 0"),
     ("rank.cuh", "atomicAdd"),

@@ -12,18 +12,18 @@ namespace boxforge {
 constexpr int kCollectBlocks = 4;
 
 struct CollectCall {
-  explicit CollectCall(const NmsCall& call)
+  CollectCall(const NmsCall& call, int multiprocessors)
       : rules(call.rules), scratch(call.scratch), merits(call.merits) {
     for (int level = 0; level < kMaxLevels; ++level) {
       first_tiles[level] = tiles;
       if (level >= merits.level_count) continue;
-      loads[level] = widest_loads(merits.levels[level]);
-      tiles += divide_up(merits.levels[level].anchors.count, tile_size(loads[level]));
+      readings[level] = reading_of(merits, merits.levels[level], multiprocessors);
+      tiles += divide_up(merits.levels[level].anchors.count, readings[level].tile_size());
     }
   }
 
   int tiles = 0, first_tiles[kMaxLevels];
-  Loads loads[kMaxLevels] = {};
+  Reading readings[kMaxLevels] = {};
   NmsRules rules;
   NmsScratch scratch;
   Merits merits;
@@ -37,7 +37,7 @@ struct CollectStorage {
 
 struct Tile {
   const Merits::Level& level;
-  Loads loads;
+  Reading reading;
   int first_anchor;
 };
 
@@ -45,26 +45,28 @@ struct Tile {
 __device__ __forceinline__ Tile open_tile(const CollectCall& call, float merit_floor,
                                           CollectStorage& shared) {
   const Merits& merits = call.merits;
-  const int thread = int(threadIdx.x), block = int(blockIdx.x);
+  const int block = int(blockIdx.x);
   int index = 0;
 #pragma unroll
   for (int later = 1; later < kMaxLevels; ++later) index += block >= call.first_tiles[later];
   const Merits::Level& level = merits.levels[index];
-  const int size = tile_size(call.loads[index]), first = (block - call.first_tiles[index]) * size;
-  if (thread < kLargestTile) {
+  const int size = call.readings[index].tile_size(),
+            first = (block - call.first_tiles[index]) * size;
+#pragma unroll 1
+  for (int column = int(threadIdx.x); column < size; column += kTileThreads) {
     Gate gate = {merit_floor, 1};
-    if (thread >= lesser(size, level.anchors.count - first)) {
+    if (first + column >= level.anchors.count) {
       gate.floor = INFINITY;
     } else if (merits.has_objectness) {
-      const Spot spot = level.anchors.spot_of(level.anchors.first + first + thread);
+      const Spot spot = level.anchors.spot_of(level.anchors.first + first + column);
       gate = Merits::gate_for(level.objectness.read(int(blockIdx.y), spot),
                               merits.least_product(merit_floor));
     }
-    shared.gates[thread] = gate;
-    shared.best[thread] = 0;
+    shared.gates[column] = gate;
+    shared.best[column] = 0;
   }
   __syncthreads();
-  return {level, call.loads[index], level.anchors.first + first};
+  return {level, call.readings[index], level.anchors.first + first};
 }
 
 // Whether any of them is open.
@@ -86,11 +88,11 @@ __global__ void __launch_bounds__(kTileThreads, kCollectBlocks)
   const float floor = call.rules.merit_floor(merits), highest = merits.highest();
   CollectStorage& shared = block_shared<CollectStorage>();
   const Tile tile = open_tile(call, floor, shared);
-  with_share(tile.level, tile.loads, tile.first_anchor, merits.class_count, [&](auto share) {
+  with_share(tile.level, tile.reading, tile.first_anchor, merits.class_count, [&](auto share) {
     constexpr int kCells = decltype(share)::kCells;
     float best[kCells];
     int labels[kCells] = {};
-    if (!read_floors(shared.gates + share.column, best)) return;
+    if (share.is_empty() || !read_floors(shared.gates + share.column, best)) return;
     for (int batch = 0; batch < share.batches(); ++batch) {
       // NaN never wins, and a tie stays with the earlier class.
       share.scan(batch, best, [&](float value, int index) {
@@ -110,15 +112,18 @@ __global__ void __launch_bounds__(kTileThreads, kCollectBlocks)
   });
   __syncthreads();
 
-  if (threadIdx.x >= kLargestTile) return;
-  Key key = shared.best[threadIdx.x];
-  if (key != 0 && merits.has_objectness) {
-    const float merit = merits.weighed(merit_of(key), shared.gates[threadIdx.x].objectness);
-    key = merit > floor ? make_key(merit, index_of(key)) : 0;
-  }
   wait_for_previous_kernel();
-  const int image = int(blockIdx.y), slot = reserve_slot(&call.scratch.counts[image], key != 0);
-  if (key != 0) call.scratch.keys_of(image)[slot] = key;
+  const int image = int(blockIdx.y);
+#pragma unroll 1
+  for (int column = int(threadIdx.x); column < tile.reading.tile_size(); column += kTileThreads) {
+    Key key = shared.best[column];
+    if (key != 0 && merits.has_objectness) {
+      const float merit = merits.weighed(merit_of(key), shared.gates[column].objectness);
+      key = merit > floor ? make_key(merit, index_of(key)) : 0;
+    }
+    const int slot = reserve_slot(&call.scratch.counts[image], key != 0);
+    if (key != 0) call.scratch.keys_of(image)[slot] = key;
+  }
 }
 
 __global__ void __launch_bounds__(kTileThreads, kCollectBlocks)
@@ -129,7 +134,7 @@ __global__ void __launch_bounds__(kTileThreads, kCollectBlocks)
   const float floor = call.rules.merit_floor(merits), highest = merits.highest();
   CollectStorage& shared = block_shared<CollectStorage>();
   const Tile tile = open_tile(call, floor, shared);
-  with_share(tile.level, tile.loads, tile.first_anchor, merits.class_count, [&](auto share) {
+  with_share(tile.level, tile.reading, tile.first_anchor, merits.class_count, [&](auto share) {
     float floors[decltype(share)::kCells];
     const bool is_open = read_floors(shared.gates + share.column, floors);
     for (int batch = 0; batch < share.batches(); ++batch) {

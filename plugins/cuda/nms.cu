@@ -82,7 +82,7 @@ void launch_all(const NmsCall& given, const Boxes& boxes, const Call& context) {
 
   launch(clear_counts, divide_up(batch, kClearThreads), kClearThreads, stream,
          ClearCall{call.scratch.counts, call.ranking.tallies, batch});
-  if (const CollectCall collect(call); collect.tiles > 0) {
+  if (const CollectCall collect(call, multiprocessors); collect.tiles > 0) {
     launch_chained(call.rules.multi_label ? collect_every_class : collect_best_class,
                    dim3(collect.tiles, batch), kTileThreads, stream, collect);
   }

@@ -10,7 +10,7 @@ namespace boxforge {
 
 constexpr int kPairThreads = 128, kMostTileRows = 32;
 // A tile has as many rows as leave each multiprocessor this many blocks.
-constexpr int kTilesPerMultiprocessor = 8;
+constexpr int kTilesPerMultiprocessor = 4;
 
 BF_INLINE unsigned blocks_for(int64_t items, int per_block) {
   return unsigned((items + per_block - 1) / per_block);
