@@ -12,7 +12,7 @@ TOGETHER := --no-print-directory --jobs 3
 PIP_INSTALL := -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-tests native-tests demo test test-all test-slow pytest lint format generate bench bench-gpu clean
+.PHONY: setup setup-tests native-tests demo test test-all test-slow pytest lint format generate bench bench-gpu test-gpu clean
 
 setup: $(INSTALLED)
 
@@ -91,8 +91,17 @@ $(PEERS)/.installed: pyproject.toml $(NATIVE_SOURCES)
 bench: $(PEERS)/.installed
 	$(PEERS)/bin/python -m benchmarks.cpu
 
-bench-gpu: $(PEERS)/.installed
-	$(PEERS)/bin/python -m benchmarks.gpu
+# Any other file in this folder is timed too.
+out/maps/sample.npz: | $(PEERS)/.installed
+	$(PEERS)/bin/python -m examples.sample.scenes out/scenes --count 16
+	$(PEERS)/bin/python -m benchmarks.head_maps $(SAMPLE) out/scenes/images $@
+
+bench-gpu: $(PEERS)/.installed out/maps/sample.npz
+	$(PEERS)/bin/python -m benchmarks.gpu --maps out/maps/*.npz
+
+# That benchmark, and every test that needs a GPU and no TensorRT, into out/gpu.
+test-gpu: $(PEERS)/.installed out/maps/sample.npz
+	$(PEERS)/bin/python -m tests.on_gpu --maps out/maps/*.npz
 
 clean:
 	rm -rf build out

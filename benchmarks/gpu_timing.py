@@ -46,11 +46,13 @@ def _captured(run: Run, calls: int) -> Run:
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):  # torch.cuda.graph would collect garbage and empty the cache.
+    with torch.cuda.stream(stream):  # torch.cuda.graph would collect garbage each time.
         graph.capture_begin()
-        for _ in range(calls):
-            outputs = run()
-        graph.capture_end()
+        try:
+            for _ in range(calls):
+                outputs = run()
+        finally:
+            graph.capture_end()
 
     def replay() -> Any:
         graph.replay()
@@ -65,6 +67,7 @@ class Work:
     def __init__(self, title: str, device: torch.device) -> None:
         self._title, self._on_gpu = title, device.type == "cuda"
         self._runs: dict[str, dict[str, Run]] = {form: {} for form in _FORMS}
+        torch.cuda.empty_cache()  # Of the earlier work's graphs.
 
     def add(self, name: str, run: Run, is_right: Callable[[Any], bool], graph: bool = True) -> None:
         """A peer that fails is named and left out; a failure of ours ends the benchmark."""

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import boxforge
+from boxforge.native.toolchain import is_installed
 from examples.sample.scenes import make_scene
 from tests.support.paths import SAMPLE
 from tests.support.reuse import reuse_recognitions, reuse_sessions
@@ -40,7 +41,8 @@ def work_is_not_repeated(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         # The workers fill the cores.
         reuse_sessions(patch, threads=1 if hasattr(pytestconfig, "workerinput") else 0)
-        reuse_recognitions(patch)
+        if is_installed("onnx_graphsurgeon"):  # The tests for a GPU run without it.
+            reuse_recognitions(patch)
         yield
 
 

@@ -2,7 +2,8 @@
 
     python -m tests.on_gpu [-o FOLDER] [arguments for benchmarks.gpu]
 
-Each step's output goes to a file as it comes. The plugin's step needs TensorRT's headers.
+Each step's output goes to a file as it comes. It exits 0 only if every step ran and passed; the
+plugin's step needs TensorRT's headers, from TENSORRT_ROOT.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from boxforge.native import toolchain
 from tests.support.builds import built_for_gpu, plugin_on_gpu
 from tests.support.paths import ROOT
 
-SECONDS = 570
+SECONDS, SECONDS_TO_REPORT = 570, 5
 #: The other files' tests for a GPU need TensorRT.
 FILES = ("nms", "decode_nms", "head_codings", "crowds", "rotated_iou", "executor", "torch", "gpu")
 
@@ -29,7 +30,7 @@ FILES = ("nms", "decode_nms", "head_codings", "crowds", "rotated_iou", "executor
 def steps(benchmark_arguments):
     """Each with its share of the time that is left, so that a slow one cannot starve the rest."""
     workers = min(len(os.sched_getaffinity(0)), 12)
-    tests = ["pytest", "-q", "-m", "gpu", f"--numprocesses={workers}", "--dist=worksteal"]
+    tests = ["pytest", "-v", "-m", "gpu", f"--numprocesses={workers}", "--dist=worksteal"]
     tests += [f"tests/test_{name}.py" for name in FILES]
     return {
         "benchmark": (0.45, ["benchmarks.gpu", *benchmark_arguments]),
@@ -54,13 +55,19 @@ def run_step(module, log, seconds):
         try:
             status = step.wait(seconds)
         except subprocess.TimeoutExpired:
+            os.killpg(step.pid, signal.SIGINT)  # pytest then reports the failures so far.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                step.wait(SECONDS_TO_REPORT)
             return False, "ran out of time"
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(step.pid, signal.SIGKILL)
-    if module[0] == "pytest":
-        return status == 0, log.read_text().strip().splitlines()[-1]
-    return status == 0, "failed" if status else "done"
+    if module[0] != "pytest":
+        return status == 0, "failed" if status else "done"
+    counts = log.read_text().strip().splitlines()[-1].strip("= ")
+    if status == 0 and "passed" not in counts:
+        return False, f"not run, and the file says why: {counts}"
+    return status == 0, counts
 
 
 def build_ahead(build):

@@ -1,10 +1,12 @@
 """What only a GPU can show, beyond the conformance suites."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from boxforge.native.toolchain import find_nvcc
 from boxforge.ops import ROTATED_IOU_GRADIENT
 from tests.support.builds import built_for_gpu, plugin_on_gpu, tool
 from tests.support.cases import (
@@ -28,7 +30,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(params=["memcheck", "racecheck", "initcheck", "synccheck"])
 def sanitized(request, monkeypatch):
-    program, sanitizer = built_for_gpu("run_case_gpu"), tool("compute-sanitizer", "CUDA's toolkit")
+    program = built_for_gpu("run_case_gpu")
+    monkeypatch.setenv("PATH", str(find_nvcc().parent), prepend=os.pathsep)
+    sanitizer = tool("compute-sanitizer", "CUDA's toolkit")
     monkeypatch.setenv("RUN_CASE_UNPOISONED", "1")
     options = "--tool", request.param, "--error-exitcode", "1", "--log-file", "/dev/stderr"
     return lambda case: run_program(case, sanitizer, *options, program)

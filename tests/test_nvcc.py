@@ -89,6 +89,10 @@ def test_every_kernel_that_may_start_early_waits(library_build):
     kernels = (library_build[2] / "nms.ptx").read_text().split(".entry ")[1:]
     (first,) = (kernel for kernel in kernels if "griddepcontrol.wait" not in kernel)
     assert "clear_counts" in first.split("(")[0]
+    for kernel in kernels:
+        early = set(re.findall(r"(\w+)\.global", kernel.split("griddepcontrol.wait")[0])) - {"to"}
+        # Collecting reads the op's inputs, which no kernel of the chain writes.
+        assert kernel is first or early <= ({"ld"} if "collect" in kernel.split("(")[0] else set())
     # Such a load counts on nobody writing while the kernel runs, and may move ahead of the wait.
     assert not any("ld.global.nc" in kernel for kernel in kernels)
 

@@ -10,8 +10,9 @@ namespace boxforge {
 
 using Tiling = bf_tiling;
 
-// An engine stores the size of its workspace, so a kernel may ask for more only under a new revision.
-// The revision is stored beside the attributes, in a field that no attribute can be named like.
+// An engine stores the size of its workspace, so a kernel may ask for more only under a new
+// revision. The revision is stored beside the attributes, in a field that no attribute can be named
+// like.
 constexpr char kWorkspaceField[] = "boxforge.workspace";
 constexpr int32_t kFirstWorkspaceRevision = 1, kWorkspaceRevision = 2;
 
@@ -40,7 +41,7 @@ class TensorShape {
 class Plan {
  public:
   Plan(const Signature& signature, const bf_tensor* inputs, bool general_only,
- int32_t workspace_revision);
+       int32_t workspace_revision);
 
   TensorShape input(int index) const;
   TensorShape output(int index) const;

@@ -49,7 +49,8 @@ HeadBoxes coding_of(const Attributes& attributes) {
   const bool lists_bins = bin_values.size() > 1;
   for (int bin = 0; bin < HeadBoxes::kMaxListedBins; ++bin) {
     const bool is_listed = lists_bins && size_t(bin) < bin_values.size();
-    if (bin < coding.bins) coding.bin_values[bin] = is_listed ? bin_values[bin] : bin * bin_values[0];
+    if (bin < coding.bins)
+      coding.bin_values[bin] = is_listed ? bin_values[bin] : bin * bin_values[0];
   }
   coding.angle_scale = attributes.real("angle_scale");
   coding.angle_offset = attributes.real("angle_offset");

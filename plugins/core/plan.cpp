@@ -47,8 +47,13 @@ int64_t TensorShape::size_before(int axis) const {
   return count;
 }
 
-Plan::Plan(const Signature& signature, const bf_tensor* inputs, bool general_only, int32_t workspace_revision)
-    : signature_(signature), inputs_(inputs), workspace_revision_(workspace_revision), general_only_(general_only), plan_() {
+Plan::Plan(const Signature& signature, const bf_tensor* inputs, bool general_only,
+           int32_t workspace_revision)
+    : signature_(signature),
+      inputs_(inputs),
+      workspace_revision_(workspace_revision),
+      general_only_(general_only),
+      plan_() {
   plan_.kernel = "general";
 }
 

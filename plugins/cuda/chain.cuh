@@ -2,7 +2,7 @@
 // still runs, which hides most of a launch. Elsewhere these are ordinary launches.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/device.cuh"
 
 namespace boxforge {
 
@@ -12,28 +12,18 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-// Before this, a chained kernel may touch no memory that an earlier one of its chain writes.
+// Before this, a chained kernel may only read memory that its chain does not write. It must call
+// this before it ends, or the next kernel would not be waiting for the earlier ones.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
-inline int current_device() {
-  int device = 0;
-  check_cuda(cudaGetDevice(&device));
-  return device;
-}
-
-inline int multiprocessor_count() {
-  int count = 0;
-  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
-  return count;
-}
-
 #ifdef __CUDACC__
 
 // It is the code that counts, and not the GPU: older PTX runs on a newer GPU, and does not wait.
+// All chained kernels are of one source file, so the first one asked answers for all.
 inline bool can_wait(const void* kernel) {
   thread_local int asked_of = -1;
   thread_local cudaFuncAttributes attributes;

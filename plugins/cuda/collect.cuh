@@ -1,4 +1,4 @@
-// The first kernel: lists the candidates that pass. The list's order depends on timing; the keys
+// Lists the candidates that pass. The list's order depends on timing; the keys
 // alone decide the result. The grid is tiles by images.
 #pragma once
 

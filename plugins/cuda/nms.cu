@@ -1,5 +1,6 @@
-// NMS in CUDA, for any batch, any rules and any candidate cap. Where each image can have several
-// multiprocessors, two wide kernels run between collecting and suppressing and do most of the work.
+// NMS in CUDA, for any batch, any rules and any candidate cap. On the wide path, kernels that span
+// the GPU do most of the work between collecting and suppressing; otherwise one block an image
+// does.
 //
 // Compile it with --fmad=false. Both paths must give the same bytes, and nvcc would fuse other
 // multiplications in each kernel that a formula is inlined into.
@@ -15,7 +16,7 @@ namespace {
 // One block an image is as quick only if an image has fewer multiprocessors than this, and fewer
 // rows of outputs than that: its time grows with the candidates times the boxes kept.
 constexpr int kFewestForWide = 2, kRowsForWide = 512;
-// More images fill any GPU with a block each, so they need no room.
+// More images fill any GPU with a block each, and their rankings would be a lot of memory.
 constexpr int kMostWideImages = 128;
 // The ranking goes this many candidates deep for each row of the outputs: one for each
 // multiprocessor, within these bounds. Ranks that are not needed are wasted work.

@@ -1,4 +1,4 @@
-// The second kernel of the wide path: many blocks put an image's best candidates in order, and
+// On the wide path, many blocks put an image's best candidates in order, and
 // decode them. No block waits for another. The grid is blocks by images.
 #pragma once
 

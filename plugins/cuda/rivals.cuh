@@ -1,4 +1,4 @@
-// The third kernel of the wide path: lists each ranked candidate's rivals, the better candidates
+// On the wide path, lists each ranked candidate's rivals, the better candidates
 // that overlap it. A warp takes a row of up to four candidates. The grid is blocks by images.
 #pragma once
 

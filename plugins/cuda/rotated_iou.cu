@@ -3,7 +3,7 @@
 
 #include "boxforge/gradient.hpp"
 #include "core/kernels.hpp"
-#include "cuda/chain.cuh"
+#include "cuda/device.cuh"
 #include "cuda/warp.cuh"
 
 namespace boxforge {

@@ -134,9 +134,11 @@ __device__ __forceinline__ Progress suppress_ranked(const NmsCall& call,
     __syncthreads();
     for (int done = 0; done < waiting; done += kBlockThreads) {
       const int count = lesser(waiting - done, kBlockThreads);
-      Candidate own = {};
-      if (thread < count) own = load_whole(ranking.candidate(shared.ranked.waiting[done + thread]));
-      listed = list_first(call, count, own, listed, shared.listing);
+      Candidate survivor = {};
+      if (thread < count) {
+        survivor = load_whole(ranking.candidate(shared.ranked.waiting[done + thread]));
+      }
+      listed = list_first(call, count, survivor, listed, shared.listing);
     }
     waiting = 0;
   }

@@ -20,7 +20,8 @@ inline std::string digest_of(const std::vector<bf_field>& fields) {
   std::string all;
   for (const bf_field& field : fields) {
     all.append(field.name).append(std::to_string(field.length));
-    all.append(static_cast<const char*>(field.data), field.length * (field.type == BF_CHAR ? 1 : 4));
+    all.append(static_cast<const char*>(field.data),
+               field.length * (field.type == BF_CHAR ? 1 : 4));
   }
   return std::to_string(std::hash<std::string>()(all));
 }

@@ -9,7 +9,9 @@
 
 using DeviceMemory = std::unique_ptr<void, cudaError_t (*)(void*)>;
 
-inline void check(cudaError_t status) { require(status == cudaSuccess, cudaGetErrorString(status)); }
+inline void check(cudaError_t status) {
+  require(status == cudaSuccess, cudaGetErrorString(status));
+}
 
 inline DeviceMemory allocate(size_t size) {
   void* pointer = nullptr;

@@ -1,6 +1,7 @@
 """The ways to run a case."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -112,8 +113,9 @@ def _gpu_runner():
 
 def run_on_gpu(case):
     runner, size = _gpu_runner(), sum(blank.nbytes for blank in _blank_outputs(case))
-    runner.stdin.write(_encode(case))
-    runner.stdin.flush()
+    with contextlib.suppress(BrokenPipeError):
+        runner.stdin.write(_encode(case))
+        runner.stdin.flush()
     printed = runner.stdout.read(size)
     if len(printed) < size:
         _gpu_runner.cache_clear()

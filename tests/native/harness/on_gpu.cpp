@@ -57,10 +57,10 @@ void run(const char* path) {
   cudaStream_t stream;
   check(cudaStreamCreate(&stream));
   const auto enqueue = [&] {
-    require(!for_runtime(*plugin).enqueue(call.descs.data(), &call.descs[call.inputs],
-                                          pointers.data(), &pointers[call.inputs], workspace.get(),
-                                          stream),
-            "enqueue failed");
+    require(
+        !for_runtime(*plugin).enqueue(call.descs.data(), &call.descs[call.inputs], pointers.data(),
+                                      &pointers[call.inputs], workspace.get(), stream),
+        "enqueue failed");
   };
   const cudaGraphExec_t graph = capture(stream, enqueue);
   check(cudaGraphLaunch(graph, stream));
@@ -68,7 +68,8 @@ void run(const char* path) {
   const auto outputs_of = [&](auto launch) {
     for (size_t index = 0; index < pointers.size(); ++index) {
       const Bytes& bytes = call.contents[index];
-      check(cudaMemcpyAsync(pointers[index], bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream));
+      check(cudaMemcpyAsync(pointers[index], bytes.data(), bytes.size(), cudaMemcpyHostToDevice,
+                            stream));
     }
     launch();
     std::vector<Bytes> outputs;
