@@ -1,4 +1,4 @@
-"""Times several sides of one piece of work on a GPU, each in the forms in which it may be called."""
+"""Times the sides of a piece of work on a GPU, in each form in which they may be called."""
 
 from __future__ import annotations
 

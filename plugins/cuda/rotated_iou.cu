@@ -8,9 +8,9 @@
 
 namespace boxforge {
 
-constexpr int kPairThreads = 128, kMostTileRows = 32;
+constexpr int kPairThreads = 128, kFewestTileRows = 4, kMostTileRows = 32;
 // A tile has as many rows as leave each multiprocessor this many blocks.
-constexpr int kTilesPerMultiprocessor = 4;
+constexpr int kTilesPerMultiprocessor = 8;
 
 BF_INLINE unsigned blocks_for(int64_t items, int per_block) {
   return unsigned((items + per_block - 1) / per_block);
@@ -126,7 +126,7 @@ void launch_iou(const IouCall& call, void* opaque_stream) {
     const int64_t strips = int64_t(pairs.batch) * divide_up(pairs.b.count, kPairThreads);
     const int64_t rows =
         strips * pairs.a.count / (multiprocessor_count() * kTilesPerMultiprocessor);
-    const int tile_rows = int(std::clamp<int64_t>(rows + 1, 1, kMostTileRows));
+    const int tile_rows = int(std::clamp<int64_t>(rows + 1, kFewestTileRows, kMostTileRows));
     launch(pairwise_iou<Measure>, unsigned(strips * divide_up(pairs.a.count, tile_rows)),
            kPairThreads, stream, MatrixCall{call, tile_rows});
   });

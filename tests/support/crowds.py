@@ -30,7 +30,7 @@ def _chain(length, rivals, **rules):
 
 
 def _squares(rng, count, side):
-    """Their IoU is a ratio of small whole numbers, so it keeps clear of a threshold such as 0.31."""
+    """Their IoU is a ratio of small whole numbers, so it keeps clear of a threshold like 0.31."""
     corners = rng.integers(side, size=(count, 2))
     return np.hstack([corners, corners + 8]).astype(np.float32)
 
@@ -108,7 +108,7 @@ def arbitrary_crowd(seed):
 
 
 def on_the_threshold(seed):
-    """A scene that rounding decides, so that only the kernels' own arithmetic can repeat a result."""
+    """A scene that rounding decides, so only the same arithmetic repeats a result."""
     rng = np.random.default_rng(seed)
     rules = {"overlap": ("iou", "probiou")[seed % 2], "max_det": 2000, "iou_threshold": 0.5}
     if seed % 3 == 0:
