@@ -20,7 +20,6 @@ from benchmarks.timing import measure
 from benchmarks.workloads import generated_workloads
 from boxforge.engine import python_fields, python_plugin
 from boxforge.native.cpu import cpu_library
-from boxforge.native.library import WORKSPACE_REVISION
 from boxforge.native.tensors import TensorOp
 
 _CALLS = 100
@@ -37,7 +36,7 @@ def adapter_enqueue(
 
     python_plugin.register(trt, cpu_library(), [op.declared])
     creator = trt.get_plugin_registry().get_creator(op.declared.name, str(op.declared.version), "")
-    fields = python_fields.serialised_fields(trt, op.declared, op.values, WORKSPACE_REVISION)
+    fields = python_fields.serialised_fields(trt, op.declared, op.values, op.workspace_revision)
     plugin = creator.create_plugin("node", fields.collection, trt.TensorRTPhase.RUNTIME)
     descs = [[describe(tensor) for tensor in side] for side in (inputs, outputs)]
     return partial(plugin.enqueue, *descs, [0] * len(inputs), [0] * len(outputs), 0, 0)

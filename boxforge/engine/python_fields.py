@@ -13,7 +13,6 @@ from boxforge.errors import InputError
 from boxforge.native.library import (
     FIRST_WORKSPACE_REVISION,
     WORKSPACE_FIELD,
-    WORKSPACE_REVISION,
     field_array,
 )
 from boxforge.ops.schema import Attribute, Op, Values
@@ -58,10 +57,10 @@ def timing_cache_id(values: Values, workspace_revision: int) -> str:
     return hashlib.sha256(repr((values, workspace_revision)).encode()).hexdigest()[:16]
 
 
-def read_fields(trt: Any, op: Op, collection: Any, phase: Any) -> tuple[dict[str, Any], int]:
-    """Copies of the attributes and of the workspace's revision. Ranges are still to be checked."""
+def read_fields(trt: Any, op: Op, collection: Any, phase: Any) -> tuple[dict[str, Any], int | None]:
+    """The attributes, not yet checked, and the workspace's revision, which a new node lacks."""
     is_new = phase == trt.TensorRTPhase.BUILD
-    values, revision = {}, WORKSPACE_REVISION if is_new else FIRST_WORKSPACE_REVISION
+    values, revision = {}, None if is_new else FIRST_WORKSPACE_REVISION
     for field in collection or ():
         if field.name == WORKSPACE_FIELD:
             revision = _value(trt, _REVISION, field)

@@ -90,13 +90,13 @@ class _Creator:
     def create_plugin(self, name: str, field_collection: Any, phase: Any) -> _Plugin:
         values, revision = python_fields.read_fields(self._trt, self._op, field_collection, phase)
         compiled = CompiledOp(self._op, values, self._library, revision)
-        return _Node(self._trt, compiled, revision).new_plugin()
+        return _Node(self._trt, compiled).new_plugin()
 
 
 class _Node:
     """An op with its attributes: what a plugin and its clones share. It holds no device memory."""
 
-    def __init__(self, trt: Any, compiled: CompiledOp, workspace_revision: int) -> None:
+    def __init__(self, trt: Any, compiled: CompiledOp) -> None:
         self.trt, self.compiled, self.op = trt, compiled, compiled.declared
         self.inputs = self.op.input_slots(compiled.values)
         self.outputs = self.op.output_slots(compiled.values)
@@ -104,10 +104,9 @@ class _Node:
         #: The tensors that share a type, by their positions.
         self.tied = [n for n, one in enumerate(self.inputs + self.outputs) if one.dtype == "float"]
         self.tied *= any(one.dtype == "float" for one in self.outputs)
-        self.fields = python_fields.serialised_fields(
-            trt, self.op, compiled.values, workspace_revision
-        )
-        self.timing_cache_id = python_fields.timing_cache_id(compiled.values, workspace_revision)
+        revision = compiled.workspace_revision
+        self.fields = python_fields.serialised_fields(trt, self.op, compiled.values, revision)
+        self.timing_cache_id = python_fields.timing_cache_id(compiled.values, revision)
 
     def new_plugin(self) -> _Plugin:
         trt = self.trt

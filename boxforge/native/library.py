@@ -22,7 +22,7 @@ TYPE_CODES = {
 _OTHER_TYPE, _MAX_RANK, _MAX_STEPS = 4, 8, 16
 PLANS_KEPT = 256
 #: As in plugins/core/kernel.hpp.
-WORKSPACE_FIELD, FIRST_WORKSPACE_REVISION, WORKSPACE_REVISION = "boxforge.workspace", 1, 2
+WORKSPACE_FIELD, FIRST_WORKSPACE_REVISION = "boxforge.workspace", 1
 
 
 class _Field(ctypes.Structure):
@@ -112,6 +112,12 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 def last_error(library: ctypes.CDLL) -> str:
     return library.bf_last_error().decode(errors="replace")
+
+
+def newest_workspace_revision(library: ctypes.CDLL) -> int:
+    """A stored folder keeps its own library, and one of the first revision has no way to say so."""
+    ask = getattr(library, "bf_workspace_revision", None)
+    return ask() if ask else FIRST_WORKSPACE_REVISION
 
 
 def holds_op(library: ctypes.CDLL, op: Op) -> bool:
@@ -212,7 +218,9 @@ class CompiledOp:
         """`workspace_revision` is the one that an engine stored. Otherwise the newest applies."""
         self.declared, self.values, self.library = op, op.check_attributes(values), library
         arrays = {name: field_array(value) for name, value in self.values.items()}
-        if workspace_revision is not None:
+        newest = newest_workspace_revision(library)
+        self.workspace_revision = newest if workspace_revision is None else workspace_revision
+        if self.workspace_revision != newest:
             arrays[WORKSPACE_FIELD] = field_array(workspace_revision)
         fields = (_Field * len(arrays))(
             *(

@@ -37,6 +37,8 @@ int bf_op_run_with(const bf_op* op, const bf_tensor* inputs, int32_t input_count
   });
 }
 
+int32_t bf_workspace_revision(void) { return boxforge::kWorkspaceRevision; }
+
 void bf_op_destroy(bf_op* op) { delete op; }
 
 const char* bf_last_error(void) { return boxforge::last_error.c_str(); }

@@ -19,8 +19,14 @@ import pytest
 from boxforge.custom import load_ops
 from boxforge.engine import python_plugin
 from boxforge.errors import BoxforgeError
+from boxforge.native.cpu import cpu_library
 from boxforge.native.executor import executor_library
-from boxforge.native.library import WORKSPACE_FIELD, WORKSPACE_REVISION, CompiledOp, field_array
+from boxforge.native.library import (
+    WORKSPACE_FIELD,
+    CompiledOp,
+    field_array,
+    newest_workspace_revision,
+)
 from boxforge.native.user_op import run_reference
 from boxforge.ops import NMS, OPS, ROTATED_IOU
 from tests.support import cases
@@ -65,6 +71,7 @@ CASES = {
     "iou": cases.iou_case(*cases.with_sin_cos(BOXES), overlap="probiou"),
     "iou-pairwise": cases.iou_case(BOXES[0, :7], BOXES[1], "pairwise"),
 }
+WORKSPACE_REVISION = newest_workspace_revision(executor())
 NEWEST = {WORKSPACE_FIELD: WORKSPACE_REVISION}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -252,6 +259,24 @@ def test_an_engine_of_the_first_release_stays_within_its_workspace(name):
         saved_again = caller.serialised(caller.create(fields_of(case.values), RUNTIME))
         for fields in (fields_of(case.values), saved_again):
             assert_right(case, execute(caller, case, fields, FIRST_WORKSPACES[name]))
+
+
+def test_an_engine_of_the_first_release_loads_with_the_library_in_its_folder():
+    class FirstLibrary:
+        """It knows neither the revision's function nor its field."""
+
+        bf_workspace_revision = None
+
+        def __getattr__(self, name):
+            return getattr(cpu_library(), name)
+
+        def bf_op_create(self, name, fields, *rest):
+            assert WORKSPACE_FIELD.encode() not in [field.name for field in fields]
+            return cpu_library().bf_op_create(name, fields, *rest)
+
+    stored, case = replace(NMS, version=3), CASES["nms"]
+    python_plugin.register(trt, FirstLibrary(), [stored])
+    assert_right(case, execute(adapter(stored), case, fields_of(case.values), 1 << 16))
 
 
 def test_the_timing_cache_id_follows_the_attributes_alone():

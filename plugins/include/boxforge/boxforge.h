@@ -78,6 +78,9 @@ BF_API int bf_op_run_with(const bf_op* op, const bf_tensor* inputs, int32_t inpu
                           const bf_tensor* outputs, int32_t output_count, void* workspace,
                           void* stream, const bf_run_options* options);
 
+/* The revision of the workspace that an op gets if no field "boxforge.workspace" names one. */
+BF_API int32_t bf_workspace_revision(void);
+
 BF_API void bf_op_destroy(bf_op* op);
 /* The calling thread's last error. */
 BF_API const char* bf_last_error(void);
