@@ -117,7 +117,12 @@ def test_the_gpu_runner_links_and_its_kernels_only_launch():
     calls = set(re.findall(r" U (cuda\w+)", run("nm", *runner.parent.rglob("*.cu.o"))))
     assert calls == {
         *("cudaLaunchKernel", "cudaLaunchKernelExC", "cudaGetErrorString"),
-        *("cudaGetDevice", "cudaDeviceGetAttribute", "cudaFuncGetAttributes"),
+        *(
+            "cudaGetDevice",
+            "cudaDeviceGetAttribute",
+            "cudaFuncGetAttributes",
+            "cudaDriverGetVersion",
+        ),
     }
 
 

@@ -24,14 +24,19 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 
 // It is the code that counts, and not the GPU: older PTX runs on a newer GPU, and does not wait.
 // All chained kernels are of one source file, so the first one asked answers for all.
-inline bool can_wait(const void* kernel) {
+inline bool can_start_early(const void* kernel) {
+  constexpr int kFirstDriverThatCapturesIt = 12030;
   thread_local int asked_of = -1;
-  thread_local cudaFuncAttributes attributes;
+  thread_local bool answer = false;
   if (const int device = current_device(); device != asked_of) {
+    cudaFuncAttributes attributes;
+    int driver = 0;
     check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+    check_cuda(cudaDriverGetVersion(&driver));
+    answer = attributes.ptxVersion >= 90 && driver >= kFirstDriverThatCapturesIt;
     asked_of = device;
   }
-  return attributes.ptxVersion >= 90;
+  return answer;
 }
 
 // A chain starts with `launch`, so that all earlier work of the stream is done.
@@ -39,7 +44,7 @@ template <class Argument>
 void launch_chained(void (*kernel)(Argument), dim3 grid, unsigned threads, cudaStream_t stream,
                     Argument argument) {
   const auto address = reinterpret_cast<const void*>(kernel);
-  if (!can_wait(address)) return launch(kernel, grid, threads, stream, argument);
+  if (!can_start_early(address)) return launch(kernel, grid, threads, stream, argument);
   cudaLaunchAttribute early = {};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
