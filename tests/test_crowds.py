@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from tests.support.cases import as_bytes, assert_same, kept, listed_case
-from tests.support.crowds import CROWDS, arbitrary_crowd, crowd, on_the_threshold
+from tests.support.crowds import (
+    CROWDS,
+    arbitrary_crowd,
+    chain_among_singles,
+    crowd,
+    doubts_on_the_threshold,
+    on_the_threshold,
+)
 from tests.support.runners import kernels, run_emulated
 
 
@@ -27,6 +34,23 @@ def test_every_other_link_of_a_chain_is_kept(run):
 
 
 @kernels
+@pytest.mark.parametrize("scene", [(600, 400, False, 30), (1200, 1800, True, 1900)])
+def test_boxes_in_doubt_suppress_however_many_others_are_kept(run, scene):
+    case = chain_among_singles(*scene)
+    assert_same(run(case), case.expected())
+
+
+@kernels
+def test_a_list_whose_better_half_hides_from_a_sample(run):
+    scores = np.random.default_rng(0).uniform(0.5, 1, 40_000)
+    scores[::2] -= 0.2 + scores[::2] / 4
+    case = listed_case(
+        {"suppression": "none", "score_threshold": 0.0}, [[0, 0, 9, 9]] * 40_000, scores
+    )
+    assert_same(run(case), case.expected())
+
+
+@kernels
 def test_classes_that_agree_in_their_low_bits_are_kept_apart(run):
     scores = np.zeros((3, 20_000))
     scores[[0, 1, 2], [5, 5 + (1 << 14), 5]] = 0.9, 0.8, 0.7
@@ -39,6 +63,14 @@ def test_the_bytes_do_not_depend_on_the_gpus_size_or_the_schedule(seed):
     first = as_bytes(run_emulated(case, workspace_revision=1))
     for multiprocessors in (1, 2, 3, 40):
         assert as_bytes(run_emulated(case, seed + multiprocessors, multiprocessors)) == first
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pair_is_measured_the_same_way_round_on_both_paths(seed):
+    case = doubts_on_the_threshold(seed)
+    outputs = run_emulated(case)
+    assert 2 * 24 < outputs[0].item() < 3 * 24
+    assert as_bytes(outputs) == as_bytes(run_emulated(case, workspace_revision=1))
 
 
 @pytest.mark.parametrize("seed", [1, 2, 4, 5])

@@ -107,24 +107,45 @@ def arbitrary_crowd(seed):
     return listed_case(rules, boxes, scores)
 
 
+def chain_among_singles(links, singles, mixed, max_det):
+    """The chain's links have more rivals than are listed, and the single boxes have none."""
+    boxes, scores = (tensor[0] for tensor in chain(links, 40, 0))
+    apart = np.column_stack([np.arange(singles) * 50, np.full((singles, 4), [-99, 9, 9, 0])])
+    best = 0.9 if mixed else 0.29
+    scores = np.append(scores, np.linspace(best, 0.28, singles))
+    return listed_case(
+        {"iou_threshold": 0.5, "max_det": max_det}, np.vstack([boxes, apart]), scores
+    )
+
+
+def _pairs_on_the_threshold(rng, count, measure, turn):
+    """Boxes far apart, and for each the step after which its overlap with itself is a half."""
+    boxes = clustered_boxes(rng, (count,)).astype(np.float64)
+    boxes[:, :2] = np.stack(np.divmod(np.arange(count), 25), 1) * 90 + rng.random((count, 2))
+    boxes[:, 4] *= turn
+    low, high = np.zeros(count), np.full(count, 30.0)
+    for _ in range(40):
+        steps = np.outer(middle := (low + high) / 2, [0.8, 0.6, 0, 0, 0.01 * turn])
+        is_over = measure(boxes, boxes + steps) > 0.5
+        low, high = np.where(is_over, middle, low), np.where(is_over, high, middle)
+    return boxes, steps
+
+
 def on_the_threshold(seed):
     """A scene that rounding decides, so only the same arithmetic repeats a result."""
-    rng = np.random.default_rng(seed)
+    rng, turn = np.random.default_rng(seed), seed % 3 - 1
     rules = {"overlap": ("iou", "probiou")[seed % 2], "max_det": 2000, "iou_threshold": 0.5}
-    if seed % 3 == 0:
+    if turn < 0:
         return _head(ROTATED | rules)
-    # Pairs far apart. In each, the second box is moved until their overlap is the threshold.
-    first = clustered_boxes(rng, (600,)).astype(np.float64)
-    first[:, :2] = np.indices((25, 24)).reshape(2, -1).T * 70 + rng.random((600, 2))
-    first[:, 4] *= seed % 3 - 1
-    measure, low, high = (polygon_iou, prob_iou)[seed % 2], np.zeros(600), np.full(600, 30.0)
-    for _ in range(40):
-        second = first + np.outer(
-            middle := (low + high) / 2, [0.8, 0.6, 0, 0, 0.01 * (seed % 3 - 1)]
-        )
-        is_over = measure(first, second) > 0.5
-        low, high = np.where(is_over, middle, low), np.where(is_over, high, middle)
-    boxes = np.concatenate([first, second])
-    if seed % 3 == 1:
+    first, steps = _pairs_on_the_threshold(rng, 600, (polygon_iou, prob_iou)[seed % 2], turn)
+    boxes = np.vstack([first, first + steps])
+    if not turn:
         boxes = np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
     return listed_case(rules, boxes, rng.uniform(0.3, 1, 1200))
+
+
+def doubts_on_the_threshold(seed):
+    """The same, where the better box of each pair has 35 rivals that a still better one removes."""
+    first, steps = _pairs_on_the_threshold(np.random.default_rng(seed), 24, polygon_iou, 1)
+    boxes = np.vstack([first + share * steps for share in [-1.4, *[-0.7] * 35, 0, 1]])
+    return listed_case({"iou_threshold": 0.5}, boxes, np.linspace(0.9, 0.3, len(boxes)))
