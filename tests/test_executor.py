@@ -134,16 +134,21 @@ BARRIERS = [
     ("suppress.cuh", "through < end) continue"),
     ("block.cuh", "warp_totals[warp_index()]"),
     ("contest.cuh", "atomicExch"),
-    ("contest.cuh", "shared.overlapped_by[word][place] = "),
+    ("contest.cuh", "eligible & better"),
+    ("contest.cuh", "if (warp_index() == 0) settle"),
     ("select.cuh", "atomicAdd(&shared.gathered"),
 ]
 
 
 @pytest.mark.parametrize(("file", "words"), BARRIERS)
 def test_a_missing_barrier_is_reported(file, words):
-    case = random_case(14, ROTATED, batch=1)
+    # With many classes several threads share an anchor, and with few a box has rivals.
+    case = random_case(14, ROTATED, batch=1, classes=30 if file == "collect.cuh" else 3)
     if file in ("block.cuh", "contest.cuh", "select.cuh"):
-        case = as_first_stored(case)
+        rules = ROTATED | {"iou_threshold": 0.3}
+        case = as_first_stored(
+            random_case(14, rules, [(18, 19)], batch=1, passing=1)
+        )  # Two chunks.
     done = start_program(case, built("run_case_thread"), MISSING_BARRIER=barrier_after(file, words))
     assert done.returncode != 0
     assert "ThreadSanitizer: data race" in done.stderr.decode()
@@ -156,7 +161,7 @@ def test_a_missing_barrier_in_the_shortlists_sort_is_reported():
 
 
 def test_a_missing_barrier_gives_a_wrong_result():
-    case, place = random_case(14, ROTATED), barrier_after("collect.cuh", "atomicMax")
+    case, place = random_case(14, ROTATED, classes=30), barrier_after("collect.cuh", "atomicMax")
     with pytest.raises(AssertionError, match=r"num_dets|det_boxes"):
         outputs = run_program(case, "env", f"MISSING_BARRIER={place}", built("run_case_address"))
         assert_same(outputs, case.expected())

@@ -46,8 +46,8 @@ NEEDS_A_REAL_GPU = 'device="cuda"'
 #: Where a page has its reader write a block to a file: by what the block holds.
 WRITTEN = {"OP = Op(": "my-op/op.py", "struct MyOp ": "my-op/kernel.cu"}
 ONLY_SHOWN = {"text", "json", "toml", "cpp"}
-#: Flags of Triton and of a benchmark.
-NOT_OURS = {"--backend-config", "--verify"}
+#: Flags of Triton, of nvcc and of a benchmark.
+NOT_OURS = {"--backend-config", "--fmad", "--verify"}
 
 
 @pytest.fixture(scope="module")
