@@ -18,6 +18,8 @@ from boxforge.spelling import hint
 
 PRECISIONS = ("fp32", "fp16", "int8")
 AUTO = "auto"
+#: The AP50:95 that a model may lose, where the user sets no budget.
+DEFAULT_MAX_DROP = 0.01
 
 
 @dataclass(frozen=True)
