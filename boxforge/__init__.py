@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from boxforge.pipeline import calibrate, convert, rewrite
     from boxforge.runtime import load
     from boxforge.tracks import smooth_angles
+
+# onnxruntime reads this as it is imported, and would store a device id and events to upload.
+# Every module of ours comes through here first, and child processes inherit it.
+if not os.environ.get("ORT_DISABLE_TELEMETRY"):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __version__ = "0.1.0"
 __all__ = [
