@@ -73,7 +73,7 @@ def test_an_engine_of_the_first_release_stays_within_its_workspace(name):
 
 def test_a_write_past_a_stored_workspace_would_be_noticed():
     done = start([*harness(), "stored=9000"], [crowd("greedy")])
-    assert b"heap-buffer-overflow" in done.stderr
+    assert b"AddressSanitizer: heap-" in done.stderr  # It may land in a block that was freed.
 
 
 def test_the_stand_in_builder_does_pythons_arithmetic():
