@@ -1,4 +1,4 @@
-"""Crowds, through every kernel of the NMS ops. They are too large for the ONNX function."""
+"""Crowds, through every kernel of the NMS ops and their ONNX function."""
 
 import numpy as np
 import pytest
@@ -12,35 +12,35 @@ from tests.support.crowds import (
     doubts_on_the_threshold,
     on_the_threshold,
 )
-from tests.support.runners import kernels, run_emulated
+from tests.support.runners import against_the_oracle, run_emulated
 
 
-@kernels
+@against_the_oracle
 @pytest.mark.parametrize("name", CROWDS)
 def test_a_crowd(run, name):
     assert_same(run(crowd(name)), crowd(name).expected())
 
 
-@kernels
+@against_the_oracle
 @pytest.mark.parametrize("seed", range(40))
 def test_an_arbitrary_crowd(run, seed):
     assert_same(run(arbitrary_crowd(seed)), arbitrary_crowd(seed).expected())
 
 
-@kernels
+@against_the_oracle
 def test_every_other_link_of_a_chain_is_kept(run):
     case = crowd("chain")
     assert kept(run(case)) == np.argsort(-case.inputs[1].ravel())[::2].tolist()
 
 
-@kernels
+@against_the_oracle
 @pytest.mark.parametrize("scene", [(600, 400, False, 30), (1200, 1800, True, 1900)])
 def test_boxes_in_doubt_suppress_however_many_others_are_kept(run, scene):
     case = chain_among_singles(*scene)
     assert_same(run(case), case.expected())
 
 
-@kernels
+@against_the_oracle
 def test_a_list_whose_better_half_hides_from_a_sample(run):
     scores = np.random.default_rng(0).uniform(0.5, 1, 40_000)
     scores[::2] -= 0.2 + scores[::2] / 4
@@ -50,7 +50,7 @@ def test_a_list_whose_better_half_hides_from_a_sample(run):
     assert_same(run(case), case.expected())
 
 
-@kernels
+@against_the_oracle
 def test_classes_that_agree_in_their_low_bits_are_kept_apart(run):
     scores = np.zeros((3, 20_000))
     scores[[0, 1, 2], [5, 5 + (1 << 14), 5]] = 0.9, 0.8, 0.7

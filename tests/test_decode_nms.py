@@ -88,7 +88,7 @@ def crowd(suppression, max_candidates, tied):
     return case, case.expected()
 
 
-@kernels
+@against_the_oracle
 @pytest.mark.parametrize(
     ("suppression", "cap", "tied"),
     [
@@ -102,13 +102,6 @@ def test_thousands_of_candidates(run, suppression, cap, tied):
     case, expected = crowd(suppression, cap, tied)
     assert expected[5][0, 0] == max(4800 - cap, 0)
     assert_same(run(case), expected)
-
-
-def test_the_function_stops_at_tensorrts_top_k_limit_and_says_so():
-    case, _ = crowd("greedy", 30_000, False)
-    outputs = run_function(case)
-    assert outputs[5][0, 0] == 4800 - 3840
-    assert_same(outputs, case.expected(max_candidates=3840))
 
 
 @pytest.mark.parametrize("opset", [13, 17, 18, 21])

@@ -186,7 +186,5 @@ def test_public_keep_lists(run):
 def test_public_scenes(run, count):
     scenes = np.load(public_data("vectors/bench_scenes.npz"))
     boxes, scores, keep = (scenes[f"nms{count}_{part}"] for part in ("boxes", "scores", "keep"))
-    if run is run_function:  # It takes only the best 3,840.
-        keep = keep[np.isin(keep, np.argsort(-scores)[:3840])]
     rules = {"iou_threshold": 0.5, "score_threshold": -1.0, "max_det": 2000}
     assert kept(run(listed_case(rules, boxes, scores))) == keep.tolist()

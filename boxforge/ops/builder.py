@@ -20,6 +20,10 @@ def _operator(op_type: str, reflected: bool = False) -> Callable[[Value, Any], V
     return apply
 
 
+def _tensor_type(dtype: type | str) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     builder: Builder
@@ -43,7 +47,7 @@ class Value:
         return self.builder.op("Abs", self)
 
     def cast(self, dtype: type | str) -> Value:
-        return self.builder.op("Cast", self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.builder.op("Cast", self, to=_tensor_type(dtype))
 
     def reshape(self, *shape: int) -> Value:
         return self.builder.op("Reshape", self, shape)
@@ -69,6 +73,7 @@ class Builder:
     def __init__(self, opset: int, prefix: str) -> None:
         self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
+        self._outermost = self.nodes
         self._names: Iterator[str] = (f"{prefix}{number}" for number in itertools.count())
 
     def fresh(self) -> Value:
@@ -88,11 +93,13 @@ class Builder:
 
     def attribute(self, name: str, is_list: bool = False) -> Value:
         """A float attribute of the node that calls this function."""
-        value = self.op("Constant")
+        value = self.fresh()
         field, kind = "value_float", onnx.AttributeProto.FLOAT
         if is_list:
             field, kind = "value_floats", onnx.AttributeProto.FLOATS
-        self.nodes[-1].attribute.add(name=field, type=kind, ref_attr_name=name)
+        node = helper.make_node("Constant", [], [value.name], name=value.name)
+        node.attribute.add(name=field, type=kind, ref_attr_name=name)
+        self._outermost.append(node)  # Within a loop, a parser might not resolve the reference.
         return value
 
     def where(self, condition: Value, chosen: Any, otherwise: Any) -> Value:
@@ -109,22 +116,28 @@ class Builder:
         max_trips: int,
         state: Sequence[Value],
         step: Callable[..., tuple[Value, Sequence[Value]]],
+        start: Value | bool = True,
+        dtypes: Sequence[type] = (),
     ) -> list[Value]:
-        """Repeats `step(trip, *state) -> (go on, state)`. The state is float32 matrices."""
+        """Repeats `step(trip, *state) -> (go on, state)`, unless `start` is false.
+
+        The state is matrices, of float32 unless `dtypes` are given.
+        """
         outer_nodes, self.nodes = self.nodes, []
         trip, condition, *carried = (self.fresh() for _ in range(2 + len(state)))
         go_on, next_state = step(trip, *carried)
+        types = [_tensor_type(dtype) for dtype in dtypes or [np.float32] * len(state)]
 
         def declare(flag: Value, matrices: Sequence[Value]) -> list[onnx.ValueInfoProto]:
-            info = helper.make_tensor_value_info
-            floats = [info(one.name, onnx.TensorProto.FLOAT, [None, None]) for one in matrices]
-            return [info(flag.name, onnx.TensorProto.BOOL, []), *floats]
+            info, typed = helper.make_tensor_value_info, zip(matrices, types, strict=True)
+            infos = [info(matrix.name, kind, [None, None]) for matrix, kind in typed]
+            return [info(flag.name, onnx.TensorProto.BOOL, []), *infos]
 
         counter = helper.make_tensor_value_info(trip.name, onnx.TensorProto.INT64, [])
         inputs = [counter, *declare(condition, carried)]
         body = helper.make_graph(self.nodes, trip.name, inputs, declare(go_on, next_state))
         self.nodes = outer_nodes
-        return self.multi_op("Loop", len(state), max_trips, True, *state, body=body)
+        return self.multi_op("Loop", len(state), max_trips, start, *state, body=body)
 
     def _as_value(self, operand: Any) -> Value:
         if isinstance(operand, Value):

@@ -15,7 +15,8 @@ from boxforge.errors import InputError, first_line
 from boxforge.onnx_files.interface import copy_of, declared_shape
 from boxforge.onnx_files.variants import with_overloads
 from boxforge.onnx_files.weights import restore_locations
-from boxforge.ops import OPS
+from boxforge.ops import DECODE_NMS, NMS, OPS
+from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.chains import Operand
 from boxforge.ops.inference import nested, placed_nodes, tensor_info
@@ -181,6 +182,19 @@ def function_for(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.FunctionP
     key = node.domain, node.op_type, node.overload
     return next(
         (one for one in model.functions if (one.domain, one.name, one.overload) == key), None
+    )
+
+
+def has_capped_function(model: onnx.ModelProto) -> bool:
+    """Whether an NMS function takes only TOP_K_LIMIT candidates, fewer than `max_candidates`.
+
+    Stored models may hold one that ranks with a single TopK, and not in a loop of rounds.
+    """
+    return any(
+        read_node(OPS[node.op_type], node)["max_candidates"] > TOP_K_LIMIT
+        and any(step.op_type == "TopK" for step in function.node)
+        for node in model.graph.node
+        if node.op_type in (DECODE_NMS.name, NMS.name) and (function := function_for(model, node))
     )
 
 

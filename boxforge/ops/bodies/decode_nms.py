@@ -43,9 +43,12 @@ def decode_nms_body(
         classes=class_count(coding, shapes),
     )
     score, overlap = thresholds(g, values, inputs)
+    # Read here, and not again in each round of candidates.
+    roles = [role for role in ("box", "angle") if role in coding.roles]
+    tables = {role: _read(g, coding, inputs, role) for role in roles}
 
     def boxes_at(anchors: Value, _labels: Value) -> list[Value]:
-        return _decode(g, coding, inputs, anchors)
+        return _decode(g, coding, inputs, tables, anchors)
 
     if coding.objectness == "none":
         floor = g.where(score < 0.0, -np.inf, g.op("Log", score / (1.0 - score)))
@@ -102,13 +105,15 @@ def _locate(g: Builder, coding: HeadCoding, maps: Sequence[Value], anchors: Valu
     return _Places(x, y, located[2] / slots, located[2])
 
 
-def _decode(g: Builder, coding: HeadCoding, maps: Sequence[Value], anchors: Value) -> list[Value]:
-    """The columns of the boxes at `anchors`."""
+def _decode(
+    g: Builder, coding: HeadCoding, maps: Sequence[Value], tables: dict[str, Value], anchors: Value
+) -> list[Value]:
+    """The columns of the boxes at `anchors`. `tables` are the roles' channels, from `_read`."""
 
     def gathered(role: str) -> Value:
         channels = np.zeros((1, channels_read(coding, role), 1), np.int64)
         every_channel = anchors.unsqueeze(1) + channels
-        return g.op("GatherElements", _read(g, coding, maps, role), every_channel, axis=2)
+        return g.op("GatherElements", tables[role], every_channel, axis=2)
 
     places = _locate(g, coding, maps[: len(coding.strides)], anchors)
     stride = g.attribute("strides", is_list=True).pick(places.level, axis=0)

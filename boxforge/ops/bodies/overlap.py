@@ -59,6 +59,11 @@ def measure_for(
     return prob_iou, rectangles(g, *centre, *size, zero + 1.0, zero)
 
 
+def shape_columns(overlap: str, rotated: bool) -> int:
+    """How many tensors `measure_for` makes of a box."""
+    return len((Corners if overlap == "iou" and not rotated else Rectangles)._fields)
+
+
 def upright_iou(g: Builder, a: Corners, b: Corners) -> Value:
     w = g.op("Relu", g.op("Min", a.right, b.right) - g.op("Max", a.left, b.left))
     h = g.op("Relu", g.op("Min", a.bottom, b.bottom) - g.op("Max", a.top, b.top))
