@@ -46,6 +46,8 @@ class Calibration:
     #: The FP32 model's, on the images. None for a model that is no detector.
     detections: int | None = None
     search: Search | None = None
+    #: Why the search's result is not known to hold its budget, for a run with no images to judge.
+    failures: tuple[str, ...] = ()
 
     def to_bytes(self) -> bytes:
         peaks = {name: min(peak, _NOT_FINITE) for name, peak in self.peaks.items()}
@@ -147,6 +149,7 @@ def _from_json(stored: Mapping[str, Any]) -> Calibration:
         optional(stored, "percentile", int, float),
         optional(stored, "detections", int),
         search,
+        names(stored.get("failures", [])),
     )
 
 

@@ -46,6 +46,16 @@ def divided(data: Data) -> tuple[list[Sample], list[Sample]]:
     return own, not_among(data.images, {one.digest() for one in own})
 
 
+def halved(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """As `divided`, where no images were named to judge the budget."""
+    if len(distinct(samples)) < 2:
+        raise InputError(
+            "INT8's budget is judged on images that it was not calibrated on: give more than one, "
+            "or a second set with --val-images, or --max-drop off"
+        )
+    return divided(Data(samples))
+
+
 def distinct(samples: Iterable[Sample]) -> list[Sample]:
     return list({one.digest(): one for one in samples}.values())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -20,6 +21,8 @@ PRECISIONS = ("fp32", "fp16", "int8")
 AUTO = "auto"
 #: The AP50:95 that a model may lose, where the user sets no budget.
 DEFAULT_MAX_DROP = 0.01
+#: How a user asks for no budget, and how that is recorded: all of the AP may go.
+OFF, NO_BUDGET = "off", 1.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Options:
         keep_fp32: str | Sequence[str] | None = None,
         method: str | None = None,
         percentile: float | None = None,
-        max_drop: float | None = None,
+        max_drop: float | str | None = None,
         calibration: StrPath | None = None,
         calib_images: StrPath | None = None,
     ) -> Options:
@@ -63,16 +66,38 @@ class Options:
             if method not in (None, AUTO, "percentile"):
                 raise InputError(f"--percentile has no use with --method {method}")
             method, percentile = method or "percentile", float(percentile)
-        if max_drop is not None:
-            if not (isinstance(max_drop, Real) and 0 <= max_drop < 1):
-                raise InputError(f"--max-drop is AP from 0 to 1, such as 0.01, not {max_drop!r}")
-            max_drop = float(max_drop)
+        budget = None if max_drop is None else _checked_budget(max_drop)
         patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32 or ())
         if not all(isinstance(one, str) for one in patterns):
             raise InputError(f"--keep-fp32 takes names, op types or globs, not {keep_fp32!r}")
         file = None if calibration is None else Path(calibration)
         cache = read_calibration(file) if file else None
-        return cls(patterns, method, percentile, max_drop, file, cache)
+        return cls(patterns, method, percentile, budget, file, cache)
+
+    @property
+    def asks_for_a_budget(self) -> bool:
+        return self.max_drop not in (None, NO_BUDGET)
+
+    @property
+    def cached_budget(self) -> float | None:
+        """What the cache was searched under. None unless that was a budget, or was turned off."""
+        return self.cache.search.max_drop if self.cache and self.cache.search else None
+
+    @property
+    def budget(self) -> float | None:
+        """For a detector: the user's, else the cache's, else the default. None if it is off."""
+        choices = self.max_drop, self.cached_budget, DEFAULT_MAX_DROP
+        budget = next(choice for choice in choices if choice is not None)
+        return None if budget == NO_BUDGET else budget
+
+
+def _checked_budget(given: float | str) -> float:
+    if isinstance(given, str) and given.lower() == OFF:
+        return NO_BUDGET
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(given, bool) and 0 <= float(given) < 1:
+            return float(given)
+    raise InputError(f"--max-drop is AP from 0 to 1, such as 0.01, or {OFF}, not {given!r}")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from boxforge.calib.cache import CLASSIC, Calibration
 from boxforge.calib.detecting import nms_op_of
 from boxforge.calib.fp16 import PinnedNode, to_fp16
 from boxforge.calib.int8 import to_int8
-from boxforge.calib.options import AUTO, Data, Options
+from boxforge.calib.options import AUTO, NO_BUDGET, Data, Options
 from boxforge.calib.own_quantisers import warnings_about_quantisers
 from boxforge.calib.placement import Layer, find_layers, multiply_adds, quantised_inputs
 from boxforge.calib.plan import RETURNED, Budget, Plan, PlannedLayer
@@ -44,8 +44,8 @@ def set_precision(
         return job.in_fp16()
     if not job.structure.has_quantisers:
         return job.in_int8()
-    if options.max_drop is not None or options.method:
-        flag = "--method" if options.max_drop is None else "--max-drop"
+    if options.asks_for_a_budget or options.method:
+        flag = "--max-drop" if options.asks_for_a_budget else "--method"
         raise InputError(f"{flag} cannot be applied: the model has its own Q/DQ, which stays")
     lowered, plan = job.in_fp16()
     return lowered, replace(plan, precision="int8")
@@ -77,7 +77,7 @@ class _Job:
 
     def in_int8(self) -> tuple[onnx.ModelProto, Plan]:
         options, model = self.options, self.model
-        if options.max_drop is not None and not nms_op_of(model):
+        if options.asks_for_a_budget and not nms_op_of(model):
             raise InputError("--max-drop cannot be applied: the model gives no detections")
         possible = [one for one in find_layers(model, self.structure.heads) if not one.obstacle]
         if not possible:
@@ -98,14 +98,55 @@ class _Job:
                 self._side_inputs_of(kept), self.batches, samples
             )
         notes = list(self.notes)
-        if self.data.images and not unseen:
+        judging = unseen or self.data.images
+        if judging and not calibrating.not_among(judging, set(calibration.images)):
             notes.append("the calibration saw all of the images, so the check flatters it")
-        return lowered, Plan(
+        plan = Plan(
             "int8", pinned_nodes, source, self._planned(layers, chosen, pinned), chosen.method,
-            replace(calibration, search=chosen), chosen.max_drop,
-            self._judged(lowered, chosen.max_drop if kept else None, unseen),
-            tuple(notes), tuple(warnings), tuple(unseen) or None,
+            max_drop=self._budget, budget=self._judged(lowered, unseen) if kept else None,
+            notes=tuple(notes), unseen=tuple(unseen) or None,
         )  # fmt: skip
+        failures = plan.failures or self._doubts(plan, calibration, chosen)
+        warnings += self._about_the_budget(chosen, has_failed=bool(failures))
+        if plan.budget and not failures:  # It has met the budget, even if no search was run.
+            among = chosen.among or tuple(layer.output for layer in usable)
+            chosen = replace(chosen, max_drop=self._budget, among=among)
+        stored = replace(calibration, search=chosen, failures=tuple(failures))
+        return lowered, replace(plan, calibration=stored, warnings=tuple(warnings))
+
+    @property
+    def _budget(self) -> float | None:
+        return self.options.budget if nms_op_of(self.model) else None
+
+    def _doubts(self, plan: Plan, calibration: Calibration, chosen: Search) -> list[str]:
+        """Where there were no images to judge the budget on, only an earlier run can vouch."""
+        if self._budget is None or plan.budget:
+            return []
+        if chosen.max_drop != self._budget:
+            doubt = (
+                f"the budget cannot be judged: {self.options.cache_file} was made with none, so "
+                "the model may have lost its detections. Give its images with --calib-images, "
+                "others with --val-images, or --max-drop off"
+            )
+            _log.warning("%s", doubt)
+            return [doubt]
+        if calibration.detections == 0:
+            return ["the budget cannot be judged: the calibration's images gave no detections"]
+        return [f"when the calibration was made, {failure}" for failure in calibration.failures]
+
+    def _about_the_budget(self, chosen: Search, has_failed: bool) -> list[str]:
+        if not nms_op_of(self.model):
+            return ["no budget applies, as the model gives no detections: only `verify` judges it"]
+        if self._budget is None:
+            return ["the budget is off, so INT8 may have cost any share of the detections"]
+        if has_failed and chosen.max_drop != self._budget:
+            return [
+                "no layer was returned to FP16, as the calibration holds no search under a "
+                "budget: give its images with --calib-images, or calibrate again"
+            ]
+        if has_failed and self.options.max_drop is None and self.options.cached_budget is None:
+            return [f"the budget of {self._budget:g} is the default: --max-drop sets another"]
+        return []
 
     def _side_inputs_of(self, layers: Sequence[Layer]) -> list[str]:
         read = {one.input for one in layers}
@@ -144,15 +185,16 @@ class _Job:
         """With the samples that a search may use, those that may judge, and its origin in words."""
         data, cache = self.data, self.options.cache
         if cache and cache.model:
-            at_hand = calibrating.distinct([*(data.calibration or ()), *data.images])
-            seen = [one for one in at_hand if one.digest() in cache.images]
-            unseen = calibrating.not_among(data.images, set(cache.images))
-            return cache, seen, unseen, self._cache_described(cache)
-        if cache and self.options.max_drop is None:
-            return cache, [], list(data.images), self._cache_described(cache)
-        if not (data.images or data.calibration):
+            return cache, *self._beside(cache), self._cache_described(cache)
+        at_hand = calibrating.distinct([*(data.calibration or ()), *data.images])
+        if cache and (self._budget is None or len(at_hand) < 2):
+            return cache, [], list(data.images or at_hand), self._cache_described(cache)
+        if not at_hand:
             raise InputError("INT8 needs a calibration: give --calib-images or --calibration")
-        own, unseen = calibrating.divided(data)
+        if data.images or self._budget is None:
+            own, unseen = calibrating.divided(data)
+        else:
+            own, unseen = calibrating.halved(at_hand)
         if cache:
             return cache, own, unseen, self._cache_described(cache)
         profiled = set(quantised_inputs(self.model, layers).values())
@@ -161,6 +203,17 @@ class _Job:
             self.model, profiled, self.batches, own, self.options.percentile, given
         )
         return made, own, unseen, f"{len(own)} images"
+
+    def _beside(self, cache: Calibration) -> tuple[list[Sample], list[Sample]]:
+        """For our own cache: the samples that a search may use, and those that may judge."""
+        data, known = self.data, set(cache.images)
+        at_hand = calibrating.distinct([*(data.calibration or ()), *data.images])
+        seen = [sample for sample in at_hand if sample.digest() in known]
+        unseen = calibrating.not_among(data.images or at_hand, known)
+        if unseen or self._budget in (None, self.options.cached_budget):
+            return seen, unseen
+        # It kept no image back. The ranges saw them all, but at least the search need not.
+        return calibrating.halved(seen) if len(seen) > 1 else ([], [])
 
     def _layers(self, calibration: Calibration, pinned: Mapping[str, str]) -> list[Layer]:
         known = set.intersection(*map(set, calibration.ranges.values()))
@@ -180,32 +233,37 @@ class _Job:
     def _search(
         self, calibration: Calibration, layers: Sequence[Layer], samples: Sequence[Sample]
     ) -> Search:
-        method, max_drop, ranges = self.options.method, self.options.max_drop, calibration.ranges
+        method, budget, ranges = self.options.method, self._budget, calibration.ranges
         if method not in (None, AUTO, *ranges):
             raise InputError(f"the calibration {self.options.cache_file} has no ranges by {method}")
-        if earlier := calibration.search:
-            same = method in (None, AUTO, earlier.method) and max_drop in (None, earlier.max_drop)
-            if same and earlier.covers(layers):
+        is_off, earlier = budget is None and bool(nms_op_of(self.model)), calibration.search
+        if earlier and method in (None, AUTO, earlier.method):
+            if earlier.max_drop == budget and earlier.covers(layers) and not is_off:
                 return earlier
-            max_drop = earlier.max_drop if max_drop is None else max_drop
+            if budget is None or not samples:
+                method = earlier.method
         if method and method in ranges:
             ranges = {method: ranges[method]}
-        elif not nms_op_of(self.model) or (calibration.detections == 0 and max_drop is None):
+        elif not nms_op_of(self.model) or (calibration.detections == 0 and budget is None):
             ranges = dict(list(ranges.items())[:1])
-        if not samples and (max_drop is not None or len(ranges) > 1):
+        had_a_budget = self.options.cached_budget not in (None, NO_BUDGET)
+        if not samples and ((had_a_budget and budget is not None) or len(ranges) > 1):
             raise InputError(
                 f"the calibration {self.options.cache_file} was made with another --method, "
                 "--max-drop or --keep-fp32: give its images with --calib-images, to search again"
             )
-        return search(self.model, layers, ranges, max_drop, self.batches, samples)
+        # With no images to search on, every layer is INT8, and that is what gets judged.
+        searched_under = budget if samples else None
+        chosen = search(self.model, layers, ranges, searched_under, self.batches, samples)
+        return replace(chosen, max_drop=NO_BUDGET) if is_off else chosen
 
-    def _judged(
-        self, lowered: onnx.ModelProto, max_drop: float | None, unseen: Sequence[Sample]
-    ) -> Budget | None:
-        if max_drop is None or not self.data.images:
+    def _judged(self, lowered: onnx.ModelProto, unseen: Sequence[Sample]) -> Budget | None:
+        if (max_drop := self._budget) is None:
             return None
-        if not unseen:
+        if not unseen and self.data.images and self.options.cached_budget == max_drop:
             raise InputError("the budget cannot be judged: the calibration saw all of the images")
+        if not unseen:
+            return None
         _log.info("Judging the budget on %d unseen images", len(unseen))
         found = agreement_on(self.model, with_explicit_rounding(lowered), self.batches.of(unseen))
         return Budget(max_drop, len(unseen), found.drop, found.drop_error, found.recall)
