@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,19 @@ from boxforge import __version__
 from boxforge.calib.cache import CALIBRATION_FILE
 from boxforge.converted import Record
 from boxforge.engine import ENGINE_FILES
-from boxforge.engine.manifest import MANIFEST_FORMAT, is_as_recorded, read_manifest
-from boxforge.errors import InputError
+from boxforge.engine.manifest import MANIFEST_FORMAT
 from boxforge.files import sha256_of
 from boxforge.models import class_names, declared_shape, element_type
 from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.onnx_files.saving import data_name, save_model
 from boxforge.ops.registry import user_ops_in
+from boxforge.output_folder import files_in
 from boxforge.report import html_page
 from boxforge.results import Conversion, Rewrite
-from boxforge.verify.verdict import ENGINE_SIDE
 
-ENGINE_PARTS = (*ENGINE_FILES.values(), PLUGIN_FILE, CUDA_FILE)
+LIBRARIES = (PLUGIN_FILE, CUDA_FILE)
+ENGINE_PARTS = (*ENGINE_FILES.values(), *LIBRARIES)
 #: Only a model over 2 GB has it.
 DATA_FILE = data_name("model.onnx")
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
@@ -41,41 +40,6 @@ def files_of(result: Rewrite, folder: Path, read: Path | None) -> tuple[str, ...
     if not (calibration and calibration.model) or (read and path.exists() and path.samefile(read)):
         return FILES
     return (CALIBRATION_FILE, *FILES)
-
-
-def recorded_files(folder: Path) -> list[str]:
-    """Those that an earlier run left there, and nobody has changed."""
-    with contextlib.suppress(InputError):
-        manifest = read_manifest(folder)
-        return [name for name in manifest["files"] if is_as_recorded(folder, name, manifest)]
-    return []
-
-
-def earlier_extras(folder: Path) -> list[str]:
-    """Beyond the usual files: a bundle's, and the reports of `build`."""
-    return [name for name in recorded_files(folder) if name not in (CALIBRATION_FILE, *FILES)]
-
-
-def users_libraries(folder: Path) -> set[str]:
-    """One that `build-plugin` put beside an engine is not ours to remove."""
-    return {PLUGIN_FILE, CUDA_FILE}.difference(recorded_files(folder))
-
-
-def check_replaceable(folder: Path, entries: Iterable[str], ours: Sequence[str]) -> None:
-    """These files and subfolders have common names, so they may well be the user's own."""
-    for entry in (folder / name for name in entries):
-        for path in entry.rglob("*") if entry.is_dir() and not entry.is_symlink() else [entry]:
-            is_there = path.is_symlink() or path.is_file()
-            if is_there and path.relative_to(folder).as_posix() not in ours:
-                raise InputError(
-                    f"{path} is in the way, and is not as boxforge wrote it: "
-                    "move it, or choose another folder"
-                )
-
-
-def files_in(folder: Path) -> list[str]:
-    found = sorted(path for path in folder.rglob("*") if path.is_file())
-    return [path.relative_to(folder).as_posix() for path in found]
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
@@ -107,7 +71,7 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
     names, found = class_names(rewrite.model), rewrite.found
     record = Record.of(rewrite.model)
     spec = record.preprocessing
-    target, own_failures = result.target, result.rewrite.plan.failures + result.verdict.failures
+    target = result.target
     return {
         "format": MANIFEST_FORMAT,
         "boxforge": __version__,
@@ -129,6 +93,7 @@ def _manifest(result: Conversion, report: Mapping[str, Any], folder: Path) -> di
         "dequantised": record.dequantised,
         "max_drop": record.max_drop,
         **{key: report[key] for key in ("rules", "precision", "preprocessing", "engine", "passed")},
-        "model_passed": not [one for one in own_failures if not one.startswith(ENGINE_SIDE)],
+        "model_passed": result.model_passed,
+        "failures": result.failures,
         "preprocessing_spec": spec.to_dict() if spec else None,
     }

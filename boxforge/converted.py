@@ -61,7 +61,7 @@ class Record:
     keep_outputs: bool = False
     #: Where each key of `preprocessing` came from.
     preprocessing_origins: Mapping[str, str] = field(default_factory=dict)
-    #: The AP that INT8 was allowed to cost.
+    #: The AP that INT8 was allowed to cost: 1 if the budget was off.
     max_drop: float | None = None
     #: One pixel of the input along x and along y, in the units of the boxes. Early files lack it.
     box_units: tuple[float, float] | None = None

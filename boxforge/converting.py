@@ -28,6 +28,7 @@ from boxforge.inputs import label_files
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.onnx_files.saving import embed_if_it_fits
 from boxforge.onnx_files.weights import is_large
+from boxforge.output_folder import OutputFolder, files_in
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
 from boxforge.verify import Progress, Settings, labels_for, verify_prepared
@@ -50,6 +51,7 @@ class Job:
     labels: StrPath | None
     progress: Progress | None
     build_progress: Progress | None
+    force: bool
 
 
 def convert(job: Job) -> Conversion:
@@ -57,10 +59,8 @@ def convert(job: Job) -> Conversion:
     original, choices = _fed_within_the_profile(read_model(job.source), job)
     samples = checked_samples(original, job.images)
     plan = plan_engine(job.target, job.require_plugin, bool(job.building.version_compatible))
-    if plan.is_for_elsewhere:
-        bundle.check_replaceable(job.folder, portable.ENTRIES, bundle.earlier_extras(job.folder))
-    if is_large(original.graph):
-        bundle.check_replaceable(job.folder, [bundle.DATA_FILE], bundle.earlier_extras(job.folder))
+    if not job.force:
+        OutputFolder.at(job.folder).check_replaceable(_entries(job, plan, original))
     truth = None
 
     def read_labels(found: Recognition | None) -> None:
@@ -71,7 +71,12 @@ def convert(job: Job) -> Conversion:
     data = Data(samples, samples_if_given(original, job.calib_images), job.progress)
     rewritten = rewrite_model(job.source, original, choices, True, data, read_labels)
     names = list(bundle.files_of(rewritten, job.folder, choices.lowering.cache_file))
-    with staged(job.folder, names, lambda: _settle(names, job, staging)) as staging:
+
+    def settle() -> None:
+        nonlocal result
+        result = _settled(result, names, job, staging)
+
+    with staged(job.folder, names, settle) as staging:
         unseen = list(rewritten.plan.unseen or samples)
         result = _built_and_verified(job, plan, original, rewritten, unseen, truth, staging)
         bundle.write(result, staging, names)
@@ -79,11 +84,18 @@ def convert(job: Job) -> Conversion:
     return result
 
 
-def _settle(names: list[str], job: Job, staging: Path) -> None:
-    """What to replace and remove, by the folder as it is now: another run may have written it."""
-    inputs = {real_path(one) for one in _inputs(job, job.calibration)}
-    written, stale = bundle.files_in(staging), bundle.earlier_extras(job.folder)
-    kept = bundle.users_libraries(job.folder).difference(written)
+def _settled(result: Conversion, names: list[str], job: Job, staging: Path) -> Conversion:
+    """Sets `names` to what is replaced and removed. Another run may have written the folder."""
+    folder = OutputFolder.at(job.folder)
+    inputs = {real_path(path) for path in _inputs(job, job.calibration)}
+    if folder.must_outlive(result.passed, result.model_passed):
+        aside, names[:] = folder.set_aside(staging, inputs)
+        return replace(result, folder=aside)
+
+    written, recorded = files_in(staging), folder.recorded_files()
+    stale = set(recorded) - {CALIBRATION_FILE, *bundle.FILES}
+    # A library that `build-plugin` put beside an engine is not this command's to remove.
+    kept = set(bundle.LIBRARIES).difference(recorded, written)
     for name in {*written, *stale}:
         if real_path(path := job.folder / name) in inputs:
             if name not in written:
@@ -92,6 +104,9 @@ def _settle(names: list[str], job: Job, staging: Path) -> None:
                 check_output(path, [path])
     names[:0] = sorted({*stale, *written} - set(names))
     names[:] = [name for name in names if name not in kept]
+    if not job.force:
+        folder.check_replaceable(names)
+    return result
 
 
 def _inputs(job: Job, calibration: StrPath | None) -> Iterator[Path]:
@@ -107,6 +122,21 @@ def _check_outputs(job: Job) -> None:
     check_outputs(written, lambda: _inputs(job, job.calibration))
     if job.choices.precision == "int8":
         check_output(job.folder / CALIBRATION_FILE, _inputs(job, None))
+    job.building.check_timing_cache()
+
+
+def _entries(job: Job, plan: EnginePlan, original: onnx.ModelProto) -> Iterator[str]:
+    """What the run may replace or remove. No engine may stay beside another model."""
+    yield from (name for name in bundle.FILES if name not in bundle.LIBRARIES)
+    if plan.library_file:
+        yield plan.library_file
+    if plan.is_for_elsewhere:
+        yield from portable.ENTRIES
+    if is_large(original.graph):
+        yield bundle.DATA_FILE
+    read, own = job.choices.lowering.cache_file, job.folder / CALIBRATION_FILE
+    if job.choices.precision == "int8" and not (read and real_path(read) == real_path(own)):
+        yield CALIBRATION_FILE
 
 
 def _fed_within_the_profile(model: onnx.ModelProto, job: Job) -> tuple[onnx.ModelProto, Choices]:

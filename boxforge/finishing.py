@@ -35,6 +35,7 @@ from boxforge.inputs import settings_files
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.onnx_files.saving import data_name
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
+from boxforge.output_folder import OutputFolder
 from boxforge.report import html_page
 from boxforge.results import Section, verdict_sections
 from boxforge.spelling import checks_keywords
@@ -53,6 +54,7 @@ class Build:
     engine: Engine
     #: None for an engine that cannot run here.
     verdict: Verdict | None
+    #: Where its files are: a subfolder of the one given, if it failed and that had passed.
     folder: Path
     #: Whether the model passed its checks when it was converted.
     model_passed: bool
@@ -87,16 +89,18 @@ def build(
     progress: Progress | None = None,
     build_progress: BuildProgress | None = None,
     ops: OpPaths = None,
+    force: bool = False,
     **build_options: Any,
 ) -> Build:
     """Adds the engine to a `folder` that `convert` wrote.
 
     The target and `build_options`, those of `BuildOptions.checked`, default to what `convert` was
     given. The engine is held to the bundle's reference results. On other `images` it is held to
-    the `original`, or else to the converted model.
+    the `original`, or else to the converted model. With `force`, it replaces files that boxforge
+    did not write.
     """
     folder, settings = Path(folder), Settings.checked(tolerance)
-    options = BuildOptions.checked(**build_options)
+    options = BuildOptions.checked(**build_options, force=force)
     manifest = read_manifest(folder)
     check_output(folder, is_folder=True)
     _check_is_whole(folder, manifest)
@@ -108,9 +112,20 @@ def build(
     plan = _plan(target, require_plugin, options)
     _check_has_ops(folder, model, plan)
     names = _files_to_replace(folder, manifest, plan)
-    _check_outputs(folder, manifest, options, original, images)
+    inputs = [*files_read([Path(original)] if original else [], images), *settings_files()]
+    _check_outputs(earlier := OutputFolder(folder, manifest), plan, options, inputs)
 
-    with staged(folder, names, lambda: _check_is_as_read(folder, manifest)) as staging:
+    def settle() -> None:
+        nonlocal result
+        _check_is_as_read(folder, manifest)
+        if earlier.must_outlive(result.passed, result.model_passed):
+            _make_whole(staging, earlier)
+            aside, names[:] = earlier.set_aside(staging, inputs)
+            result = replace(result, folder=aside)
+        elif not force:
+            earlier.check_replaceable(names)
+
+    with staged(folder, names, settle) as staging:
         reference, images = _reference(folder, manifest, original, images, staging)
         if plan.builder == STANDARD:
             _check_can_verify(model, manifest, reference, images)
@@ -156,28 +171,36 @@ def _verified(
 
 
 def _files_to_replace(folder: Path, manifest: Mapping[str, Any], plan: EnginePlan) -> list[str]:
-    """Those of an earlier engine. Of the user's own, only an engine or a plugin is written over."""
-    recorded = [name for name in bundle.recorded_files(folder) if name in _WRITTEN]
+    """Those of an earlier engine."""
+    earlier = OutputFolder(folder, manifest).recorded_files()
+    recorded = [name for name in earlier if name in _WRITTEN]
     if plan.builder != STANDARD and ENGINE_FILES[STANDARD] in recorded:
         raise InputError(
             f"{folder} holds an engine for {manifest['engine'].get('gpus')}, which one of "
             "TensorRT-RTX would replace: build in a copy of the folder"
         )
-    bundle.check_replaceable(folder, REPORTS, recorded)
     return [*recorded, MANIFEST_FILE]
 
 
 def _check_outputs(
-    folder: Path,
-    manifest: Mapping[str, Any],
-    options: BuildOptions,
-    original: StrPath | None,
-    images: StrPath | None,
+    folder: OutputFolder, plan: EnginePlan, options: BuildOptions, inputs: Sequence[Path]
 ) -> None:
-    read = [folder / name for name in manifest["files"] if name not in _WRITTEN]
-    read += [*files_read([Path(original)] if original else [], images), *settings_files()]
-    written = [*(folder / name for name in _WRITTEN), *filter(None, [options.timing_cache])]
-    check_outputs(written, lambda: read)
+    read = [folder.path / name for name in folder.manifest["files"] if name not in _WRITTEN]
+    written = [*(folder.path / name for name in _WRITTEN), *filter(None, [options.timing_cache])]
+    check_outputs(written, lambda: [*read, *inputs])
+    options.check_timing_cache()
+    if not options.force:
+        engine_parts = filter(None, [ENGINE_FILES[str(plan.builder)], plan.library_file])
+        folder.check_replaceable([*engine_parts, *REPORTS])
+
+
+def _make_whole(staging: Path, earlier: OutputFolder) -> None:
+    """Adds the model and the rest, so that a failed build is a folder that every command takes."""
+    (staging / "model.onnx").unlink(missing_ok=True)  # The link that verifying needed.
+    for name in earlier.recorded_files():
+        if name not in _WRITTEN:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(earlier.path / name, staging / name)
 
 
 def _check_is_as_read(folder: Path, manifest: Mapping[str, Any]) -> None:
@@ -288,5 +311,6 @@ def _write_manifest(before: Mapping[str, Any], result: Build, folder: Path) -> N
         "engine": _engine_entry(result),
         "passed": result.passed,
         "model_passed": result.model_passed,
+        "failures": result.failures,
     }
     (folder / MANIFEST_FILE).write_bytes(bundle.json_bytes({**before, **changes}))

@@ -26,10 +26,10 @@ from boxforge.spelling import checks_keywords
 
 @checks_keywords()
 def inspect(
-    model: StrPath, *, head: StrPath | None = None, dump: StrPath | None = None
+    model: StrPath, *, head: StrPath | None = None, dump: StrPath | None = None, force: bool = False
 ) -> list[Section]:
     """Writes nothing but the graphs for `dump`. A refusal is part of the answer, not an error."""
-    choices = Choices.checked("fp32", {}, head, None, Interface(), dump)
+    choices = Choices.checked("fp32", {}, head, None, Interface(), dump, force)
     original = read_model(Path(model))
     sections = [
         ("Model", [f"{len(original.graph.node)} nodes, opset {standard_opset(original)}"]),

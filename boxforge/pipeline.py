@@ -19,7 +19,7 @@ from boxforge.feeding import (
     checked_samples,
     resolve_preprocessing,
 )
-from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.files import StrPath, write_atomically
 from boxforge.graph_rewrite import Interface
 from boxforge.models import model_files, read_model
 from boxforge.onnx_files.saving import (
@@ -29,6 +29,7 @@ from boxforge.onnx_files.saving import (
     write_model,
 )
 from boxforge.ops.registry import OpPaths, takes_ops
+from boxforge.provenance import Kind, check_named_output
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
 from boxforge.spelling import checks_keywords
@@ -55,8 +56,11 @@ def rewrite(
     calib_images: StrPath | None = None,
     method: str | None = None,
     percentile: float | None = None,
+    max_drop: float | str | None = None,
+    val_images: StrPath | None = None,
     progress: Progress | None = None,
     ops: OpPaths = None,
+    force: bool = False,
     **rules: Any,
 ) -> Rewrite:
     """Writes `model` to the file `output`, with its post-processing as one op.
@@ -66,22 +70,30 @@ def rewrite(
     With `keep_outputs`, the model returns what its own NMS did. With `extra_outputs`, it also
     returns det_indices and num_overflow. With `threshold_inputs`, it takes both thresholds as
     inputs. The folder `dump` gets the graph after each pass. `ops` names your own ops.
+    With `force`, it replaces files that boxforge did not write.
 
     The nodes that `keep_fp32` names stay FP32. Ranges come from the cache `calibration`, or from
-    `calib_images`. INT8 needs one of them, and takes its ranges by `method`.
+    `calib_images`. INT8 needs one of them, and takes its ranges by `method`. It may cost
+    `max_drop` in AP: 0.01, unless you or the cache set another, or "off". That is judged on
+    `val_images`, or else on half of `calib_images`: see `passed` and `failures` of the result.
     """
     interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
     choices = Choices.checked(
-        precision, rules, head, preprocessing, interface, dump, keep_fp32=keep_fp32, method=method,
-        percentile=percentile, calibration=calibration, calib_images=calib_images,
+        precision, rules, head, preprocessing, interface, dump, force, keep_fp32=keep_fp32,
+        method=method, percentile=percentile, max_drop=max_drop, calibration=calibration,
+        calib_images=calib_images,
     )  # fmt: skip
+    _check_has_a_budget(choices, val_images)
     source, original = Path(model), _read(model, choices)
-    check_output(Path(output), chain(choices.files, files_read(source, calibration, calib_images)))
+    inputs = chain(choices.files, files_read(source, calibration, calib_images, val_images))
+    check_named_output(Path(output), Kind.MODEL, inputs, force)
     if needs_data_file(original):
-        check_data_output(Path(output), model_files(source))
-    data = Data((), samples_if_given(original, calib_images), progress)
+        check_data_output(Path(output), model_files(source), force)
+    judging = samples_if_given(original, val_images) or ()
+    data = Data(judging, samples_if_given(original, calib_images), progress)
     result = rewrite_model(source, original, choices, data=data)
-    write_model(result.model, Path(output), model_files(source))
+    check_named_output(Path(output), Kind.MODEL, force=force)  # It may have appeared meanwhile.
+    write_model(result.model, Path(output), model_files(source), force)
     embed_if_it_fits(result.model)
     return result
 
@@ -98,29 +110,31 @@ def calibrate(
     keep_fp32: str | Sequence[str] | None = None,
     method: str | None = None,
     percentile: float | None = None,
-    max_drop: float | None = None,
+    max_drop: float | str | None = None,
     val_images: StrPath | None = None,
     progress: Progress | None = None,
     ops: OpPaths = None,
+    force: bool = False,
 ) -> Rewrite:
     """Writes the calibration cache `output`, for `convert` to reuse on any machine.
 
-    Under `max_drop` it also holds the layers that return to FP16. That budget is judged on
-    `val_images`, or else on half of `images`: see `plan.failures` of the result.
+    It also holds the layers that return to FP16 under `max_drop`, by default 0.01. That budget is
+    judged on `val_images`, or else on half of `images`: see `failures` of the result.
     """
     choices = Choices.checked(
         "int8", {}, head, preprocessing, Interface(), None, keep_fp32=keep_fp32, method=method,
         percentile=percentile, max_drop=max_drop,
     )  # fmt: skip
-    if val_images is not None and max_drop is None:
-        raise InputError("--val-images only judges a budget: add --max-drop")
+    _check_has_a_budget(choices, val_images)
     source, original = Path(model), _read(model, choices)
-    check_output(Path(output), chain(choices.files, files_read(source, None, images, val_images)))
+    inputs = chain(choices.files, files_read(source, None, images, val_images))
+    check_named_output(Path(output), Kind.CALIBRATION, inputs, force)
     samples = checked_samples(original, images)
-    judging = () if max_drop is None else samples_if_given(original, val_images) or samples
+    judging = samples_if_given(original, val_images) or ()
     result = rewrite_model(source, original, choices, data=Data(judging, samples, progress))
     if not result.plan.calibration:
         raise InputError("the model needs no calibration: it has its own Q/DQ, which stays")
+    check_named_output(Path(output), Kind.CALIBRATION, force=force)  # As in `rewrite`.
     write_atomically(Path(output), result.plan.calibration.to_bytes())
     embed_if_it_fits(result.model)
     return result
@@ -147,7 +161,7 @@ def convert(
     calib_images: StrPath | None = None,
     method: str | None = None,
     percentile: float | None = None,
-    max_drop: float | None = None,
+    max_drop: float | str | None = None,
     labels: StrPath | None = None,
     tolerance: str | Sequence[str] | Mapping[str, float] | None = None,
     layers: bool = False,
@@ -163,15 +177,19 @@ def convert(
     rebuild: bool = False,
     build_progress: Progress | None = None,
     ops: OpPaths = None,
+    force: bool = False,
     **rules: Any,
 ) -> Conversion:
     """Rewrites `model`, builds an engine, checks the detections, and fills the folder `output`.
 
     `images` holds images or ready tensors, and may be None for a model that takes no image. A
     quantised backbone that TensorRT cannot parse is dequantised. With neither `calibration` nor
-    `calib_images`, INT8 calibrates on half of `images`. `max_drop` is the AP that it may cost.
+    `calib_images`, INT8 calibrates on half of `images`. `max_drop` is the AP that it may cost:
+    0.01, unless you or the cache set another, or "off".
     For a `target` that is not this machine, the folder is a bundle for `build` to finish there.
-    A failed check is not an exception: see `passed` and `failures`.
+    A failed check is not an exception: see `passed` and `failures`. If `output` had passed, a
+    failed run goes into a subfolder, which is the result's `folder`. With `force`, it replaces
+    files that boxforge did not write.
     """
     # Imported here, so that `rewrite` does not wait for Polygraphy and Jinja.
     from boxforge import converting
@@ -179,20 +197,29 @@ def convert(
 
     interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
     choices = Choices.checked(
-        precision, rules, head, preprocessing, interface, dump, keep_fp32=keep_fp32, method=method,
-        percentile=percentile, max_drop=max_drop, calibration=calibration,
+        precision, rules, head, preprocessing, interface, dump, force, keep_fp32=keep_fp32,
+        method=method, percentile=percentile, max_drop=max_drop, calibration=calibration,
         calib_images=calib_images,
     )  # fmt: skip
     building = BuildOptions.checked(
         min_shapes=min_shapes, opt_shapes=opt_shapes, max_shapes=max_shapes, max_batch=max_batch,
         workspace=workspace, timing_cache=timing_cache, optimization_level=optimization_level,
-        version_compatible=version_compatible, rebuild=rebuild,
+        version_compatible=version_compatible, rebuild=rebuild, force=force,
     )  # fmt: skip
     job = converting.Job(
         Path(model), images, Path(output), choices, building, Settings.checked(tolerance, layers),
-        target, require_plugin, calibration, calib_images, labels, progress, build_progress,
+        target, require_plugin, calibration, calib_images, labels, progress, build_progress, force,
     )  # fmt: skip
     return converting.convert(job)
+
+
+def _check_has_a_budget(choices: Choices, val_images: StrPath | None) -> None:
+    if val_images is None:
+        return
+    if choices.precision != "int8":
+        raise InputError("--val-images only judges INT8's budget: add --precision int8")
+    if choices.lowering.budget is None:
+        raise InputError("--val-images only judges a budget, and that is off: set --max-drop")
 
 
 def _read(model: StrPath, choices: Choices) -> onnx.ModelProto:

@@ -54,6 +54,16 @@ class Rewrite:
     user_rules: RuleReport = field(default_factory=RuleReport)
 
     @property
+    def failures(self) -> list[str]:
+        """Why INT8's budget does not hold, or is not known to."""
+        calibration = self.plan.calibration
+        return self.plan.failures or list(calibration.failures if calibration else ())
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
     def departures(self) -> tuple[str, ...]:
         return self.found.departures if self.found else ()
 
@@ -135,6 +145,7 @@ class Conversion:
     rewrite: Rewrite
     engine: Engine
     verdict: Verdict
+    #: Where its files are: a subfolder of the one asked for, if it failed and that had passed.
     folder: Path
     target: Target | None = None
 
@@ -142,13 +153,22 @@ class Conversion:
     def failures(self) -> list[str]:
         return [
             *filter(None, [self.engine.error]),
-            *self.rewrite.plan.failures,
+            *self.rewrite.failures,
             *self.verdict.failures,
         ]
 
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def model_passed(self) -> bool:
+        """Whether the checks on the CPU did."""
+        # Imported here, so that `rewrite` does not wait for Polygraphy.
+        from boxforge.verify.verdict import ENGINE_SIDE
+
+        own = [*self.rewrite.failures, *self.verdict.failures]
+        return all(failure.startswith(ENGINE_SIDE) for failure in own)
 
     @property
     def engine_ran(self) -> bool:

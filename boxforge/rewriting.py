@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from boxforge.calib.options import PRECISIONS, Data, Options
 from boxforge.calib.own_quantisers import float_biases
 from boxforge.calib.precision import set_precision
 from boxforge.converted import Record, checked_overrides, default_thresholds, op_nodes
+from boxforge.dumping import Dump, saver
 from boxforge.errors import BoxforgeError, InputError, first_line
 from boxforge.feeding import (
     PreprocessingLike,
@@ -26,7 +26,7 @@ from boxforge.feeding import (
     resolve_preprocessing,
     sample_files,
 )
-from boxforge.files import StrPath, check_output
+from boxforge.files import StrPath
 from boxforge.graph_rewrite import Interface, Recognition, prepare, replace_tail
 from boxforge.graph_rewrite.backbone import cascade_pools, fold_branches
 from boxforge.graph_rewrite.head_spec import Spec, load_head_spec
@@ -37,7 +37,6 @@ from boxforge.graph_rewrite.tail import count_tail_nodes
 from boxforge.graph_rewrite.user_rules import RuleReport, apply_rules
 from boxforge.inputs import settings_files
 from boxforge.models import copy_of, fed_inputs, model_files
-from boxforge.onnx_files.saving import write_model
 from boxforge.ops.nodes import MIN_IR_VERSION, with_min_opset
 from boxforge.ops.registry import user_ops
 from boxforge.ops.user_nodes import adopted, mark_converted, user_nodes
@@ -53,7 +52,7 @@ class Choices:
     head_spec: Spec | None = None
     preprocessing: PreprocessingLike = None
     interface: Interface = field(default_factory=Interface)
-    dump: Path | None = None
+    dump: Dump | None = None
     lowering: Options = field(default_factory=Options)
     #: Those that these choices were read from, and the user's ops.
     files: tuple[Path, ...] = ()
@@ -67,21 +66,20 @@ class Choices:
         preprocessing: PreprocessingLike,
         interface: Interface,
         dump: StrPath | None,
+        force: bool = False,
         **lowering: Any,
     ) -> Choices:
         """`lowering` is for `Options.checked`."""
         options = Options.checked(precision, **lowering)
         overrides, spec = checked_overrides(rules), load_head_spec(str(head)) if head else None
         usual = spec.preprocessing if spec else None
-        if dump:
-            check_output(Path(dump), is_folder=True)
         return cls(
             precision,
             overrides,
             spec,
             Request.of(preprocessing).over(usual, head or ""),
             interface._replace(fixed_rules=tuple(overrides)),
-            Path(dump) if dump else None,
+            Dump.checked(Path(dump), force) if dump else None,
             options,
             tuple(settings_files(head, preprocessing)),
         )
@@ -97,7 +95,7 @@ def rewrite_model(
 ) -> Rewrite:
     """`after_recognition` can refuse bad input ahead of a long calibration."""
     data, dequantise = data or Data(), dequantise or choices.precision == "int8"
-    save = _saver(choices, source)
+    save = saver(choices.dump, itertools.chain(choices.files, model_files(source)))
     resolved = resolve_preprocessing(original, choices.preprocessing)
     original = resolved.applied_to(original)
     prepared = prepare(original, choices.head_spec, dequantise, save)
@@ -142,12 +140,13 @@ def rewrite_model(
     if choices.precision != "fp32":
         save(f"to_{choices.precision}", model)
 
+    search = plan.calibration and plan.calibration.search  # It tells a budget that is off.
     record = Record(
         choices.overrides,
         choices.head_spec,
         dequantised=prepared.dequantised,
         keep_outputs=choices.interface.keep_outputs,
-        max_drop=plan.max_drop,
+        max_drop=search.max_drop if search and plan.max_drop is None else plan.max_drop,
         box_units=found.input_pixel if found else None,
     )
     resolved.recorded_in(record).write(model)
@@ -201,15 +200,3 @@ def _check_needs_no_detector(choices: Choices, unrecognised_because: str | None)
     asked = [*choices.overrides, *(n for n in interface._fields[:2] if getattr(interface, n))]
     if asked:
         raise InputError(f"{asked[0]} cannot be applied: {unrecognised_because}")
-
-
-def _saver(choices: Choices, source: Path) -> AfterPass:
-    numbers = itertools.count(1)
-
-    def save(name: str, model: onnx.ModelProto) -> None:
-        logging.getLogger(__name__).debug("after %s: %d nodes", name, len(model.graph.node))
-        if choices.dump:
-            path = choices.dump / f"{next(numbers)}_{name}.onnx"
-            write_model(model, path, itertools.chain(choices.files, model_files(source)))
-
-    return save

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -96,7 +97,11 @@ class Model(Stages):
 @checks_keywords()
 @takes_ops
 def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
-    """Opens an ONNX model, converted or not, for the CPU; or a TensorRT engine, for the GPU."""
+    """Opens an ONNX model, converted or not, for the CPU; or a TensorRT engine, for the GPU.
+
+    It logs a warning if the file is from a folder that failed its checks.
+    """
+    _warn_if_failed(Path(path))
     try:
         model = Model(read_model(Path(path)))
         model.open()
@@ -107,3 +112,11 @@ def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
         if not loading.is_engine(Path(path)):
             raise
     return loading.load_engine(Path(path))
+
+
+def _warn_if_failed(path: Path) -> None:
+    if path.is_symlink() or (path.parent / "manifest.json").exists():
+        from boxforge.engine.manifest import failure_behind  # A lone model needs nothing of it.
+
+        if failure := failure_behind(path):
+            logging.getLogger(__name__).warning("%s", failure)

@@ -103,7 +103,8 @@ def test_build_finishes_and_verifies_it(engine_is_right, moved, monkeypatch, cap
     assert (request["workspace"], request["optimization_level"]) == (2048, 2)
     assert request["profile"][ODD_NAME]["max"] == (4, 3, 128, 160)
 
-    after, manifest = contents(moved), json.loads((moved / "manifest.json").read_text())
+    built = moved if engine_is_right else moved / "failed"
+    after, manifest = contents(built), json.loads((built / "manifest.json").read_text())
     assert {name for name in after if after[name] != before.get(name)} == {
         *("model.engine", "libboxforge_plugin.so", "manifest.json"),
         *("engine-report.json", "engine-report.html"),

@@ -127,7 +127,7 @@ def test_an_image_that_breaks_late_leaves_the_earlier_output_alone(scenes, tmp_p
     (images / "z.png").write_bytes(next(scenes.iterdir()).read_bytes()[:3000])
     out.mkdir()
     (out / "model.onnx").write_text("from before")
-    status, _, error = command(capsys, "convert", SAMPLE, "--images", images, "-o", out)
+    status, _, error = command(capsys, "convert", SAMPLE, "--images", images, "-o", out, "--force")
     assert (status, "z.png" in error) == (2, True)
     assert [(path.name, path.read_text()) for path in out.iterdir()] == [
         ("model.onnx", "from before")

@@ -208,10 +208,10 @@ REFUSED = [
     ({"output": "link.json"}, "is an input"),
     ({"draw": "images"}, "is an input"),
     ({"format": "coco", "annotations": "truth.json", "output": "truth.json"}, "is an input"),
-    ({"output": "truth.json"}, "may hold labels"),
-    ({"output": "labels/007.txt"}, "may hold labels"),
-    ({"format": "yolo", "output": "labels", "draw": "drawn"}, "may hold labels"),
-    ({"format": "yolo", "output": "dota"}, "may hold labels"),
+    ({"output": "truth.json"}, "is in the way"),
+    ({"output": "labels/007.txt"}, "is in the way"),
+    ({"format": "yolo", "output": "labels", "draw": "drawn"}, "is in the way"),
+    ({"format": "yolo", "output": "dota"}, "is in the way"),
     ({"output": "out", "draw": "out"}, "need the name"),
     ({"output": "out/007.png", "draw": "out"}, "need the name"),
     ({"output": "images"}, "is not a file"),
@@ -247,7 +247,7 @@ def test_an_empty_label_file_is_a_label_too(here):
 @pytest.mark.parametrize("flags", ["", "-o old.json", "--format dota -o new/out"])
 def test_an_image_that_breaks_midway_leaves_nothing(flags, here, capsys):
     Path("images/008.png").write_bytes(Path("images/007.png").read_bytes()[:5000])
-    Path("old.json").write_text("[]")
+    Path("old.json").write_text("[\n]\n")
     before = contents(here)
     arguments = "detect", "model.onnx", "images", "--draw", "drawn", *flags.split()
     status, out, err = command(capsys, *arguments)

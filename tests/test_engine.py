@@ -91,7 +91,8 @@ def test_with_no_builder_it_says_what_to_install_and_leaves_no_stale_engine(
     machine()
     for name in ("model.rtx.engine", "notes.txt"):
         (tmp_path / name).write_text("from before")
-    status, out, _ = command(capsys, "convert", SAMPLE, "--images", scenes, "-o", tmp_path)
+    arguments = "convert", SAMPLE, "--images", scenes, "-o", tmp_path, "--force"
+    status, out, _ = command(capsys, *arguments)
     assert (status, "No engine was built" in out, '".[rtx]"' in out) == (0, True, True)
     left = {path.name for path in tmp_path.iterdir()}
     assert left == {"model.onnx", "manifest.json", "report.json", "report.html", "notes.txt"}

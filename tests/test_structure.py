@@ -12,8 +12,9 @@ from tests.support.paths import ROOT
 ROWS = [
     "__main__ cli",
     "pipeline converting finishing inspection",
-    "benchmarking bundle detecting doctor op_checks polygraphy portable report scaffold serving",
-    "rewriting results custom",
+    "benchmarking bundle detecting doctor op_checks polygraphy portable report scaffold serving"
+    " output_folder",
+    "rewriting results custom dumping",
     "verify",
     "runtime",
     "engine calib",

@@ -15,10 +15,11 @@ from boxforge.benchmarking.sides import Side, as_plain_engine, open_side
 from boxforge.benchmarking.timing import interleaved
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, sample_files
-from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.files import StrPath, write_atomically
 from boxforge.inputs import settings_files
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
+from boxforge.provenance import Kind, check_named_output
 from boxforge.spelling import checks_keywords
 
 _DEFAULT_SECONDS = 5.0
@@ -39,18 +40,21 @@ def bench(
     preprocessing: PreprocessingLike = None,
     progress: Callable[[int, int], None] | None = None,
     ops: OpPaths = None,
+    force: bool = False,
 ) -> Benchmark:
     """Times one or two of: an ONNX model, an engine, or a folder that `convert` wrote.
 
     A call is timed from NumPy inputs to NumPy outputs, without preprocessing. It stops at
     `iterations` for each side or `seconds` in all, whichever comes first; by default at 5 seconds.
+    With `force`, `json` may replace a file that is no benchmark.
     """
     _check_numbers(batch, iterations, seconds, warmup)
     if iterations is None and seconds is None:
         seconds = _DEFAULT_SECONDS
     paths = [Path(one) for one in (original, converted) if one is not None]
     if json is not None:
-        check_output(Path(json), _files_read(paths, images, preprocessing))
+        inputs = _files_read(paths, images, preprocessing)
+        check_named_output(Path(json), Kind.BENCHMARK, inputs, force)
 
     with contextlib.ExitStack() as opened:
         sides = [open_side(path, opened) for path in paths]

@@ -28,6 +28,7 @@ def bench(
     warmup: Annotated[int, Option(help="Calls a side before the clock starts.")] = 5,
     json: Annotated[Path | None, Option(metavar="FILE", help="Also write the result here.")] = None,
     preprocessing: options.Preprocessing = None,
+    force: options.Force = False,
 ) -> None:
     """Time a model against its conversion: p50, p90 and throughput."""
     from boxforge import benchmarking

@@ -48,6 +48,7 @@ def detect(
     ] = True,
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
+    force: options.Force = False,
 ) -> None:
     """Find the objects in images, and write or draw them in each image's own pixels."""
     from boxforge import detecting

@@ -44,6 +44,12 @@ def show_sections(sections: Iterable[tuple[str, Sequence[str]]]) -> None:
             say(f"{heading if index == 0 else '':<11} {line}")
 
 
+def wrote_section(asked: Path, written: Path) -> tuple[str, list[str]]:
+    if written == asked:
+        return "Wrote", [str(written)]
+    return "Wrote", [str(written), f"as this run failed: what passed in {asked} stays as it was"]
+
+
 def show_outcome(failures: Sequence[str], is_detector: bool = True) -> None:
     match = f"the {'detections' if is_detector else 'outputs'} match the original's"
     show_sections([("FAIL", failures) if failures else ("PASS", [match])])

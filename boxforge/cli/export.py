@@ -12,6 +12,10 @@ from boxforge.cli.display import show_sections
 export = new_app(help="Set a converted model up in Triton or DeepStream.")
 
 Folder = Annotated[Path, Argument(help="The folder that `convert` or `build` left.")]
+Force = Annotated[
+    bool,
+    Option("--force", help="Take a failed folder, and replace files that no export wrote."),
+]
 
 
 @command_of(export)
@@ -33,6 +37,7 @@ def triton(
     queue_delay_us: Annotated[
         int, Option(help="Microseconds that a request may wait for others to join its batch.")
     ] = 0,
+    force: Force = False,
 ) -> None:
     """Add the model to a Triton model repository, and print the line that serves it."""
     from boxforge.serving import export_triton
@@ -52,6 +57,7 @@ def deepstream(
     average_std: Annotated[
         bool, Option("--average-std", help="Accept one scale for channels whose std differs.")
     ] = False,
+    force: Force = False,
 ) -> None:
     """Write an nvinfer config, labels and a parser's sources, and print how to build those."""
     from boxforge.serving import export_deepstream

@@ -21,7 +21,7 @@ from boxforge.cli.build import build
 from boxforge.cli.check_op import check_op
 from boxforge.cli.common import command_of, new_app, start_logging
 from boxforge.cli.detect import detect
-from boxforge.cli.display import progress_bar, say, show_outcome, show_sections
+from boxforge.cli.display import progress_bar, say, show_outcome, show_sections, wrote_section
 from boxforge.cli.doctor import doctor
 from boxforge.cli.engine_flags import BUILDING, TARGET_NAMES, engine_option
 from boxforge.cli.export import export
@@ -70,13 +70,14 @@ def convert(
     labels: options.Labels = None,
     tolerance: options.Tolerance = None,
     layers: options.Layers = False,
+    force: options.Force = False,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
     from boxforge import pipeline
 
     with progress_bar() as progress:
         result = pipeline.convert(**context.params, progress=progress, build_progress=progress)
-    show_sections([*result.sections(), ("Wrote", [str(output)])])
+    show_sections([*result.sections(), wrote_section(output, result.folder)])
     show_outcome(result.failures, bool(result.verdict.rules))
     raise typer.Exit(0 if result.passed else 1)
 
@@ -92,14 +93,17 @@ def rewrite(
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
     dump: options.Dump = None,
+    max_drop: options.MaxDrop = None,
+    val_images: options.ValImages = None,
+    force: options.Force = False,
 ) -> None:
     """Replace a model's decode and NMS with one op."""
     from boxforge import pipeline
 
     with progress_bar() as progress:
         result = pipeline.rewrite(**context.params, progress=progress)
-    show_sections([*result.sections(), ("Wrote", [str(output)]), ("FAIL", result.plan.failures)])
-    raise typer.Exit(1 if result.plan.failures else 0)
+    show_sections([*result.sections(), ("Wrote", [str(output)]), ("FAIL", result.failures)])
+    raise typer.Exit(0 if result.passed else 1)
 
 
 @command_of(app)
@@ -113,9 +117,8 @@ def calibrate(
     head: options.Head = None,
     preprocessing: options.Preprocessing = None,
     max_drop: options.MaxDrop = None,
-    val_images: Annotated[
-        Path | None, Option(help="Images to judge the budget on. Default: half of --images.")
-    ] = None,
+    val_images: options.ValImages = None,
+    force: options.Force = False,
 ) -> None:
     """Make a calibration cache, for `convert --calibration` on any machine."""
     from boxforge import pipeline
@@ -123,18 +126,22 @@ def calibrate(
 
     with progress_bar() as progress:
         result = pipeline.calibrate(**context.params, progress=progress)
-    failures = result.plan.failures
     sections = [preprocessing_section(result.preprocessing), *result.precision_sections()]
-    show_sections([*sections, ("Wrote", [str(output)]), ("FAIL", failures)])
-    raise typer.Exit(1 if failures else 0)
+    show_sections([*sections, ("Wrote", [str(output)]), ("FAIL", result.failures)])
+    raise typer.Exit(0 if result.passed else 1)
 
 
 @command_of(app)
-def inspect(model: options.Model, head: options.Head = None, dump: options.Dump = None) -> None:
+def inspect(
+    model: options.Model,
+    head: options.Head = None,
+    dump: options.Dump = None,
+    force: options.Force = False,
+) -> None:
     """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
     from boxforge import inspection
 
-    show_sections(inspection.inspect(model, head=head, dump=dump))
+    show_sections(inspection.inspect(model, head=head, dump=dump, force=force))
 
 
 for _command in (build, verify, detect, bench, doctor, new_op, check_op):
@@ -149,14 +156,16 @@ def build_plugin(
         list[int] | None,
         Option("--arch", min=75, help="87 for sm_87; repeatable. Default: this GPU, else all."),
     ] = None,
+    force: options.Force = False,
 ) -> None:
     """Compile the TensorRT plugin, with headers from the system or TENSORRT_ROOT."""
-    from boxforge.files import check_output, write_atomically
+    from boxforge.files import write_atomically
     from boxforge.inputs import settings_files
     from boxforge.native import plugin
     from boxforge.ops.registry import user_ops
+    from boxforge.provenance import Kind, check_named_output
 
-    check_output(output, settings_files())
+    check_named_output(output, Kind.PLUGIN, settings_files(), force)
     ops = user_ops()
     library = plugin.build_plugin(architectures or (), list(ops.values()))
     write_atomically(output, library.read_bytes())

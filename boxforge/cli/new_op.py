@@ -6,16 +6,18 @@ from typing import Annotated
 
 from typer import Argument
 
+from boxforge.cli import options
 from boxforge.cli.display import show_sections
 
 
 def new_op(
     name: Annotated[Path, Argument(help="The folder to write. The op is named after it.")],
+    force: options.Force = False,
 ) -> None:
     """Write a working op to edit into your own: its declaration, rule and CUDA kernel."""
     from boxforge import scaffold
 
-    op_name = scaffold.new_op(name)
+    op_name = scaffold.new_op(name, force=force)
     folder = shlex.quote(f"./{name}" if str(name).startswith("-") else str(name))
     steps = [
         "Edit the reference and the rules in op.py, and the kernel in kernel.cu. Then:",

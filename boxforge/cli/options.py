@@ -29,6 +29,9 @@ Preprocessing = Annotated[
 KeepOutputs = Annotated[
     bool, Option("--keep-outputs", help="Return what the model's own NMS did, under its names.")
 ]
+Force = Annotated[
+    bool, Option("--force", help="Replace files that boxforge did not write, or of another kind.")
+]
 Dump = Annotated[Path | None, Option(help="A folder for the graph after each pass.")]
 Labels = Annotated[
     Path | None, Option(help="COCO JSON, YOLO or DOTA labels of the images, to report AP.")
@@ -71,9 +74,17 @@ Percentile = Annotated[
     float | None, Option(help="For that method. Default: 99.99.", rich_help_panel=_PRECISION)
 ]
 MaxDrop = Annotated[
-    float | None,
+    str | None,
     Option(
-        help="The AP that INT8 may cost, such as 0.01. The worst layers return to FP16.",
+        metavar="AP",
+        help="What INT8 may cost, or off. The worst layers return to FP16. Default: 0.01.",
+        rich_help_panel=_PRECISION,
+    ),
+]
+ValImages = Annotated[
+    Path | None,
+    Option(
+        help="Images to judge the budget on. Default: half of those to calibrate on.",
         rich_help_panel=_PRECISION,
     ),
 ]

@@ -47,10 +47,12 @@ def verify(
     save_results: Annotated[
         Path | None, _file("--save-results", "Those of the second side, or of the only one.")
     ] = None,
+    force: options.Force = False,
 ) -> None:
     """Check that two sides give the same detections, and say where they do not."""
     from boxforge.bundle import json_bytes
     from boxforge.files import check_outputs, write_atomically
+    from boxforge.provenance import Kind, check_named_output
     from boxforge.report import html_page, junit_xml
     from boxforge.results import preprocessing_section, verdict_sections
     from boxforge.verify import Settings, verify_files
@@ -58,8 +60,18 @@ def verify(
 
     settings = Settings.checked(tolerance, layers, sizes, runner, save_reference, save_results)
     sides = list(filter(None, [original, converted]))
-    written = list(filter(None, [json_file, html, junit, save_reference, save_results]))
+    outputs = [
+        (json_file, Kind.JSON_REPORT),
+        (html, Kind.HTML_REPORT),
+        (junit, Kind.JUNIT_REPORT),
+        (save_reference, Kind.SAVED_RESULTS),
+        (save_results, Kind.SAVED_RESULTS),
+    ]
+    written = [path for path, _ in outputs if path]
     check_outputs(written, lambda: all_inputs(sides, images, labels, head, preprocessing))
+    for path, kind in outputs:
+        if path:
+            check_named_output(path, kind, force=force)
     with progress_bar() as progress:
         resolved, verdict = verify_files(
             original, converted, images, preprocessing, progress, labels, head, settings

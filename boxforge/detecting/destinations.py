@@ -1,24 +1,20 @@
-"""Where results go: whole or not at all, and never over an input or a label."""
+"""Where results go: whole or not at all, and never over an input or a file of the user's."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from boxforge.detecting.json_formats import KIND
 from boxforge.disk.basics import real_path
 from boxforge.errors import InputError, NoSpaceError
-from boxforge.evaluation.dataset import labels_beside, looks_like_yaml
+from boxforge.evaluation.dataset import labels_beside
 from boxforge.evaluation.pairing import absolute
-from boxforge.evaluation.text_files import read_start
 from boxforge.files import check_output, staged, staged_file
-
-_COCO_KEY = re.compile(r'"(annotations|categories|images|info|licenses)"\s*:')
+from boxforge.provenance import Kind, check_replaceable
 
 
 def check_targets(targets: Sequence[Path], inputs: Iterable[Path]) -> None:
@@ -36,29 +32,23 @@ def check_targets(targets: Sequence[Path], inputs: Iterable[Path]) -> None:
         taken.add(real)
 
 
-def check_is_no_label_file(path: Path) -> None:
-    """For the file that JSON would replace."""
-    if path.is_file() and (start := read_start(path)) and KIND not in start[:40]:
-        is_json = start.startswith(("{", "["))
-        is_text = path.suffix.lower() == ".txt" or looks_like_yaml(start)
-        if (start.startswith("{") and _COCO_KEY.search(start)) or (is_text and not is_json):
-            raise _holds_labels(path)
+def check_are_ours(paths: Iterable[Path], kind: Kind) -> None:
+    """For the files of an output folder."""
+    for path in paths:
+        check_replaceable(path, kind)
 
 
-def check_are_no_label_files(
-    targets: Iterable[Path], line: re.Pattern[str], images: Iterable[Path]
-) -> None:
-    """A text file is replaced only if it starts with a `line` of detections."""
-    starts = {path: read_start(path).splitlines()[:1] for path in targets if path.is_file()}
-    for path, start in starts.items():
-        if start and not line.fullmatch(start[0].strip()):
-            raise _holds_labels(path)
-    # Where a data set keeps its labels, an empty file says that the image has no objects.
-    if starts and not any(starts.values()):
+def check_are_no_empty_labels(targets: Iterable[Path], images: Iterable[Path]) -> None:
+    """Where a data set keeps its labels, an empty file says that the image has no objects."""
+    present = [path for path in targets if path.is_file()]
+    if present and not any(path.stat().st_size for path in present):
         homes = {absolute(image).parent for image in images}
-        kept = {labels.resolve() for one in homes if (labels := labels_beside(one)) != one}
-        if empty := next((one for one in starts if one.parent.resolve() in kept), None):
-            raise _holds_labels(empty)
+        kept = {labels.resolve() for home in homes if (labels := labels_beside(home)) != home}
+        if empty := next((path for path in present if path.parent.resolve() in kept), None):
+            raise InputError(
+                f"{empty} may hold labels, which say that its image has no objects: "
+                "choose another output, or give --force"
+            )
 
 
 @contextlib.contextmanager
@@ -90,10 +80,3 @@ def staged_text(output: Path | TextIO) -> Iterator[TextIO]:
 def _identity(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
-
-
-def _holds_labels(path: Path) -> InputError:
-    return InputError(
-        f"{path} may hold labels, as it holds no detections, and would be overwritten: "
-        "choose another output"
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from boxforge.detecting.results import ImageDetections
 from boxforge.detecting.sources import Places, named_images
 from boxforge.detecting.units import pixel_by_size, scale_by_constants
 from boxforge.detections import Detections
+from boxforge.engine.manifest import failure_behind
 from boxforge.engine.stored import is_engine
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample
@@ -54,6 +56,10 @@ class Detector:
         else:
             self._backend = EngineBackend(self.path, preprocessing, self._overrides)
         backend = self._backend
+        #: That the model is from a folder which failed its checks, if so. It is logged too.
+        self.warnings = list(filter(None, [failure_behind(self.path)]))
+        for warning in self.warnings:
+            logging.getLogger(__name__).warning("%s", warning)
         self.rules, self.rotated = backend.rules, backend.rotated
         self.preprocessing = backend.resolved.spec
         self._image = backend.resolved.image or ImageInput.of(backend.model)

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from boxforge import images
 from boxforge.detecting.results import ImageDetections
+from boxforge.provenance import BMP_MARK, BMP_MARK_OFFSET, DRAWING_MARK
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 Colour = tuple[int, int, int]
@@ -32,8 +33,16 @@ def drawn_names(names: Sequence[str]) -> list[str]:
 
 
 def save_drawn(found: ImageDetections, class_names: Sequence[str], path: Path) -> None:
+    """With the mark by which a later run tells it from a photo."""
     is_lossy = path.suffix.lower() in (".jfif", ".jpg", ".jpeg", ".webp")
-    draw(found, class_names).save(path, None, **({"quality": _QUALITY} if is_lossy else {}))
+    tags = Image.Exif()
+    tags[ExifTags.Base.Software] = DRAWING_MARK
+    options = {"quality": _QUALITY} if is_lossy else {}
+    draw(found, class_names).save(path, None, exif=tags.tobytes(), **options)
+    if path.suffix.lower() == ".bmp":
+        with path.open("r+b") as file:
+            file.seek(BMP_MARK_OFFSET)
+            file.write(BMP_MARK)
 
 
 def draw(found: ImageDetections, class_names: Sequence[str]) -> Image.Image:

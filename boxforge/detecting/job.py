@@ -28,6 +28,7 @@ from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.preprocessing import check_choice
+from boxforge.provenance import Kind, check_named_output
 from boxforge.results import Section
 from boxforge.spelling import checks_keywords
 
@@ -69,6 +70,7 @@ def detect(
     clip: bool = True,
     progress: Callable[[int, int], None] | None = None,
     ops: OpPaths = None,
+    force: bool = False,
     **rules: Any,
 ) -> DetectionRun:
     """Finds the objects in `images`, in the pixels of each image as it is displayed.
@@ -79,7 +81,7 @@ def detect(
 
     `names` is a list of class names, a data.yaml or "coco". `annotations` is a COCO file whose ids
     the results take. `clip` cuts upright boxes to the image, and drops any box outside it. `head`,
-    `preprocessing` and `rules` are as for `rewrite`.
+    `preprocessing`, `force` and `rules` are as for `rewrite`.
     """
     target = Path(output) if isinstance(output, str | os.PathLike) else output
     _check_request(format, target, annotations)
@@ -87,18 +89,19 @@ def detect(
     read = [one.path for one in samples]
     read += _files_read(Path(model), head, preprocessing, names, annotations)
     drawn = drawn_names([one.name for one in samples])
-    targets = [Path(draw, name) for name in drawn] if draw is not None else []
-    if isinstance(target, Path) and format not in _FOLDER_FORMATS:
-        targets.append(target)
-    destinations.check_targets(targets, read)
-    if isinstance(target, Path) and format not in _FOLDER_FORMATS:
-        destinations.check_is_no_label_file(target)
+    copies = [Path(draw, name) for name in drawn] if draw is not None else []
+    named = [target] if isinstance(target, Path) and format not in _FOLDER_FORMATS else []
+    destinations.check_targets([*copies, *named], read)
+    for path in named:
+        check_named_output(path, Kind.DETECTIONS, force=force)
+    if not force:
+        destinations.check_are_ours(copies, Kind.DRAWING)
 
     with contextlib.ExitStack() as stack:
         detector = stack.enter_context(
             Detector(model, head=head, preprocessing=preprocessing, names=names, clip=clip, **rules)
         )
-        run = DetectionRun(detector.names, detector.sections())
+        run = DetectionRun(detector.names, detector.sections(), warnings=list(detector.warnings))
         results = _counted(detector.run(samples), run, len(samples), progress)
         if draw is not None:
             folder = stack.enter_context(destinations.staged_tree(Path(draw), drawn))
@@ -109,8 +112,10 @@ def detect(
         elif isinstance(target, Path) and format in _FOLDER_FORMATS:
             text = YoloFiles(samples) if format == "yolo" else DotaFiles(samples, detector.names)
             files = [target / name for name in text.files]
-            destinations.check_targets([*targets, *files], read)
-            destinations.check_are_no_label_files(files, text.line, (s.path for s in samples))
+            destinations.check_targets([*copies, *files], read)
+            if not force:
+                destinations.check_are_ours(files, Kind.TEXT_DETECTIONS)
+                destinations.check_are_no_empty_labels(files, (s.path for s in samples))
             text.write(stack.enter_context(destinations.staged_tree(target, text.files)), results)
         elif format == "coco":
             ids = _coco_ids(annotations, samples, detector.names)

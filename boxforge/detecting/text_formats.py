@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -12,15 +11,11 @@ from boxforge.detecting.results import ImageDetections
 from boxforge.detecting.sources import distinct
 from boxforge.feeding import Sample
 
-_NUMBER = r"\s+-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?"
 _UNSAFE_IN_FILE_NAMES = '/\\:*?"<>|'
 _LONGEST_NAME = 200
 
 
 class YoloFiles:
-    #: A label has no score. With nine numbers after the first, DOTA's end in a bare flag.
-    line = re.compile(rf"[0-9]+(({_NUMBER}){{4}}){{1,2}}\s+-?[0-9]+\.[0-9]+(e-[0-9]+)?")
-
     def __init__(self, samples: Sequence[Sample]) -> None:
         names = [one.name for one in samples]
         stems = distinct([str(PurePosixPath(name).with_suffix("")) for name in names], names)
@@ -39,8 +34,6 @@ class YoloFiles:
 
 
 class DotaFiles:
-    line = re.compile(rf"\S+({_NUMBER}){{9}}")
-
     def __init__(self, samples: Sequence[Sample], class_names: Sequence[str]) -> None:
         names = [one.name for one in samples]
         self._images = distinct(

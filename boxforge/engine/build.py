@@ -28,7 +28,7 @@ from boxforge.errors import BoxforgeError, InputError
 from boxforge.files import sha256_of, write_atomically
 from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
 from boxforge.native import toolchain
-from boxforge.native.cuda import CUDA_FILE, build_cuda_library
+from boxforge.native.cuda import build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
 from boxforge.onnx_files.saving import save_model
 from boxforge.ops import DECODE_NMS, DOMAIN, NMS
@@ -36,6 +36,7 @@ from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import function_for, without_functions
 from boxforge.ops.registry import files_in_use, user_ops_in
 from boxforge.ops.user_nodes import user_nodes
+from boxforge.provenance import Kind, kind_of
 
 _RTX_ARCHITECTURES = (86, 89, 120)
 _RTX_GPUS = "RTX 30, 40 and 50 series GPUs (sm_86, sm_89, sm_120)"
@@ -118,13 +119,13 @@ def build_engine(
         path.unlink(missing_ok=True)
         return replace(asked, error=f"the engine did not build: {error}")
     if plugin:
-        shutil.copy(plugin, folder / _library_name(plan))
+        shutil.copy(plugin, folder / str(plan.library_file))
     gpu = plan.gpu
     engine = replace(
         asked, file=path.name, builder_version=answer["version"], key=key,
         gpus=f"{gpu.name} (sm_{gpu.architecture})" if gpu else _RTX_GPUS,
         architecture=gpu.architecture if gpu else None, reused=answer.get("reused", False),
-        plugin_file=_library_name(plan) if plugin else None,
+        plugin_file=plan.library_file if plugin else None,
         adapter=plan.adapter if plugin else None,
         input_shape=max((one.opt for one in profile.values()), key=np.prod),
         parsed_layers=answer["parsed"], built_layers=answer["built"],
@@ -146,10 +147,6 @@ def _library(plan: EnginePlan, model: onnx.ModelProto) -> Path | None:
     if plan.adapter == PYTHON and plan.gpu:
         return build_cuda_library(plan.gpu.architecture, ops)
     return build_plugin((), ops)
-
-
-def _library_name(plan: EnginePlan) -> str:
-    return PLUGIN_FILE if plan.adapter == CPP else CUDA_FILE
 
 
 def _key(plan: EnginePlan, model: onnx.ModelProto, plugin: Path | None, asked: Engine) -> str:
@@ -191,7 +188,8 @@ def _run_builder(
         source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
         save_model(_for_the_parser(without_functions(model) if plugin else model), source)
         if cache := options.timing_cache:
-            timings.write_bytes(cache.read_bytes() if cache.exists() else b"")
+            is_replaced = options.force and kind_of(cache) is not Kind.TIMING_CACHE
+            timings.write_bytes(cache.read_bytes() if cache.exists() and not is_replaced else b"")
         request = {
             "model": str(source),
             "engine": str(engine.absolute()),

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from boxforge.disk.basics import real_path
 from boxforge.engine.profiles import Profile, ShapeRange
 from boxforge.errors import MALFORMED, InputError
 from boxforge.files import recover, sha256_of
@@ -60,6 +61,30 @@ def has_its_model(folder: Path, manifest: Mapping[str, Any]) -> bool:
     """Whether model.onnx, and its data if it has any, are as they were converted."""
     data = {data_name("model.onnx")}.intersection(manifest["files"])
     return all(is_as_recorded(folder, name, manifest) for name in ("model.onnx", *data))
+
+
+def describe_failure(folder: Path, manifest: Mapping[str, Any]) -> str | None:
+    """None unless the manifest says that a check failed."""
+    if manifest.get("passed") is not False:
+        return None
+    what = "the engine in" if manifest.get("model_passed") is True else "the conversion in"
+    failures = manifest.get("failures")  # The first release did not record them.
+    why = f" ({failures[0]})" if failures and isinstance(failures, list) else ""
+    report = "engine-report.html" if "engine-report.html" in manifest["files"] else "report.html"
+    return f"{what} {folder} failed its checks{why}: see {folder / report}"
+
+
+def failure_behind(file: Path) -> str | None:
+    """For a model or an engine, if it is from a folder that failed."""
+    folder = real_path(file).parent if file.is_symlink() else file.parent
+    with contextlib.suppress(InputError, OSError):
+        manifest = read_manifest(folder)
+        if failure := describe_failure(folder, manifest):
+            # A bundle's build.sh records no engine.
+            is_by_hand = file.name == "model.engine" and "build.sh" in manifest["files"]
+            if is_by_hand or sha256_of(file) in manifest["files"].values():
+                return failure
+    return None
 
 
 def _is_inside(name: str) -> bool:

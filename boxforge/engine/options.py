@@ -10,6 +10,7 @@ from pathlib import Path
 from boxforge.engine.profiles import AskedShapes, ShapesLike
 from boxforge.errors import InputError
 from boxforge.files import StrPath, check_output
+from boxforge.provenance import Kind, check_named_output
 
 _LEVELS = range(6)
 _MOST_MIB = 1 << 24
@@ -27,6 +28,8 @@ class BuildOptions:
     version_compatible: bool | None = None
     #: Whether to build even if the folder holds the same engine.
     rebuild: bool = False
+    #: Whether a `timing_cache` that is some other file is replaced.
+    force: bool = False
 
     @classmethod
     def checked(
@@ -41,6 +44,7 @@ class BuildOptions:
         optimization_level: int | None = None,
         version_compatible: bool | None = None,
         rebuild: bool = False,
+        force: bool = False,
     ) -> BuildOptions:
         level = optimization_level
         if level is not None and (not isinstance(level, Integral) or level not in _LEVELS):
@@ -55,7 +59,13 @@ class BuildOptions:
             None if level is None else int(level),
             None if version_compatible is None else bool(version_compatible),
             bool(rebuild),
+            bool(force),
         )
+
+    def check_timing_cache(self) -> None:
+        """One from another tool is welcome, since the builder only adds to it."""
+        if self.timing_cache:
+            check_named_output(self.timing_cache, Kind.TIMING_CACHE, force=self.force)
 
 
 def _mebibytes(size: int | str) -> int:

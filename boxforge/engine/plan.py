@@ -9,6 +9,8 @@ from boxforge.engine import targets
 from boxforge.engine.targets import Target, target_named, target_of
 from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.native import toolchain
+from boxforge.native.cuda import CUDA_FILE
+from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.native.toolchain import Gpu
 
 STANDARD, RTX = "tensorrt", "tensorrt-rtx"
@@ -38,6 +40,13 @@ class EnginePlan:
     @property
     def adapter(self) -> str | None:
         return None if self.obstacle else PYTHON if self.no_cpp_because else CPP
+
+    @property
+    def library_file(self) -> str | None:
+        """The one that goes beside the engine."""
+        if not self.adapter:
+            return None
+        return PLUGIN_FILE if self.adapter == CPP else CUDA_FILE
 
     @property
     def is_for_elsewhere(self) -> bool:

@@ -157,10 +157,15 @@ def _configuration(profile: Shapes, rtx_architectures: Sequence[int], **options:
 
 def _use_timing_cache(config: Any, content: bytes) -> bool:
     # A builder may take any file for an empty cache, and it would then be overwritten.
-    if content and content[:4] != bytes(config.get_timing_cache().serialize())[:4]:
+    empty = bytes(config.get_timing_cache().serialize())
+    if content and content[:4] != empty[:4]:
         return False
-    cache = config.create_timing_cache(content)
-    return cache is not None and config.set_timing_cache(cache, ignore_mismatch=False)
+    if (cache := config.create_timing_cache(content)) is None:
+        return False
+    # An engine of TensorRT 8 starts as a cache does.
+    if len(bytes(cache.serialize())) == len(empty) and len(content) not in (0, len(empty)):
+        return False
+    return config.set_timing_cache(cache, ignore_mismatch=False)
 
 
 def build_engine_file(

@@ -53,25 +53,29 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def check_data_output(path: Path, inputs: Iterable[Path]) -> None:
-    """Only the data of the model that `path` replaces may be written over."""
+def check_data_output(path: Path, inputs: Iterable[Path], force: bool = False) -> None:
+    """Without `force`, only the data of the model that `path` replaces may be written over."""
     target = real_path(path)
     check_output(data := target.with_name(data_name(target.name)), inputs)
-    if os.path.lexists(data):
+    if os.path.lexists(data) and not force:
         with contextlib.suppress(InputError):
             if data in data_files(parse(target), target):
                 return
-        raise InputError(f"{data} is in the way of the weights: move it, or choose another output")
+        raise InputError(
+            f"{data} is in the way of the weights: move it, choose another output, or give --force"
+        )
 
 
-def write_model(model: onnx.ModelProto, path: Path, inputs: Iterable[Path] = ()) -> None:
+def write_model(
+    model: onnx.ModelProto, path: Path, inputs: Iterable[Path] = (), force: bool = False
+) -> None:
     """Whole or not at all, and never over one of `inputs`."""
     check_output(path, inputs := list(inputs))
     if not needs_data_file(model):
         with staged_file(path) as new:
             save_model(model, new)
         return
-    check_data_output(path, inputs)
+    check_data_output(path, inputs, force)
     target = real_path(path)
     with staged(target.parent, [data_name(target.name), target.name]) as staging:
         save_model(model, staging / target.name)

@@ -20,13 +20,16 @@ _KERNEL_TYPES = (
 )
 
 
-def new_op(folder: StrPath) -> str:
-    """Writes op.py and kernel.cu into a new or empty folder, and returns the op's name."""
+def new_op(folder: StrPath, *, force: bool = False) -> str:
+    """Writes op.py and kernel.cu into a new or empty folder, and returns the op's name.
+
+    With `force`, any folder will do, and those two files are replaced.
+    """
     target = Path(folder).resolve()
     check_output(target, is_folder=True)
     sweep(target)
-    if target.exists() and any(target.iterdir()):
-        raise InputError(f"{folder} is not empty: choose another name")
+    if not force and target.exists() and any(target.iterdir()):
+        raise InputError(f"{folder} is not empty: choose another name, or give --force")
     name = op_name(target.name)
     with staged(target, FILES) as staging:
         for file in FILES:

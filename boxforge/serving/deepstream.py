@@ -28,12 +28,14 @@ def export_deepstream(
     batch_size: int | None = None,
     gie_id: int = 1,
     average_std: bool = False,
+    force: bool = False,
 ) -> Export:
     """Writes the model in `folder` to `output`, which can then be moved as a whole.
 
     `average_std` accepts one scale for channels whose `std` differs, which nvinfer cannot express.
+    With `force`, it takes a folder that failed its checks, and replaces files that are not ours.
     """
-    source, destination = Source.at(Path(folder)), Destination.at(Path(output))
+    source, destination = Source.at(Path(folder), force), Destination.at(Path(output), force)
     place = destination.folder
     if ";" in str(place.absolute()):
         raise InputError(f"CMake cannot build the parser in {place}, as its path holds a ';'")
@@ -60,7 +62,8 @@ def export_deepstream(
         shlex.join(["cmake", "--build", str(sources / "build")]),
     )
     missing = source.missing(place / ENGINE_FILE, place / PLUGIN_FILE)
-    return Export(place, tuple(files), tuple(missing), (*warnings, *renamed), commands)
+    said = (*source.warnings, *warnings, *renamed)
+    return Export(place, tuple(files), tuple(missing), said, commands)
 
 
 def _parser_settings(source: Source) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from boxforge.errors import MALFORMED, InputError
 from boxforge.files import check_output, recover, sha256_of, staged
+from boxforge.provenance import has_hash
 
 RECORD_FILE = "boxforge-export.json"
 RECORD_FORMAT = 1
@@ -27,24 +28,30 @@ class Destination:
     hashes: Mapping[str, str] = field(default_factory=dict)
     #: What the last export noted of its model. None if there was none.
     facts: Mapping[str, Any] | None = None
+    #: Whether files that are not ours are replaced too.
+    force: bool = False
 
     @classmethod
-    def at(cls, folder: Path) -> Destination:
+    def at(cls, folder: Path, force: bool = False) -> Destination:
         recover(folder)
         file = folder / RECORD_FILE
         if not file.is_file():
-            return cls(folder)
+            return cls(folder, force=force)
         try:
             record = json.loads(file.read_bytes())
             if record["format"] <= RECORD_FORMAT:
-                return cls(folder, dict(record["files"]), dict(record["model"]))
+                return cls(folder, dict(record["files"]), dict(record["model"]), force)
         except MALFORMED:
-            raise InputError(f"{file} is damaged: export to another place") from None
+            if force:
+                return cls(folder, force=force)
+            raise InputError(
+                f"{file} is damaged: export to another place, or give --force"
+            ) from None
         raise InputError(f"{file} has format {record['format']}: it needs a newer boxforge")
 
     def owns(self, name: str) -> bool:
         path = self.folder / name
-        return path.is_file() and not path.is_symlink() and sha256(path) == self.hashes.get(name)
+        return not path.is_symlink() and has_hash(path, self.hashes.get(name))
 
     def refuse_to_strand(self, engine: str) -> None:
         """For an export with no engine, whose config might not fit the one that is there."""
@@ -65,9 +72,9 @@ class Destination:
             check_output(path)
             if path.is_file() and sha256(path) == digest:
                 continue
-            if (path.exists() or path.is_symlink()) and not self.owns(name):
+            if (path.exists() or path.is_symlink()) and not (self.force or self.owns(name)):
                 why = "was changed since the last export" if name in hashes else "is not ours"
-                raise InputError(f"{path} {why}: move it away, or export to another place")
+                raise InputError(f"{path} {why}: move it, export elsewhere, or give --force")
             hashes[name] = digest
             changed.append(name)
         removed = [name for name in stale if name not in files and self.owns(name)]
@@ -86,7 +93,7 @@ class Destination:
             (staging / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
 
     def _check_is_as_read(self) -> None:
-        if self.at(self.folder) != self:
+        if self.at(self.folder, self.force) != self:
             raise InputError(f"another export wrote {self.folder} meanwhile: export again")
 
 

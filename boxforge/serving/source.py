@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from boxforge.converted import Record, checked_units
-from boxforge.engine.manifest import damage_named, has_its_model, is_as_recorded, read_manifest
+from boxforge.engine.manifest import (
+    damage_named,
+    describe_failure,
+    has_its_model,
+    is_as_recorded,
+    read_manifest,
+)
 from boxforge.errors import InputError
 from boxforge.models import element_type, read_model
 from boxforge.native.plugin import PLUGIN_FILE
@@ -67,14 +73,19 @@ class Source:
     #: Whether the host must load the C++ plugin, and that library if the folder has it.
     needs_plugin: bool
     plugin: Path | None
+    warnings: tuple[str, ...] = ()
 
     @classmethod
-    def at(cls, folder: Path) -> Source:
+    def at(cls, folder: Path, force: bool = False) -> Source:
+        """Only `force` takes a folder that failed its checks."""
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder: give the one that `convert` wrote")
         manifest = read_manifest(folder)
+        failure = describe_failure(folder, manifest)
+        if failure and not force:
+            raise InputError(f"{failure}. Export one that passed, or give --force")
         with damage_named(folder):
-            return _source(folder, manifest)
+            return replace(_source(folder, manifest), warnings=(failure,) if failure else ())
 
     def missing(self, engine: Path, plugin: Path) -> list[str]:
         """What an export still lacks, given where it keeps these two."""

@@ -35,18 +35,20 @@ def export_triton(
     gpus: Sequence[int] | None = None,
     max_batch_size: int | None = None,
     queue_delay_us: int = 0,
+    force: bool = False,
 ) -> Export:
     """Writes the model in `folder` into the repository `output`, beside any that are there.
 
     It runs `instances` copies on each of `gpus`, or else on every GPU.
+    With `force`, it takes a folder that failed its checks, and replaces files that are not ours.
     """
-    source, repository = Source.at(Path(folder)), Path(output)
+    source, repository = Source.at(Path(folder), force), Path(output)
     check_output(repository, is_folder=True)
     if (repository / CONFIG_FILE).exists() or (repository / "manifest.json").exists():
         raise InputError(f"{repository} holds one model: give a repository, with a folder for each")
     if ";" in str(repository.absolute()):
         raise InputError(f"Triton splits the plugin's path at ';', so it cannot be in {repository}")
-    destination = _destination(source, repository, name)
+    destination = _destination(source, repository, name, force)
     plan = f"{check_integer('model_version', model_version, 1, 2**63 - 1)}/model.plan"
     check_integer("queue_delay_us", queue_delay_us, 0, 2**63 - 1)
     batch, warnings = _batch(source, max_batch_size, queue_delay_us)
@@ -83,10 +85,11 @@ def export_triton(
             "Until this model is whole, Triton stops at its start and serves no other either, "
             "unless it gets --exit-on-error=false"
         )
-    return Export(model, tuple(files), tuple(missing), (*warnings, *conflicts), (command,))
+    said = (*source.warnings, *warnings, *conflicts)
+    return Export(model, tuple(files), tuple(missing), said, (command,))
 
 
-def _destination(source: Source, repository: Path, name: str | None) -> Destination:
+def _destination(source: Source, repository: Path, name: str | None, force: bool) -> Destination:
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "_", Path(source.original).stem).strip("_.-")
     chosen = (stem[:200] or "model") if name is None else name
     if not _NAME.fullmatch(chosen):
@@ -95,10 +98,15 @@ def _destination(source: Source, repository: Path, name: str | None) -> Destinat
             "and after the first also '.' and '-'"
         )
     check_output(repository / chosen, is_folder=True)
-    destination = Destination.at(repository / chosen)
+    destination = Destination.at(repository / chosen, force)
+    if force:
+        return destination
     folder, facts = destination.folder, destination.facts
     if facts is None and folder.exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} is a model that boxforge did not write: choose another --name")
+        raise InputError(
+            f"{folder} is a model that boxforge did not write: choose another --name, "
+            "or give --force"
+        )
     # Many originals are called best.onnx.
     if name is None and facts and facts.get("source_sha256") != source.original_sha256:
         raise InputError(

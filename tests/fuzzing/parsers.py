@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 
 import boxforge
-from boxforge import bundle
 from boxforge.calib.cache import read_calibration
 from boxforge.detecting.class_names import names_of_classes
 from boxforge.engine.options import BuildOptions
@@ -19,6 +18,7 @@ from boxforge.evaluation import read_labels
 from boxforge.feeding import ImageFeeder, find_samples
 from boxforge.graph_rewrite.head_spec import load_head_spec, load_preprocessing, spec_from_dict
 from boxforge.models import RECORD_KEY, metadata
+from boxforge.output_folder import OutputFolder
 from boxforge.preprocessing import Preprocessing
 from boxforge.serving import export_deepstream, export_triton
 from boxforge.verify import verify
@@ -135,7 +135,7 @@ def _folder(rng, folder):
 def manifests(rng, folder):
     out = _folder(rng, folder / "out")
     readers = [
-        lambda: bundle.recorded_files(out),
+        lambda: OutputFolder.at(out).recorded_files(),
         lambda: StoredEngine.at(out / "model.engine").check_runs_here(),
         lambda: boxforge.build(out, target="orin"),  # It stops where it needs the Jetson.
         lambda: export_deepstream(out, folder / "deepstream"),
