@@ -1,4 +1,4 @@
-"""Finds what each TopK ahead of suppression limits, from a run in which everything passes."""
+"""Finds the caps on a selection's candidates, and the limits that only a larger input reaches."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from boxforge.graph_rewrite.accounting import Findings
 from boxforge.graph_rewrite.nms_probe import NmsProbe
-from boxforge.graph_rewrite.node_kinds import UnrecognisedError, describe
+from boxforge.graph_rewrite.node_kinds import MEASURING, UnrecognisedError, ancestors, describe
+from boxforge.rules import NmsRules
 
 _STEP = 2.0**-24
 
@@ -25,6 +27,7 @@ class Caps:
 
 
 def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
+    """What each TopK ahead of suppression limits, from a run in which everything passes."""
     if not rankings:
         return Caps()
     maker, columns = probe.maker, probe.maker.columns
@@ -62,3 +65,23 @@ def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
     if each_class and (len(set(each_class.values())) > 1 or len(each_class) < maker.class_count):
         raise UnrecognisedError("its classes have different caps on their candidates")
     return Caps(*(min(one, default=0) for one in (candidates, anchors, each_class.values())))
+
+
+def unreached_limit(probe: NmsProbe, findings: Findings, is_unlimited: bool) -> int:
+    """0 if there is none. A length such as min(anchors, 3000) hides one among its constants."""
+    span, limits = probe.span, set(findings.limits)
+    fixed = [one for node in span.nodes for one in node.inputs if one.name not in span.data]
+    makers = ancestors(fixed, lambda node: node.op not in MEASURING)
+    for node in span.tail.graph.nodes:
+        if id(node) in makers and node.op != "Constant":
+            limits.update(number for tensor in node.inputs for number in _whole_numbers(tensor))
+    if not is_unlimited:  # What NMS keeps beyond the limit on detections makes no difference.
+        limits.discard(findings.kept_limit)
+    return max((n for n in limits if probe.maker.anchors <= n < NmsRules.max_candidates), default=0)
+
+
+def _whole_numbers(tensor: gs.Tensor) -> list[int]:
+    if tensor.inputs and tensor.inputs[0].op == "Constant":
+        tensor = tensor.inputs[0].attrs.get("value")
+    is_a_length = isinstance(tensor, gs.Constant) and np.prod(tensor.shape) <= 8
+    return [int(n) for n in tensor.values.flat if n % 1 == 0] if is_a_length else []

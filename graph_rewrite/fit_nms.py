@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from boxforge.graph_rewrite.accounting import (
-    Findings,
-    Trace,
-    account,
-    check_anchors_alike,
-    check_count_limits,
-)
-from boxforge.graph_rewrite.caps import Caps, read_caps
+from boxforge.graph_rewrite.accounting import Findings, Trace, account
+from boxforge.graph_rewrite.caps import Caps, read_caps, unreached_limit
 from boxforge.graph_rewrite.fit_outputs import fit_outputs, with_length_and_order
 from boxforge.graph_rewrite.nms_probe import Hypothesis, NmsProbe, Trial
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
+from boxforge.graph_rewrite.prove_nms import (
+    MOST_CANDIDATES,
+    beyond,
+    fitting,
+    fitting_crowds,
+    proof_scenes,
+    prove_limits,
+)
 from boxforge.graph_rewrite.quirks import suspected_quirks
 from boxforge.graph_rewrite.run_time_rules import Element, rules_fed, with_rules
 from boxforge.graph_rewrite.scenes import Scene, SceneMaker
@@ -28,13 +29,9 @@ from boxforge.ops import NMS
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import ExportQuirks, NmsRules
 
-_MOST_CANDIDATES = 1500
-_PROVEN_PAIRS = 240
 _ATTEMPTS_TO_DECIDE = 2000
 #: In px^4. Below it, not even boxes of half a pixel are affected.
 _NEGLIGIBLE_EPSILON = 1e-6
-
-SceneRecipe = Callable[[], Scene]
 
 
 @dataclass(frozen=True)
@@ -44,64 +41,83 @@ class SourceNms:
     #: The export as it is, quirks and all.
     proven: Hypothesis
     view: DetectionView
-    #: Where the replacement deliberately differs.
-    departures: tuple[str, ...]
+    #: Where the replacement deliberately differs, but for the quirks.
+    other_departures: tuple[str, ...]
     #: The images that the export has an NMS of their own for.
     lanes: int
     #: The rules that come from inputs. `rules` has values to check them with.
     fed: Mapping[str, Element]
+    #: The largest limit that only an input with more anchors could reach, or 0.
+    unreached_limit: int
+
+    @property
+    def departures(self) -> tuple[str, ...]:
+        quirks = self.proven.quirks
+        if quirks.candidate_cap <= self.proven.rules.max_det:  # It sets the number of detections.
+            quirks = replace(quirks, candidate_cap=0)
+        return (*_departures(quirks), *self.other_departures)
 
 
 def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
     """`marked` are the values of other inputs that the probe is set to."""
     maker = probe.maker
-    trace = _trace(probe)
-    findings = account(trace, maker.class_count)
-    check_anchors_alike(probe.span, probe.feeds([maker.table(maker.scattered(1))]), maker.anchors)
+    trace = Trace(probe.span, probe.feeds([maker.table(maker.of_every_class())]), whole=True)
+    findings = account(trace, probe.table, maker.columns)
     # A model that keeps scores of 0 and above keeps nothing of use that we do not.
     thresholds = sorted({max(one, 0.0) for one in findings.score_thresholds}) or [0.0]
     if thresholds[-1] >= maker.lowest_score or not 0 <= findings.iou_threshold <= 1:
         raise UnrecognisedError("its score or overlap threshold is out of range")
     maker.lowest_score = thresholds[-1]
 
-    view, fullest = fit_outputs(probe), maker.scattered(_MOST_CANDIDATES)
-    outputs = probe.outputs([fullest])
-    view = with_length_and_order(view, probe.outputs([maker.scattered(1)]), outputs)
-    padded = view.spare_rows is None
-    max_det = max(len(side_by_side(view.lists, outputs, 0) if padded else view.read(outputs, 0)), 1)
-    check_count_limits(findings, max_det)
+    view, max_det, is_unlimited = _fit_length(probe, findings)
+    findings.check_compared_counts(max_det)
 
     base = NmsRules(thresholds[-1], findings.iou_threshold, max_det, multi_label=maker.multi_label)
     caps = _caps(probe, findings, max_det)
     quirks = suspected_quirks(trace, maker.columns.pixels_per_unit)
     quirks = replace(quirks, candidate_cap=caps.candidates, anchor_cap=caps.anchors)
     plain = Hypothesis(base, quirks, caps.each_class, class_spacing=2 * maker.extent)
-    surviving = list(_hypotheses(plain, maker, suppresses=bool(findings.tests)))
+    surviving = list(_hypotheses(plain, maker, findings))
     if 0 < findings.kept_limit < min(max_det, caps.candidates or maker.anchors):
         surviving = _with_a_limit_for_each_class(probe, view, surviving, findings.kept_limit)
-    surviving = _test(probe, view, [partial(maker.crowded, _objects(max_det))] * 3, surviving)
-    surviving = _tell_apart(probe, view, surviving)
+    surviving = _tell_apart(probe, view, fitting_crowds(probe, view, surviving, runs=3))
     # Nothing below has had a say in the choice, but for one among hypotheses that all still fit.
-    surviving = _test(probe, view, list(_proof_scenes(probe, surviving[0], thresholds)), surviving)
+    scenes = proof_scenes(maker, surviving[0], findings, thresholds)
+    proven = prove_limits(probe, view, fitting(probe, view, scenes, surviving)[0], findings)
 
-    proven, fed = surviving[0], rules_fed(marked, surviving[0].rules)
-    # A cap within the limit on detections is what sets their number, and no fault.
-    is_a_rule = 0 < caps.candidates <= max_det
-    faults = replace(proven.quirks, candidate_cap=0) if is_a_rule else proven.quirks
-    rules, departures = proven.rules, list(_departures(faults, findings))
-    if fed:
-        proven = _prove_with_other_inputs(probe, view, proven, fed, thresholds)
-        rules = proven.rules
-    if not padded and max_det > 0.9 * len(maker.candidates(fullest)):
+    if fed := rules_fed(marked, proven.rules):
+        proven = _prove_with_other_inputs(probe, view, proven, findings, fed, thresholds)
+    rules, cap, departures = proven.rules, proven.quirks.candidate_cap, []
+    if findings.inclusive:
+        departures.append(
+            "the export counts a value that equals its threshold as above it; we do not"
+        )
+    if is_unlimited:
         most = maker.anchors * (maker.class_count if maker.multi_label else 1)
         rules = replace(rules, max_det=min(most, TOP_K_LIMIT))
         if most > TOP_K_LIMIT:
             departures.append(f"the export returns any number of detections, we {TOP_K_LIMIT}")
     elif "max_det" in fed:
         departures.append(f"{fed['max_det']} can ask for no more detections than max_det")
-    if is_a_rule or caps.candidates > rules.max_candidates:
-        rules = replace(rules, max_candidates=caps.candidates)
-    return SourceNms(rules, proven, view, tuple(departures), max(len(findings.tests), 1), fed)
+    if 0 < cap <= max_det or cap > rules.max_candidates:
+        rules = replace(rules, max_candidates=cap)
+    unreached = unreached_limit(probe, findings, is_unlimited)
+    lanes = max(len(findings.tests), 1)
+    return SourceNms(rules, proven, view, tuple(departures), lanes, fed, unreached)
+
+
+def _fit_length(probe: NmsProbe, findings: Findings) -> tuple[DetectionView, int, bool]:
+    """The outputs, the most detections that they held, and whether nothing limits those."""
+    maker, view = probe.maker, fit_outputs(probe)
+    limits = [limit for limit in findings.limits if limit < NmsRules.max_candidates]
+    fullest = maker.scattered(max([MOST_CANDIDATES, *map(beyond, limits)]))
+    outputs = probe.outputs([fullest])
+    view = with_length_and_order(view, probe.outputs([maker.scattered(1)]), outputs)
+    if view.spare_rows is None:
+        return view, max(len(side_by_side(view.lists, outputs, 0)), 1), False
+    count = max(len(view.read(outputs, 0)), 1)
+    passing = np.count_nonzero(maker.candidates(fullest).scores > maker.lowest_score)
+    return view, count, count > 0.9 * passing and count not in limits
 
 
 def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
@@ -115,16 +131,14 @@ def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
         class_offset=known.class_offset and here.class_offset,
     )
     probe.maker.lowest_score, probe.maker.multi_label = rules.score_threshold, rules.multi_label
-    recipe = partial(probe.maker.crowded, _objects(rules.max_det))
-    _test(
-        probe, source.view, [recipe] * min(probe.batch, 2), [replace(source.proven, quirks=quirks)]
-    )
+    fitting_crowds(probe, source.view, [replace(source.proven, quirks=quirks)])
 
 
 def _prove_with_other_inputs(
     probe: NmsProbe,
     view: DetectionView,
     proven: Hypothesis,
+    findings: Findings,
     fed: Mapping[str, Element],
     thresholds: list[float],
 ) -> Hypothesis:
@@ -133,16 +147,8 @@ def _prove_with_other_inputs(
     rules = replace(proven.rules, **{name: getattr(NmsRules, name) for name in fed})
     proven, probe.blank = replace(proven, rules=rules), with_rules(probe.blank, fed, rules)
     probe.maker.lowest_score = rules.score_threshold
-    _test(probe, view, list(_proof_scenes(probe, proven, [rules.score_threshold])), [proven])
-    return proven
-
-
-def _trace(probe: NmsProbe) -> Trace:
-    crowd = probe.maker.crowded(40)
-    scores = np.append(crowd.scores, crowd.second_scores)
-    factors = np.append(scores / np.tile(crowd.objectness, 2), crowd.objectness)
-    known = scores if probe.maker.columns.objectness is None else np.append(scores, factors)
-    return Trace(probe.span, probe.feeds([probe.maker.table(crowd)]), known)
+    scenes = proof_scenes(probe.maker, proven, findings, [rules.score_threshold])
+    return fitting(probe, view, scenes, [proven])[0]
 
 
 def _caps(probe: NmsProbe, findings: Findings, max_det: int) -> Caps:
@@ -155,14 +161,10 @@ def _caps(probe: NmsProbe, findings: Findings, max_det: int) -> Caps:
     return replace(caps, candidates=min(active, default=0))
 
 
-def _objects(max_det: int) -> int:
-    return min(max(max_det // 3, 1), 50)
-
-
-def _hypotheses(base: Hypothesis, maker: SceneMaker, suppresses: bool) -> Iterator[Hypothesis]:
+def _hypotheses(base: Hypothesis, maker: SceneMaker, findings: Findings) -> Iterator[Hypothesis]:
     """The plainest first, so that it wins where two do the same."""
     suspected = base.quirks
-    if not suppresses:
+    if not findings.tests:
         quirks = replace(suspected, epsilon=0, class_offset=0)
         yield replace(base, rules=replace(base.rules, suppression="none"), quirks=quirks)
         return
@@ -171,7 +173,7 @@ def _hypotheses(base: Hypothesis, maker: SceneMaker, suppresses: bool) -> Iterat
     offset = suspected.class_offset if separates else 0.0
     epsilon = suspected.epsilon if suspected.epsilon > _NEGLIGIBLE_EPSILON else 0.0
     measures = dict.fromkeys([("iou", 0.0), ("probiou", epsilon), ("probiou", 0.0)])
-    scopes = [False] if maker.class_count == 1 or offset else [False, True]
+    scopes = [False] if maker.class_count == 1 or findings.shifts_classes else [False, True]
     for (overlap, epsilon), suppression, agnostic in itertools.product(
         measures, ("greedy", "fast"), scopes
     ):
@@ -187,7 +189,7 @@ def _with_a_limit_for_each_class(
     probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis], limit: int
 ) -> list[Hypothesis]:
     limited = [replace(one, rules=replace(one.rules, max_per_class=limit)) for one in hypotheses]
-    return _test(probe, view, [partial(probe.maker.of_one_class, 2 * limit + 8)], limited)
+    return fitting(probe, view, [probe.maker.of_one_class(2 * limit + 8)], limited)
 
 
 def _tell_apart(
@@ -196,7 +198,7 @@ def _tell_apart(
     """Random scenes may fit several sets of rules, so each rival gets a scene made to decide."""
     while rivals := [one for one in hypotheses if _effect(one) != _effect(hypotheses[0])]:
         scene = _deciding_scene(probe.maker, hypotheses, rivals[0])
-        hypotheses = _test(probe, view, [partial(scene.take, slice(None))], hypotheses)
+        hypotheses = fitting(probe, view, [scene], hypotheses)
     return hypotheses
 
 
@@ -218,59 +220,7 @@ def _deciding_scene(maker: SceneMaker, hypotheses: list[Hypothesis], rival: Hypo
     )
 
 
-def _proof_scenes(
-    probe: NmsProbe, hypothesis: Hypothesis, thresholds: list[float]
-) -> Iterator[SceneRecipe]:
-    maker, rules = probe.maker, hypothesis.rules
-    room = min(rules.max_det, hypothesis.quirks.candidate_cap or rules.max_det, 300)
-    pairs = max(room // 2, 1)
-    for _ in range(min(-(-_PROVEN_PAIRS // pairs), 12)):
-        yield partial(maker.near_overlap, pairs, rules.iou_threshold, hypothesis.judge_pairs)
-    yield from [partial(maker.near_score, thresholds)] * min(probe.batch, 2)
-    for first_class in range(0, maker.class_count, room):
-        count = min(room, maker.class_count + 8)
-        yield partial(maker.scattered, count, first_class)
-        yield partial(maker.just_under, thresholds, count, first_class)
-    overfull = min(rules.max_det * 5 // 4 + 8, _MOST_CANDIDATES)
-    yield partial(maker.scattered, overfull)
-    yield partial(maker.of_one_class, overfull)
-    yield partial(maker.scattered, 0)
-    yield partial(maker.crowded, 60)
-
-
-def _test(
-    probe: NmsProbe, view: DetectionView, recipes: list[SceneRecipe], hypotheses: list[Hypothesis]
-) -> list[Hypothesis]:
-    """The hypotheses that predict the model's detections. A batch takes two scenes in turn."""
-    step = min(probe.batch, 2)
-    for first in range(0, len(recipes), step):
-        trials = [Trial(probe.maker, one(), hypotheses) for one in recipes[first : first + step]]
-        hypotheses = _predicting(probe, view, trials, hypotheses)
-    return hypotheses
-
-
-def _predicting(
-    probe: NmsProbe, view: DetectionView, trials: list[Trial], hypotheses: list[Hypothesis]
-) -> list[Hypothesis]:
-    outputs = probe.outputs([trial.scene for trial in trials])
-    observed = [view.read(outputs, image) for image in range(probe.batch)]
-    misses = [
-        sum(
-            trials[image % len(trials)].disagreement(hypothesis, found, view.copied)
-            for image, found in enumerate(observed)
-        )
-        for hypothesis in hypotheses
-    ]
-    if min(misses) > 0:
-        nearest = hypotheses[misses.index(min(misses))].rules
-        raise UnrecognisedError(
-            f"its NMS follows no known rules. The nearest ({nearest.describe()}) differs in "
-            f"{min(misses)} detections of a scene with {len(trials[0].scene.anchors)} candidates"
-        )
-    return [hypothesis for hypothesis, count in zip(hypotheses, misses, strict=True) if not count]
-
-
-def _departures(quirks: ExportQuirks, findings: Findings) -> Iterator[str]:
+def _departures(quirks: ExportQuirks) -> Iterator[str]:
     if quirks.epsilon:
         yield (
             f"the export's ProbIoU has an epsilon worth {quirks.epsilon:.3g} px^4, which merges "
@@ -291,5 +241,3 @@ def _departures(quirks: ExportQuirks, findings: Findings) -> Iterator[str]:
             f"the export silently drops all but its best {quirks.anchor_cap} anchors; "
             "we take as many candidates as the rules say"
         )
-    if findings.inclusive:
-        yield "the export counts a value that equals its threshold as above it; we do not"

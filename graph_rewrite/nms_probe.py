@@ -12,7 +12,7 @@ from boxforge.graph_rewrite.scenes import Scene, SceneMaker
 from boxforge.graph_rewrite.table import AnchorTable, Columns
 from boxforge.graph_rewrite.tail import Arrays, Span
 from boxforge.oracle.boxes import as_rotated
-from boxforge.oracle.nms import overlaps, suppress, within_caps
+from boxforge.oracle.nms import nms, overlaps, suppress, within_caps
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 from boxforge.rules import ExportQuirks, NmsRules
 
@@ -71,12 +71,16 @@ class Trial:
             self._expected[hypothesis] = self._predicted(hypothesis)
         return self._expected[hypothesis]
 
-    def _predicted(self, hypothesis: Hypothesis) -> Detections:
-        rules, found = hypothesis.rules, self._candidates
-        entering = np.flatnonzero(found.scores > rules.score_threshold)
+    def _passing(self, hypothesis: Hypothesis) -> np.ndarray:
+        found = self._candidates
+        passing = np.flatnonzero(found.scores > hypothesis.rules.score_threshold)
         if hypothesis.class_cap:
-            ranks = np.tril(found.classes[entering, None] == found.classes[entering]).sum(axis=1)
-            entering = entering[ranks <= hypothesis.class_cap]
+            ranks = np.tril(found.classes[passing, None] == found.classes[passing]).sum(axis=1)
+            passing = passing[ranks <= hypothesis.class_cap]
+        return passing
+
+    def _predicted(self, hypothesis: Hypothesis) -> Detections:
+        rules, found, entering = hypothesis.rules, self._candidates, self._passing(hypothesis)
         entering = entering[within_caps(found.take(entering), rules, hypothesis.quirks)]
 
         matrix = self._matrices.get(_measure_of(hypothesis), np.zeros((0, 0)))
@@ -101,6 +105,18 @@ class Trial:
             close &= (extras == np.asarray(observed.extras)[columns]).all(axis=1)
         matched = min(len(set(rows[close])), len(set(columns[close])))
         return len(expected) + len(observed) - 2 * matched
+
+
+class ClearTrial(Trial):
+    """A scene whose boxes are the same or far apart. It needs no matrix, so it may be large."""
+
+    def __init__(self, maker: SceneMaker, scene: Scene) -> None:
+        self.scene, self._candidates, self._maker = scene, maker.candidates(scene), maker
+        self._expected = {}
+
+    def _predicted(self, hypothesis: Hypothesis) -> Detections:
+        passing = self._candidates.take(self._passing(hypothesis))
+        return nms(passing, hypothesis.rules, hypothesis.quirks)
 
 
 def _upright_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -146,4 +162,6 @@ class NmsProbe:
         return self.blank | self.table.write(images, self.blank)
 
     def outputs(self, scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
-        return self.span.run(self.span.ends, self.feeds(list(map(self.maker.table, scenes))))
+        distinct = {id(scene): scene for scene in scenes}
+        tables = {key: self.maker.table(scene) for key, scene in distinct.items()}
+        return self.span.run(self.span.ends, self.feeds([tables[id(scene)] for scene in scenes]))

@@ -166,6 +166,7 @@ def _recognise(
     if tail.detections:
         view, source = selection.fit_selection(tail, samples, blank)
         view = selection.prove_at_other_sizes(tail, samples, others, view, source)
+        view, source = selection.with_unreached_limits(tail, samples, blank, view, source)
         other_outputs, departures = tail.other_outputs, list(source.departures)
     else:
         view, other_outputs, assumptions = read_raw_outputs(tail, samples, blank, described)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -62,8 +63,7 @@ class Samples:
 
     def usual(self, batch: int | None = None) -> dict[str, np.ndarray]:
         if not self.image:
-            suppresses = any(node.op_type in SUPPRESSING for node in self.model.graph.node)
-            return self._table_feeds(batch or 1, _USUAL_TABLE if suppresses else _SMALL_TABLE)
+            return self._table_feeds(batch or 1, self._usual_table)
         shape = self.image.shape
         return sample_feeds(self.model, self.image, (batch or shape[0], *shape[1:]))
 
@@ -83,6 +83,25 @@ class Samples:
             for down, across in [(-2, -1), (2, 1)]
         )
         return [sample_feeds(self.model, image, one) for one in shapes if one != usual]
+
+    def with_anchors(
+        self, anchors: int, usual: int, batch: int | None = None
+    ) -> dict[str, np.ndarray] | None:
+        """With at least so many, where it has `usual` at its usual shape. None if that is fixed."""
+        if not (image := self.image):
+            if not any(map(_open_axes, self._tables.values())):
+                return None
+            return self._table_feeds(batch or 1, (self._usual_table[0], anchors))
+        shape, axes = list(image.shape), [axis for axis in (2, 3) if image.is_dynamic(axis)]
+        for axis in axes:
+            growth = shape[axis] * ((anchors / usual) ** (1 / len(axes)) - 1)
+            shape[axis] += math.ceil(growth / _SIZE_STEP) * _SIZE_STEP
+        return sample_feeds(self.model, image, (batch or shape[0], *shape[1:])) if axes else None
+
+    @property
+    def _usual_table(self) -> tuple[int, int]:
+        suppresses = any(node.op_type in SUPPRESSING for node in self.model.graph.node)
+        return _USUAL_TABLE if suppresses else _SMALL_TABLE
 
     @property
     def _tables(self) -> dict[str, list[int | str | None]]:

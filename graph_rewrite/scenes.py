@@ -13,9 +13,11 @@ from boxforge.graph_rewrite.table import CENTRE_FORM, Columns, box_values, boxes
 #: For pairs of detections: their overlap, and how close to the threshold is too close to call.
 PairJudge = Callable[[Detections, Detections], tuple[np.ndarray, np.ndarray]]
 
-#: Each box has a second class at these odds against its first, which tells best-class labelling
-#: from multi-label.
+#: Most boxes have a second class at these odds against their first, which tells best-class
+#: labelling from multi-label.
 _RUNNER_UP_ODDS = 1.6
+#: In a scene this small, all have one.
+_FEW = 8
 _SMALLEST_OBJECT = 8
 
 
@@ -28,17 +30,19 @@ class Scene:
     #: Positions among the classes that have scores.
     classes: np.ndarray
     scores: np.ndarray
+    has_runner_up: np.ndarray
 
     def take(self, selection: np.ndarray | slice) -> Scene:
         return Scene(*(getattr(self, field.name)[selection] for field in fields(self)))
 
     @property
     def second_scores(self) -> np.ndarray:
-        return 1 / (1 + (1 / self.scores - 1) * _RUNNER_UP_ODDS)
+        return self.has_runner_up / (1 + (1 / self.scores - 1) * _RUNNER_UP_ODDS)
 
     @property
     def objectness(self) -> np.ndarray:
-        return (1 + self.scores) / 2
+        """In another order than the scores, so that ranking by one factor alone shows."""
+        return self.scores + (1 - self.scores) * (0.1 + 0.8 * (self.anchors * 0.618 % 1))
 
 
 class SceneMaker:
@@ -64,7 +68,7 @@ class SceneMaker:
             classes = np.append(scene.classes, (scene.classes + 1) % self.class_count)
             scores = np.append(scene.scores, scene.second_scores)
             twice = scene.take(np.tile(np.arange(len(scene.anchors)), 2))
-            scene = replace(twice, classes=classes, scores=scores)
+            scene = replace(twice, classes=classes, scores=scores).take(scores > 0)
         return self._detections(scene.take(np.argsort(-scene.scores, kind="stable")))
 
     def store_by_column(self) -> None:
@@ -113,9 +117,48 @@ class SceneMaker:
         seen = self._distorted(boxes, self.rng.standard_normal(boxes.shape), vagueness)
         return self._scene(seen, (classes + mistaken) % self.class_count)
 
-    def near_overlap(self, pairs: int, threshold: float, judge: PairJudge) -> Scene:
+    def of_every_class(self) -> Scene:
+        """A crowd with several of each class, the first of which lies outside the image."""
+        crowd = self.crowded(max(40, self.class_count))
+        classes = np.arange(len(crowd.classes)) % self.class_count
+        boxes = crowd.boxes - np.outer(classes == 0, [1, 1, 0, 0, 0]) * self.extent / 2
+        return replace(crowd, boxes=boxes, classes=classes)
+
+    def stacked(self, classes: np.ndarray, side: float) -> Scene:
+        """The same box for each of these classes."""
+        box = [side / 2, side / 2, side, side, 0]
+        return _alone(self._scene(np.tile(box, (len(classes), 1)), classes))
+
+    def flood(self, count: int, label: int, ranks: Sequence[int]) -> Scene:
+        """`count` candidates that are all one box, but for those of these `ranks`.
+
+        So few are kept, and it shows whether those ranks entered NMS. The first and the last anchor
+        have the ranks 0 and 1.
+        """
+        places = self.scattered(len(ranks) + 1).boxes
+        scene = self._scene(np.tile(places[0], (count, 1)), np.full(count, label))
+        scene = replace(scene, scores=(1 + np.sort(scene.scores)[::-1]) / 2)
+        scene = replace(scene, has_runner_up=np.full(len(scene.anchors), count > self.anchors))
+        ranked = np.asarray(self.candidates(scene).anchors)
+        for place, rank in zip(places[1:], ranks, strict=False):
+            scene.boxes[scene.anchors == ranked[min(rank, len(ranked) - 1)]] = place
+        return scene
+
+    def near_overlap(
+        self, pairs: int, threshold: float, judge: PairJudge, first_class: int = 0
+    ) -> Scene:
         """Pairs of boxes that overlap by only just more or only just less than `threshold`."""
-        first = self._scene(self._objects(pairs), self.rng.integers(self.class_count, size=pairs))
+        classes = (first_class + np.arange(pairs)) % self.class_count
+        return self._paired(self._scene(self._objects(pairs), classes), threshold, judge)
+
+    def unusual_pairs(self, pairs: int, threshold: float, judge: PairJudge) -> Scene:
+        """The same for boxes that are long, or larger than the image, or outside it."""
+        boxes = self._objects(pairs)
+        boxes[:, :2] = boxes[:, :2] * 3 - self.extent
+        boxes[:, 2:4] *= np.exp(self.rng.uniform(0, 1.5, (pairs, 2)))
+        return _alone(self._paired(self._scene(boxes, np.zeros(pairs, int)), threshold, judge))
+
+    def _paired(self, first: Scene, threshold: float, judge: PairJudge) -> Scene:
         pairs, noise = len(first.boxes), self.rng.standard_normal(first.boxes.shape)
         boxes, side = self._detections(first), self.rng.choice([-1.5, 1.5], pairs)
         low, high = np.zeros(pairs), np.full(pairs, 3.0)
@@ -143,7 +186,8 @@ class SceneMaker:
         count = min(len(boxes), self.anchors)
         inner = 1 + self.rng.choice(self.anchors - 2, max(count - 2, 0), replace=False)
         anchors = np.concatenate([[0, self.anchors - 1], inner])[:count]
-        return Scene(anchors, boxes[:count], classes[:count], self._scores(count))
+        has_runner_up = (np.arange(count) < _FEW) | (self.rng.random(count) < 0.7)
+        return Scene(anchors, boxes[:count], classes[:count], self._scores(count), has_runner_up)
 
     def _detections(self, scene: Scene) -> Detections:
         labels = np.array(self.columns.labels)[scene.classes]
@@ -175,5 +219,9 @@ class SceneMaker:
     def _distorted(self, boxes: np.ndarray, noise: np.ndarray, amount: np.ndarray) -> np.ndarray:
         change = noise * amount[:, None] * 0.5
         centres = boxes[:, :2] + change[:, :2] * boxes[:, 2:4].min(axis=1, keepdims=True) * 0.7
-        sizes = np.clip(boxes[:, 2:4] * np.exp(change[:, 2:4]), 1, 2 * self.extent)
+        sizes = np.clip(boxes[:, 2:4] * np.exp(change[:, 2:4]), 1, 8 * self.extent)
         return np.column_stack([centres, sizes, boxes[:, 4] + change[:, 4] * self.columns.rotated])
+
+
+def _alone(scene: Scene) -> Scene:
+    return replace(scene, has_runner_up=np.zeros(len(scene.anchors), bool))

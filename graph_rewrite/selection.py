@@ -14,6 +14,7 @@ from boxforge.graph_rewrite.fit_nms import SourceNms, fit_nms, prove_at_another_
 from boxforge.graph_rewrite.fusing import decode_probe
 from boxforge.graph_rewrite.nms_probe import NmsProbe
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError
+from boxforge.graph_rewrite.prove_nms import beyond
 from boxforge.graph_rewrite.run_time_rules import marked_elements, with_values
 from boxforge.graph_rewrite.samples import Samples
 from boxforge.graph_rewrite.selected_columns import column_guesses
@@ -80,6 +81,28 @@ def prove_at_other_sizes(
             raise UnrecognisedError("it treats inputs with another number of classes differently")
         view = replace(view, open_ended=view.columns.classes != other.columns.classes)
     return view
+
+
+def with_unreached_limits(
+    tail: Tail, samples: Samples, blank: Arrays, view: DecodedView, source: SourceNms
+) -> tuple[DecodedView, SourceNms]:
+    """A limit that the usual input is too small for acts on a larger one, so it is fitted there."""
+    batch, anchors, _ = view.table.read(blank).shape
+    needed = beyond(source.unreached_limit)
+    if not source.unreached_limit or not (feeds := samples.with_anchors(needed, anchors, batch)):
+        return view, source
+    _, larger = fit_selection(tail, samples, tail.blank_run(feeds))
+    limits = ("max_det", "max_candidates", "max_per_class")
+    rules = replace(source.rules, **{name: getattr(larger.rules, name) for name in limits})
+    if rules != larger.rules:
+        raise UnrecognisedError("its NMS follows other rules on a larger input")
+    quirks = replace(
+        source.proven.quirks,
+        candidate_cap=larger.proven.quirks.candidate_cap,
+        anchor_cap=larger.proven.quirks.anchor_cap,
+    )
+    source = replace(larger, proven=replace(larger.proven, quirks=quirks), view=source.view)
+    return replace(view, class_cap=source.proven.class_cap), source
 
 
 def _layout(view: DecodedView) -> object:

@@ -190,7 +190,7 @@ AFTER_DECODING = {
     "classes reordered": ("scores", lambda g, x: x.pick([1, 0, 2], 1), "nearest is"),
     "a size filter": ("filter", lambda g, b, c, i: width(b) < 9e3, "Less"),
     "a tiny size filter": ("filter", lambda g, b, c, i: width(b) > 1e-6, "Greater"),
-    "a class filter": ("filter", lambda g, b, c, i: c.reshape(-1) > 0.5, "known rules"),
+    "a class filter": ("filter", lambda g, b, c, i: c.reshape(-1) > 0.5, "singles out the class"),
     "an anchor filter": ("filter", lambda g, b, c, i: ~g.op("Equal", i, 333), "333"),
     "a region mask": ("best", all_but_one, "table"),
     "one score struck out": ("best", lambda g, x: g.op("ScatterND", x, [[171]], [0.0]), "singles"),
@@ -198,7 +198,7 @@ AFTER_DECODING = {
     "a cap on scores": ("best", lambda g, x: g.op("Min", x, 0.999999), "Min"),
     "a clip for NMS alone": ("measured", lambda g, x: g.op("Min", x, 9e3), "Min"),
     "boxes grown for NMS": ("measured", lambda g, x: x + np.array([0, 0, 1.0, 1]), "known rules"),
-    "outputs rescaled": ("output", lambda g, x: x * 0.999, "outputs"),
+    "outputs rescaled": ("output", lambda g, x: x * 0.999, "changes the scores"),
 }
 
 
@@ -239,7 +239,7 @@ def test_a_class_with_a_lower_threshold_of_its_own_is_refused(label):
         return g.where(passes, best, 0.0)
 
     export.edits["best"] = let_off
-    with pytest.raises(InputError, match="no known rules"):
+    with pytest.raises(InputError, match=f"singles out the class {label}"):
         recognise(export.model())
 
 
