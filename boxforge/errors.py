@@ -3,10 +3,20 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterator
 
 #: What code may raise as it walks through parsed data of the wrong shape, size or depth.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+_LONGEST_REASON = 4000
+_NOISE = (
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
+    # A C++ file and line, with the function that onnxruntime or TensorRT may add.
+    r"(?<!\S)[\w/.-]{1,200}\.(?:cc|cpp|cu|h):\d+:? (?:"
+    r"(?:(?:[\w:*&<>,]{1,99} ){0,6}[*&]?onnxruntime::[\w:<>~, ]{1,200}"
+    r"\((?:[^()]|\([^()]*\)){0,999}\)(?: const)?(?: \[with [^\]]{1,999}\])? )"
+    r"|In function \w+: )?",
+)
 
 
 class BoxforgeError(Exception):
@@ -56,10 +66,18 @@ class NoSpaceError(OSError):
                 raise cls(number, os.strerror(number), place)
 
 
-def first_line(error: BaseException) -> str:
-    """The part of another library's error that is worth showing."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0].rsplit(" : ", 1)[-1][:300]
+def reason_of(error: BaseException | str) -> str:
+    """Another library's error on one line: all that it says, but for where in its source."""
+    text = " ".join(str(error).split())
+    for noise in _NOISE:
+        text = re.sub(noise, "", text)
+    if len(text) > _LONGEST_REASON:  # It quotes a file. What is wrong comes first or last.
+        start, end = text[: _LONGEST_REASON // 2], text[-_LONGEST_REASON // 2 :]
+        text = f"{start} [{len(text) - _LONGEST_REASON:,} more characters] {end}"
+    return text.rstrip(": ") or type(error).__name__
+
+
+first_line = reason_of
 
 
 #: How a file starts that Git LFS has not fetched.

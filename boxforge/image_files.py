@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
 
-from boxforge.errors import LFS_POINTER, InputError, first_line
+from boxforge.errors import LFS_POINTER, InputError, reason_of
 
 #: Pillow's readers let all of these through on damaged files.
 _DAMAGE = (
@@ -45,7 +45,7 @@ def _reason(path: Path, error: Exception) -> str:
         most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
         return f"it is over the limit of {most:,} pixels: cut it into tiles"
     if not isinstance(error, UnidentifiedImageError):
-        return getattr(error, "strerror", None) or first_line(error)
+        return getattr(error, "strerror", None) or reason_of(error)
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(LFS_POINTER):

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.engine import tensorrt_calls
+from boxforge.engine.builder_log import explained
 from boxforge.errors import BoxforgeError, NoSpaceError
 from boxforge.processes import tethered
 
@@ -67,11 +68,4 @@ def run_builder(
         problem += f" ({signal.strsignal(-process.returncode)})"
     if process.returncode == -signal.SIGKILL:
         problem += ", perhaps out of memory: try a smaller --workspace or --optimization-level"
-    raise BoxforgeError(f"{problem} {_cause([one for one in log if one])[:400]}".strip())
-
-
-def _cause(log: list[str]) -> str:
-    logged = next((line for line in log if line.startswith("[E]")), "".join(log[-1:]))
-    if parsing := re.search(r"While parsing node number \d+ \[(\w+) -> (.*)\]", "\n".join(log)):
-        return f"at the {parsing[1]} node that makes {parsing[2]}: {logged}"
-    return logged
+    raise BoxforgeError(explained(problem, log))

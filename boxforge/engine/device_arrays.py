@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 
 _DEFAULT_STREAM = 1
 _MOST_COPIES = 4096
@@ -65,7 +65,7 @@ class DeviceArray:
             described = getattr(given, "__cuda_array_interface__", None)
             return None if described is None else cls._described(described, given)
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-            problem = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+            problem = f"{error} is missing" if isinstance(error, KeyError) else reason_of(error)
             raise InputError(f"input {name} is not a usable device array: {problem}") from None
 
     @classmethod

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.errors import BoxforgeError, MissingCapabilityError, first_line
+from boxforge.errors import BoxforgeError, MissingCapabilityError, reason_of
 
 _INSTALL = "run `pip install pycuda` with nvcc on PATH, or install conda-forge's"
 
@@ -20,7 +20,7 @@ def _driver() -> Any:
     try:
         return importlib.import_module("pycuda.driver")
     except ImportError as error:
-        problem = f"running an engine needs pycuda ({first_line(error)})"
+        problem = f"running an engine needs pycuda ({reason_of(error)})"
         raise MissingCapabilityError(f"{problem}: {_INSTALL}") from None
 
 
@@ -35,7 +35,7 @@ def _primary_context(driver: Any) -> Any:
         return driver.Device(0).retain_primary_context()
     except driver.Error as error:
         raise MissingCapabilityError(
-            f"pycuda cannot open the GPU ({first_line(error)}): run `boxforge doctor`"
+            f"pycuda cannot open the GPU ({reason_of(error)}): run `boxforge doctor`"
         ) from None
 
 
@@ -55,9 +55,9 @@ def current() -> Iterator[None]:
         finally:
             driver.Context.pop()
     except driver.MemoryError as error:
-        raise MissingCapabilityError(f"the GPU is out of memory: {first_line(error)}") from None
+        raise MissingCapabilityError(f"the GPU is out of memory: {reason_of(error)}") from None
     except driver.Error as error:
-        raise BoxforgeError(f"CUDA failed: {first_line(error)}") from None
+        raise BoxforgeError(f"CUDA failed: {reason_of(error)}") from None
 
 
 def wait_for_all_streams() -> None:

@@ -14,7 +14,7 @@ from boxforge.engine import pycuda_calls
 from boxforge.engine.context_calls import EngineTensor
 from boxforge.engine.device_arrays import DeviceArray
 from boxforge.engine.execution import Array, Execution
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 from boxforge.spelling import hint
 
 _OUTPUTS = ("copy", "view", "device")
@@ -90,7 +90,7 @@ def _checked(tensor: EngineTensor, given: Any) -> Array:
         try:
             array = np.asarray(given)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"input {name} is not an array: {first_line(error)}") from None
+            raise InputError(f"input {name} is not an array: {reason_of(error)}") from None
     elif tensor.on_host:
         raise InputError(f"input {name} holds sizes, which TensorRT reads on the host: give NumPy")
     if array.dtype != tensor.dtype:

@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from boxforge.engine.phases import Phases
-from boxforge.errors import BoxforgeError, MissingCapabilityError
+from boxforge.errors import BoxforgeError, MissingCapabilityError, reason_of
 from boxforge.native.library import holds_op, open_library
 from boxforge.native.toolchain import OLDEST_TENSORRT, in_cuda_wheels
 from boxforge.ops import OPS
@@ -233,5 +233,5 @@ if __name__ == "__main__":
                 build_engine_file(**request) if "model" in request else describe_layers(**request)
             )
     except Exception as failure:
-        reply = {"error": " ".join(str(failure).split())[:600] or type(failure).__name__}
+        reply = {"error": reason_of(failure)}
     Path(sys.argv[1]).write_text(json.dumps(reply))

@@ -6,7 +6,7 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from boxforge.errors import first_line
+from boxforge.errors import reason_of
 
 _OLD_IR, _OLD_OPSET = 7, 13
 
@@ -21,7 +21,7 @@ def why_refused(model: onnx.ModelProto, error: Exception) -> str:
     signs = "not a registered function/op", "No Op regis", "No opset import for domain"
     is_unknown = any(sign in str(error) for sign in signs)
     advice = ". If it is an op of your own, give its folder with --ops"
-    return first_line(error) + advice * is_unknown
+    return reason_of(error) + advice * is_unknown
 
 
 def _loads(ir_version: int, opset: int) -> bool:

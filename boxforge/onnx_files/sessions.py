@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 from boxforge.onnx_files import weights
 from boxforge.onnx_files.refusals import why_refused
 from boxforge.subgraphs import names_read
@@ -69,7 +69,7 @@ def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndar
     try:
         values = session.run(None, feeds)
     except Exception as error:
-        raise InputError(f"onnxruntime cannot run the model: {first_line(error)}") from None
+        raise InputError(f"onnxruntime cannot run the model: {reason_of(error)}") from None
     return dict(zip((output.name for output in session.get_outputs()), values, strict=True))
 
 
