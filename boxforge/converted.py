@@ -65,6 +65,8 @@ class Record:
     max_drop: float | None = None
     #: One pixel of the input along x and along y, in the units of the boxes. Early files lack it.
     box_units: tuple[float, float] | None = None
+    #: Those of `overrides` that `convert` set, as the images filled our default.
+    raised_limits: tuple[str, ...] = ()
 
     def write(self, model: onnx.ModelProto) -> None:
         record = {
@@ -78,6 +80,7 @@ class Record:
             "preprocessing_origins": dict(self.preprocessing_origins),
             "max_drop": self.max_drop,
             "box_units": self.box_units,
+            "raised_limits": self.raised_limits,
         }
         onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
 
@@ -102,6 +105,7 @@ class Record:
                 {key: str(one) for key, one in record.get("preprocessing_origins", {}).items()},
                 None if record.get("max_drop") is None else float(record["max_drop"]),
                 checked_units(record.get("box_units")),
+                tuple(map(str, record.get("raised_limits", ()))),
             )
         except InputError:
             raise

@@ -69,6 +69,7 @@ def convert(job: Job) -> Conversion:
         truth = None if job.labels is None else labels_for(job.labels, original, count, samples)
 
     data = Data(samples, samples_if_given(original, job.calib_images), job.progress)
+    choices = replace(choices, raises_limits=True)
     rewritten = rewrite_model(job.source, original, choices, True, data, read_labels)
     names = list(bundle.files_of(rewritten, job.folder, choices.lowering.cache_file))
 

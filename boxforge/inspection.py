@@ -94,7 +94,8 @@ def _converted(model: onnx.ModelProto) -> list[Section]:
         lines.append(f"{found.op.name}: {rules_of(found.values).describe()}")
     for described, count in Counter(map(_user_node, user_nodes(model))).items():
         lines.append(described + f" ({count} nodes)" * (count > 1))
-    chosen = [f"{name} = {value}" for name, value in record.overrides.items()]
+    raised = dict.fromkeys(record.raised_limits, ", raised to hold the images")
+    chosen = [f"{name} = {value}{raised.get(name, '')}" for name, value in record.overrides.items()]
     if record.head_spec:
         chosen.append(f"head spec: {record.head_spec.describe()}")
     chosen += ["dequantised"] * record.dequantised + ["its own outputs"] * record.keep_outputs

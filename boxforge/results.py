@@ -11,6 +11,7 @@ import onnx
 
 from boxforge.calib import PinnedNode, uses_fp16
 from boxforge.calib.plan import Plan
+from boxforge.default_limits import RaisedLimit
 from boxforge.feeding import Resolved
 from boxforge.graph_rewrite import Prepared, Recognition
 from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
@@ -52,6 +53,8 @@ class Rewrite:
     plan: Plan = field(default_factory=Plan)
     #: What users' rules replaced, and what they left.
     user_rules: RuleReport = field(default_factory=RuleReport)
+    #: Our defaults that the images filled. Their new values are among `overrides`.
+    raised_limits: tuple[RaisedLimit, ...] = ()
 
     @property
     def failures(self) -> list[str]:
@@ -117,8 +120,9 @@ class Rewrite:
         if columns.extras:
             head.append(f"{len(columns.extras)} extra values ride along with each detection")
         origin = f"from {found.rules_origin}"
-        if self.overrides:
-            origin += f", with your {', '.join(self.overrides)}"
+        raised = {limit.rule: limit.describe() for limit in self.raised_limits}
+        if yours := [name for name in self.overrides if name not in raised]:
+            origin += f", with your {', '.join(yours)}"
         fed = [
             f"{name} comes from {element}"
             for name, element in (found.source_nms.fed if found.source_nms else {}).items()
@@ -131,6 +135,7 @@ class Rewrite:
             ("Assumed", assumed),
             ("Replaced", [replaced, *(f"output {name} stays" for name in found.other_outputs)]),
             ("Rules", [self.rules.describe(), origin, *fed]),
+            ("Raised", list(raised.values())),
             ("Departures", list(found.departures)),
         ]
 

@@ -16,8 +16,9 @@ from boxforge.calib.options import PRECISIONS, Data, Options
 from boxforge.calib.own_quantisers import float_biases
 from boxforge.calib.precision import set_precision
 from boxforge.converted import Record, checked_overrides, default_thresholds, op_nodes
+from boxforge.default_limits import RaisedLimit, default_limits, raised_limits
 from boxforge.dumping import Dump, saver
-from boxforge.errors import BoxforgeError, InputError, first_line
+from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.feeding import (
     PreprocessingLike,
     Request,
@@ -40,7 +41,9 @@ from boxforge.models import copy_of, fed_inputs, model_files
 from boxforge.ops.nodes import MIN_IR_VERSION, with_min_opset
 from boxforge.ops.registry import user_ops
 from boxforge.ops.user_nodes import adopted, mark_converted, user_nodes
+from boxforge.preprocessing import Preprocessing
 from boxforge.results import Rewrite
+from boxforge.rules import NmsRules
 
 __all__ = ["PRECISIONS", "Choices", "files_read", "rewrite_model", "samples_if_given"]
 
@@ -56,6 +59,8 @@ class Choices:
     lowering: Options = field(default_factory=Options)
     #: Those that these choices were read from, and the user's ops.
     files: tuple[Path, ...] = ()
+    #: Whether a limit that is only our default rises to hold the images.
+    raises_limits: bool = False
 
     @classmethod
     def checked(
@@ -105,9 +110,17 @@ def rewrite_model(
     source_model = prepared.model
     if choices.precision == "int8":
         source_model = with_min_opset(source_model, INT8_OPSET)
+    raised: tuple[RaisedLimit, ...] = ()
     if found:
         rules = replace(found.rules, **choices.overrides)
         model = replace_tail(source_model, found, rules, choices.interface)
+        free = default_limits(found, choices.overrides) if choices.raises_limits else []
+        if free and data.images:
+            batches = _batches(original, resolved.spec, model, found, rules, data)
+            raised = raised_limits(model, found, rules, free, batches.of(data.images))
+        if raised:
+            rules = replace(rules, **{limit.rule: limit.value for limit in raised})
+            model = replace_tail(source_model, found, rules, choices.interface)
         save("replace_tail", model)
     else:
         _check_needs_no_detector(choices, unrecognised_because)
@@ -130,36 +143,50 @@ def rewrite_model(
             save(step.__name__, cleaned)
         (untouched if cleaned is model else notes).extend(said)
         model = cleaned
-    thresholds = default_thresholds(model)
-
-    def completed(feeds: Feeds) -> Feeds:
-        return thresholds | (found.with_rules(feeds, rules) if found and rules else feeds)
-
-    batches = Batches(original, resolved.spec, completed, data.progress)
+    batches = _batches(original, resolved.spec, model, found, rules, data)
     model, plan = set_precision(model, choices.precision, choices.lowering, batches, data)
     if choices.precision != "fp32":
         save(f"to_{choices.precision}", model)
 
     search = plan.calibration and plan.calibration.search  # It tells a budget that is off.
+    overrides = choices.overrides | {limit.rule: limit.value for limit in raised}
     record = Record(
-        choices.overrides,
+        overrides,
         choices.head_spec,
         dequantised=prepared.dequantised,
         keep_outputs=choices.interface.keep_outputs,
         max_drop=search.max_drop if search and plan.max_drop is None else plan.max_drop,
         box_units=found.input_pixel if found else None,
+        raised_limits=tuple(limit.rule for limit in raised),
     )
     resolved.recorded_in(record).write(model)
     mark_converted(model)
     try:
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise BoxforgeError(f"the rewritten model is not valid ONNX: {first_line(error)}") from None
+        raise BoxforgeError(f"the rewritten model is not valid ONNX: {reason_of(error)}") from None
     return Rewrite(
-        source, model, prepared, found, rules, choices.overrides, choices.precision, plan.pinned,
+        source, model, prepared, found, rules, overrides, choices.precision, plan.pinned,
         tail_nodes, overlaps, tuple(notes), tuple(untouched), unrecognised_because, resolved, plan,
-        fused,
+        fused, raised,
     )  # fmt: skip
+
+
+def _batches(
+    original: onnx.ModelProto,
+    spec: Preprocessing,
+    model: onnx.ModelProto,
+    found: Recognition | None,
+    rules: NmsRules | None,
+    data: Data,
+) -> Batches:
+    """Feeds for the rewritten `model`."""
+    thresholds = default_thresholds(model)
+
+    def completed(feeds: Feeds) -> Feeds:
+        return thresholds | (found.with_rules(feeds, rules) if found and rules else feeds)
+
+    return Batches(original, spec, completed, data.progress)
 
 
 def _without_weights_as_inputs(model: onnx.ModelProto) -> onnx.ModelProto:

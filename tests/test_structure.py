@@ -14,7 +14,7 @@ ROWS = [
     "pipeline converting finishing inspection",
     "benchmarking bundle detecting doctor op_checks polygraphy portable report scaffold serving"
     " output_folder",
-    "rewriting results custom dumping",
+    "rewriting results custom dumping default_limits",
     "verify",
     "runtime",
     "engine calib",

@@ -27,6 +27,7 @@ from boxforge.files import StrPath
 from boxforge.images import displayed_size
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.results import Section
+from boxforge.rules import NmsRules
 from boxforge.spelling import checks_keywords
 
 
@@ -125,11 +126,9 @@ class Detector:
         boxes = self.preprocessing.place(size, *self._image.shape[2:]).to_image(found.boxes)
         if not self.rotated:  # The op keeps the ends of either diagonal.
             boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-        # Without suppression, the cap loses nothing that would have been kept.
-        is_capped = "num_overflow" in outputs and self.rules.suppression != "none"
         result = ImageDetections(
             sample.path, sample.name, size, boxes, found.scores.copy(), found.classes.copy(),
-            overflowed=is_capped and bool(outputs["num_overflow"][image, 0]),
+            _has_overflowed(self.rules, found, outputs, image), _is_full(self.rules, found),
         )  # fmt: skip
         return result.clipped() if self.clip else result
 
@@ -145,3 +144,17 @@ class Detector:
         if backend.pixel is not None:
             return backend.pixel * scale
         return pixel_by_size(found.scaled((1 / scale).tolist()).boxes, self._image) * scale
+
+
+def _has_overflowed(rules: NmsRules, found: Detections, outputs: Arrays, image: int) -> bool:
+    # Without suppression, a full list has the best whatever the cap left out.
+    is_harmless = rules.suppression == "none" and len(found) >= rules.max_det
+    return not is_harmless and "num_overflow" in outputs and bool(outputs["num_overflow"][image, 0])
+
+
+def _is_full(rules: NmsRules, found: Detections) -> bool:
+    if len(found) < rules.max_det:
+        return False
+    # A top-k with no threshold fills every list, mostly with scores that nobody would keep.
+    is_plain_top_k = rules.suppression == "none" and rules.score_threshold <= 0
+    return not is_plain_top_k or bool(found.scores.min() > NmsRules.score_threshold)

@@ -14,6 +14,7 @@ from boxforge.detecting import destinations
 from boxforge.detecting.coco_ids import CocoIds
 from boxforge.detecting.detector import Detector
 from boxforge.detecting.drawing import drawn_names, save_drawn
+from boxforge.detecting.filled_limits import FilledLimits
 from boxforge.detecting.json_formats import write_coco, write_json
 from boxforge.detecting.results import ImageDetections
 from boxforge.detecting.sources import Places, named_images
@@ -102,7 +103,8 @@ def detect(
             Detector(model, head=head, preprocessing=preprocessing, names=names, clip=clip, **rules)
         )
         run = DetectionRun(detector.names, detector.sections(), warnings=list(detector.warnings))
-        results = _counted(detector.run(samples), run, len(samples), progress)
+        limits = FilledLimits(detector.rules, is_engine(detector.path) and not rules.get("max_det"))
+        results = _counted(detector.run(samples), run, limits, len(samples), progress)
         if draw is not None:
             folder = stack.enter_context(destinations.staged_tree(Path(draw), drawn))
             results = _drawn(results, detector.names, (folder / name for name in drawn))
@@ -157,22 +159,18 @@ def _coco_ids(annotations: StrPath | None, samples: Sequence[Sample], names: lis
 def _counted(
     results: Iterable[ImageDetections],
     run: DetectionRun,
+    limits: FilledLimits,
     total: int,
     progress: Callable[[int, int], None] | None,
 ) -> Iterator[ImageDetections]:
-    overflowed = 0
     for found in results:
         yield found
         run.images += 1
         run.detections += len(found)
-        overflowed += found.overflowed
+        limits.add(found)
         if progress:
             progress(run.images, total)
-    if overflowed:
-        run.warnings.append(
-            f"{overflowed} of the images had more candidates than the cap, so objects may be "
-            "missing: raise --max-candidates"
-        )
+    run.warnings.extend(limits.warnings())
 
 
 def _drawn(

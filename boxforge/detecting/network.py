@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -46,6 +47,16 @@ class Network:
         """The op's inputs, without its thresholds."""
         tensors = self._run({name: feeds[name] for name in self.inputs})
         return [tensors[name] for name in self._operands]
+
+    def most_candidates(self, operands: Sequence[np.ndarray]) -> int:
+        """What an image of this size would have if every score passed."""
+        values = self.nms.values
+        if self.nms.op is NMS:
+            anchors = operands[1].shape[1]
+        else:
+            cells = sum(math.prod(level.shape[2:]) for level in operands[: len(values["strides"])])
+            anchors = cells * values["anchors_per_cell"]
+        return int(anchors * (self.class_count(operands) if values["multi_label"] else 1))
 
     def class_count(self, operands: Sequence[np.ndarray]) -> int:
         if self.nms.op is NMS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from boxforge.detecting.network import Arrays, Network
 from boxforge.detecting.units import pixel_at_the_op, scale_after_the_op
 from boxforge.engine.profiles import ShapeRange, image_sizes
 from boxforge.engine.stored import StoredEngine
-from boxforge.errors import BoxforgeError, InputError, first_line
+from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.feeding import PreprocessingLike, Request, Resolved, resolve_preprocessing
 from boxforge.feeding.request import Source
 from boxforge.graph_rewrite.run_time_rules import Element, with_rules, with_values
@@ -62,8 +63,16 @@ class EngineBackend:
         with contextlib.ExitStack() as opened:
             with _engine_errors():
                 self._runner = opened.enter_context(stored.runner())
-            self.rotated = self.run(blank)["det_boxes"].shape[-1] == 5
+            outputs = self.run(blank)
             self._opened = opened.pop_all()
+        self.rotated = outputs["det_boxes"].shape[-1] == 5
+        if "num_overflow" not in outputs and built.suppression != "none":
+            most = network.most_candidates(operands) if network else math.inf
+            if most > built.max_candidates:
+                self.notes.append(
+                    f"no image has over {built.max_candidates} candidates: only an engine "
+                    "converted with --extra-outputs tells"
+                )
 
     def run(self, feeds: Arrays) -> dict[str, np.ndarray]:
         given = {
@@ -164,4 +173,4 @@ def _engine_errors() -> Iterator[None]:
     except BoxforgeError:
         raise
     except Exception as error:  # Polygraphy's and TensorRT's errors have no common base.
-        raise BoxforgeError(f"the engine failed to run: {first_line(error)}") from None
+        raise BoxforgeError(f"the engine failed to run: {reason_of(error)}") from None

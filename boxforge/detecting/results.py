@@ -24,6 +24,8 @@ class ImageDetections:
     classes: np.ndarray
     #: Whether the cap on candidates left some out.
     overflowed: bool = False
+    #: Whether it had `max_det` detections, before any were clipped away.
+    full: bool = False
 
     def __len__(self) -> int:
         return len(self.scores)

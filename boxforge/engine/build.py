@@ -31,9 +31,9 @@ from boxforge.native import toolchain
 from boxforge.native.cuda import build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
 from boxforge.onnx_files.saving import save_model
-from boxforge.ops import DECODE_NMS, DOMAIN, NMS
+from boxforge.ops import DOMAIN
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
-from boxforge.ops.nodes import function_for, without_functions
+from boxforge.ops.nodes import function_for, has_capped_function, without_functions
 from boxforge.ops.registry import files_in_use, user_ops_in
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.provenance import Kind, kind_of
@@ -252,8 +252,11 @@ def _notes(plan: EnginePlan, engine: Engine, model: onnx.ModelProto) -> list[str
     if plan.gpu and engine.parsed_layers and not is_known:
         notes.append("TensorRT did not tell every layer's type, so the precision is not checked.")
     if plan.obstacle:
-        if any(node.op_type in (DECODE_NMS.name, NMS.name) for node in model.graph.node):
-            notes.append(f"Its NMS cannot take more than {TOP_K_LIMIT} candidates an image.")
+        if has_capped_function(model):
+            notes.append(
+                f"Its NMS cannot take more than {TOP_K_LIMIT} candidates an image: "
+                "convert the original again to lift that."
+            )
         notes.append(plan.advice())
     elif engine.version_compatible:
         notes.append("It embeds its runtime and plugin: the host must allow an engine's host code.")
