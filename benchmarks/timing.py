@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -56,3 +57,10 @@ def print_rows(work: str, times: Mapping[str, Times]) -> None:
     for index, (side, (p50, p90)) in enumerate(times.items()):
         title, ratio = ("", f"{p50 / ours:#.3g}".rstrip(".")) if index else (work, "")
         print(f"| {title} | {side} | {p50:.3g} | {p90:.3g} | {ratio} |", flush=True)
+
+
+def cpu_milliseconds(call: Callable[[], object], runs: int = 5) -> float:
+    """The median after one warm-up. CPU time suffers less from a busy machine."""
+    call()
+    seconds = timeit.repeat(call, timer=time.process_time, repeat=runs, number=1)
+    return float(np.median(seconds)) * 1e3

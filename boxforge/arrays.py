@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import functools
+import bisect
 import math
 import sys
-from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boxforge.errors import BoxforgeError, InputError, first_line
-from boxforge.native.cpu import NativeOp, cpu_library, native_array
-from boxforge.native.library import address_of, last_error
-from boxforge.ops import NMS, ROTATED_IOU
+from boxforge.errors import InputError, first_line
+from boxforge.native.float64_iou import aligned_overlaps, iou_op, pairwise_overlaps
+from boxforge.native.list_nms import ListRules, float32_nms, float64_nms
+from boxforge.ops import ROTATED_IOU
 from boxforge.ops.rotated_iou import PairLayout
 from boxforge.spelling import checks_keywords
 
-_FLOAT32 = np.dtype(np.float32)
+#: The bits of the smallest normal float32. Greater bits are greater numbers.
+_LOWEST_RANK = 1 << 23
 
 
 @checks_keywords()
@@ -37,13 +37,14 @@ def rotated_iou(
         first, second = (x.reshape(0, columns) if x.shape == (0,) else x for x in (first, second))
     layout = PairLayout.of(first.shape, second.shape, aligned)
     first, second = first.reshape(layout.a), second.reshape(layout.b)
-    if aligned:  # Each pair is an image of its own.
-        pairs = _as_float32([one.swapaxes(0, 1) for one in (first, second)])
-        first, second = (one.swapaxes(0, 1) for one in pairs)
-    else:
-        first, second = _as_float32([first, second])
-    op = _iou_op(layout.pairing, layout.angle, ROTATED_IOU.attribute("overlap").check(overlap))
-    return op([first, second])[0].reshape(layout.result)
+    overlap = ROTATED_IOU.attribute("overlap").check(overlap)
+    if _fits_float32(first) and _fits_float32(second):
+        pair = [boxes.astype(np.float32, copy=False) for boxes in (first, second)]
+        return iou_op(layout.pairing, layout.angle, overlap)(pair)[0].reshape(layout.result)
+    first, second = (boxes.astype(np.float64, copy=False) for boxes in (first, second))
+    if aligned:
+        return aligned_overlaps(first[0], second[0], overlap).reshape(layout.result)
+    return pairwise_overlaps(first, second, overlap).reshape(layout.result)
 
 
 @checks_keywords()
@@ -68,7 +69,7 @@ def nms(
         rows = rows.reshape(0, 4)
     if rows.ndim != 2 or rows.shape[1] not in (4, 5):
         raise InputError(f"boxes must have shape [N, 4] or [N, 5], not {list(rows.shape)}")
-    count, columns = rows.shape
+    count = len(rows)
     _check_one_for_each_box("scores", merits, count)
     groups = None if classes is None else _groups(classes, count)
     if not (isinstance(iou_threshold, (float, Real)) and 0 <= iou_threshold <= 1):
@@ -81,32 +82,29 @@ def nms(
     if max_det is not None and not (isinstance(max_det, Integral) and max_det >= 0):
         raise InputError(f"max_det must be an integer, and not negative: {max_det!r}")
 
-    merits = native_array(_rounded(merits))
-    if rows.dtype != _FLOAT32:
-        (rows,) = _as_float32([np.where(merits[:, None] > _rounded(np.array(floor)), rows, np.nan)])
-    rows = native_array(rows)
-    kept = np.empty(count if max_det is None else min(count, max_det), np.int64)
-    library = cpu_library()
-    found = library.bf_cpu_nms(
-        *(address_of(rows), address_of(merits), None if groups is None else address_of(groups)),
-        *(count, columns, iou_threshold, floor, len(kept)),
-        *(_choice("overlap", str(overlap)), _choice("suppression", str(suppression))),
-        address_of(kept),
-    )
-    if found < 0:
-        raise BoxforgeError(last_error(library))
-    return kept[:found].copy()
+    most = count if max_det is None else min(count, int(max_det))
+    rules = ListRules(float(iou_threshold), most, str(overlap), str(suppression))
+    if merits.dtype.kind == "f" and _fits_float32(merits):
+        merits = merits.astype(np.float32, copy=False)
+    else:
+        merits, floor = _ranks(merits, floor), 0.0
+    if _fits_float32(rows):
+        return float32_nms(rows.astype(np.float32, copy=False), merits, groups, floor, rules)
+    return float64_nms(rows.astype(np.float64, copy=False), merits, groups, floor, rules)
 
 
-@functools.cache
-def _iou_op(pairing: str, angle: str, overlap: str) -> NativeOp:
-    return NativeOp(ROTATED_IOU, {"pairing": pairing, "angle": angle, "overlap": overlap})
+def _fits_float32(array: np.ndarray) -> bool:
+    return array.itemsize <= (4 if array.dtype.kind == "f" else 2)
 
 
-@functools.cache
-def _choice(name: str, value: str) -> int:
-    attribute = NMS.attribute(name)
-    return attribute.choices.index(attribute.check(value))
+def _ranks(scores: np.ndarray, floor: Any) -> np.ndarray:
+    """Positive float32 numbers in the order of the scores, and 0 for those that do not pass."""
+    distinct, ranks = np.unique(scores, return_inverse=True)
+    # Python compares integers with floats exactly, where NumPy would round both.
+    floor = floor.item() if isinstance(floor, np.generic) else floor
+    first_passing = bisect.bisect_left(distinct, True, key=lambda score: not score.item() <= floor)
+    passing = (ranks >= first_passing) & np.isfinite(scores)
+    return np.where(passing, ranks + _LOWEST_RANK, 0).astype(np.int32).view(np.float32)
 
 
 def _numbers(name: str, given: Any) -> np.ndarray:
@@ -136,35 +134,8 @@ def _groups(classes: ArrayLike, count: int) -> np.ndarray:
     _check_one_for_each_box("classes", labels, count)
     with np.errstate(invalid="ignore"):
         groups = labels.astype(np.int32)
-    if (groups != labels).any():
-        raise InputError("classes must be whole numbers that fit 32 bits")
-    return groups
-
-
-def _rounded(array: np.ndarray) -> np.ndarray:
-    if array.dtype == _FLOAT32:
-        return array
-    with np.errstate(over="ignore"):
-        return array.astype(_FLOAT32)
-
-
-@np.errstate(invalid="ignore", over="ignore")
-def _as_float32(lists: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """With wider types, each image first moves toward the origin, so map coordinates keep digits.
-
-    Boxes that overlap nothing, such as rows of padding, have no say in how far.
-    """
-    if all(one.dtype == _FLOAT32 or one.dtype.itemsize <= 2 for one in lists):
-        return [_rounded(one) for one in lists]
-    boxes = np.concatenate(lists, axis=-2, dtype=np.float64)
-    upright = boxes.shape[-1] == 4
-    sizes = np.abs(boxes[..., 2:4] - boxes[..., :2]) if upright else boxes[..., 2:4]
-    usable = np.isfinite(boxes).all(axis=-1, keepdims=True) & (sizes > 0).all(
-        axis=-1, keepdims=True
-    )
-    low = boxes[..., :2].min(axis=-2, keepdims=True, where=usable, initial=np.inf)
-    high = boxes[..., :2].max(axis=-2, keepdims=True, where=usable, initial=-np.inf)
-    origin = np.where(low <= high, np.clip(0, low, high), 0)
-    boxes[..., : 2 + 2 * upright] -= np.tile(origin, 1 + upright)
-    ends = np.cumsum([one.shape[-2] for one in lists])
-    return np.split(boxes.astype(_FLOAT32), ends[:-1], axis=-2)
+    if (groups == labels).all():
+        return groups
+    if not (np.isfinite(labels) & (labels == labels.round())).all():
+        raise InputError("classes must be whole numbers")
+    return np.unique(labels, return_inverse=True)[1].astype(np.int32)

@@ -18,6 +18,7 @@ except ModuleNotFoundError:
     ) from None
 
 from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.native.far_pairs import localised, may_overlap
 from boxforge.native.tensors import TensorOp
 from boxforge.ops import DOMAIN, ROTATED_IOU, ROTATED_IOU_GRADIENT
 from boxforge.ops.rotated_iou import PairLayout
@@ -25,23 +26,28 @@ from boxforge.ops.rotated_iou import PairLayout
 __all__ = ["RotatedIouLoss", "export", "iou_loss", "rotated_iou"]
 
 _REDUCTIONS = ("mean", "sum", "none")
+#: Float32 cannot hold every value of these.
+_WIDE_TYPES = (torch.float64, torch.int32, torch.int64)
 
 
 def rotated_iou(a: torch.Tensor, b: torch.Tensor, aligned: bool = False) -> torch.Tensor:
     """The shapes of `boxforge.rotated_iou`, in float32, on CPU or CUDA. Differentiable once."""
     layout = PairLayout.of(a.shape, b.shape, aligned)
     ranks, a, b = (a.dim(), b.dim()), _batched(a), _batched(b)
-    if torch.onnx.is_in_onnx_export() and not torch.jit.is_tracing():
+    is_exported = torch.onnx.is_in_onnx_export()
+    if (a.dtype in _WIDE_TYPES or b.dtype in _WIDE_TYPES) and not is_exported:
+        overlaps = _float64_overlaps(a.double(), b.double(), layout)
+    elif is_exported and not torch.jit.is_tracing():
         overlaps = torch.onnx.ops.symbolic(
             f"{DOMAIN}::{ROTATED_IOU.name}",
-            (a, b),
+            (a.float(), b.float()),
             _node_attributes(layout.pairing, layout.angle),
             dtype=torch.float32,
             shape=_result_shape(a, b, layout.pairing),
             version=1,
         )
     else:
-        overlaps = _forward(a, b, layout.pairing, layout.angle)
+        overlaps = _forward(a.float(), b.float(), layout.pairing, layout.angle)
     if ranks[0] > 3:
         return overlaps.reshape(layout.result)
     if ranks[1] == 1 and not aligned:
@@ -98,7 +104,22 @@ def _batched(boxes: torch.Tensor) -> torch.Tensor:
     """Avoids reshaping, since a traced Reshape misreads a size of 0."""
     while boxes.dim() < 3:
         boxes = boxes.unsqueeze(0)
-    return (boxes.flatten(0, -3) if boxes.dim() > 3 else boxes).float()
+    return boxes.flatten(0, -3) if boxes.dim() > 3 else boxes
+
+
+def _float64_overlaps(a: torch.Tensor, b: torch.Tensor, layout: PairLayout) -> torch.Tensor:
+    def measured(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        first, second = localised(torch, first, second)
+        return _forward(first.float(), second.float(), "aligned", layout.angle)
+
+    if a.device != b.device:
+        raise InputError(f"the tensors are on {a.device}, {b.device}")
+    if layout.pairing == "aligned":
+        return measured(a, b)
+    near = may_overlap(torch, a.detach()[:, :, None], b.detach()[:, None], "iou")
+    image, row, column = near.nonzero(as_tuple=True)
+    found = measured(a[image, row][None], b[image, column][None])[0]
+    return found.new_zeros(near.shape).index_put((image, row, column), found)
 
 
 @functools.cache

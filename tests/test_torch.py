@@ -68,6 +68,49 @@ def test_other_types_and_views(device, dtype):
 
 
 @pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("form", [np.asarray, with_sin_cos])
+def test_float64_boxes_keep_their_digits_wherever_they_lie(device, aligned, form):
+    unit = np.append([1e-6] * 4, np.ones(form(A).shape[2] - 4))
+    sites = np.zeros((2, 12, len(unit)))
+    sites[:, :8, :2], sites[:, 8:, :2] = (-122.3, 47.6), (151.2, -33.9)
+    results = []
+    for boxes in [form(A), form(B)], [form(A) * unit + sites, form(B) * unit + sites]:
+        a, b = (torch.tensor(side, device=device, requires_grad=True) for side in boxes)
+        overlaps = ours.rotated_iou(a, b, aligned)
+        if not aligned and a.dtype == torch.float32:
+            same_site = sites[:, :, None, 0] == sites[:, None, :, 0]
+            overlaps = overlaps * torch.tensor(same_site, device=device)
+        overlaps.square().sum().backward()
+        results.append([part.detach().cpu().numpy() for part in (overlaps, a.grad, b.grad)])
+    (want, *slopes), (got, *far_slopes) = results
+    assert got.dtype == np.float32 and want.max() > 0.5
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(np.multiply(far_slopes, unit), slopes, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_float64_boxes_that_overlap_nothing_have_no_gradient(aligned):
+    rows = [[np.nan, 0, 1, 1, 0], [np.inf, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 0, 1, np.inf, np.inf]]
+    a = torch.tensor(rows, dtype=torch.float64, requires_grad=True)
+    b = torch.ones((4, 5), dtype=torch.float64, requires_grad=True)
+    overlaps = ours.rotated_iou(a, b, aligned) + ours.rotated_iou(b, a, aligned)
+    overlaps.sum().backward()
+    assert not (overlaps.any() or a.grad.any() or b.grad.any())
+    assert ours.rotated_iou(a[:0], b[:0], aligned).numel() == 0
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_float64_compiles(aligned):
+    a, b = (torch.tensor(side, dtype=torch.float64, requires_grad=True) for side in (A, B))
+    compiled = torch.compile(ours.rotated_iou, backend="aot_eager", fullgraph=True)
+    got, want = (
+        torch.autograd.grad(call(a, b, aligned).sum(), a)[0]
+        for call in (compiled, ours.rotated_iou)
+    )
+    assert want.any() and torch.allclose(got, want)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("part", [np.s_[0, 0], np.s_[0], np.s_[:], np.s_[None], np.s_[:, :0]])
 def test_shapes_are_those_of_the_numpy_function(aligned, part):
     for a, b in [(A[part], B[part]), *[(A[0], B[0, 0]), (A[0, 0], B[0])] * (not aligned)]:

@@ -33,7 +33,9 @@ def polygon_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
         polygon = _clip(polygon, window[:, edge], window[:, (edge + 1) % 4])
     polygon = polygon - polygon[:, :1]
     shared = _cross(polygon, _following(polygon)).sum(axis=1) / 2
-    result[may_touch] = shared / (a[:, 2] * a[:, 3] + b[:, 2] * b[:, 3] - shared)
+    area_a, area_b = a[:, 2] * a[:, 3], b[:, 2] * b[:, 3]
+    shared = np.minimum(shared, area_b)  # A window that rounds to one point clips nothing.
+    result[may_touch] = shared / (area_a + area_b - shared)
     return np.clip(result, 0, 1)
 
 
