@@ -132,6 +132,14 @@ def test_dota_ap_on_the_public_data():
     assert (summary.detections, labels.objects, summary.objects) == (470, 429, 332)
 
 
+def test_scores_that_tie_in_float32_keep_their_order():
+    scorer = Scorer(rotated=False)
+    scorer.add(found([[50, 50, 60, 60]], [0.9]), labelled(np.zeros((0, 4))))
+    both = found([[50, 50, 60, 60], [0, 0, 9, 9]], [0.9, 0.9 + 1e-12])
+    scorer.add(both, labelled([[0, 0, 9, 9]]))
+    assert scorer.summary().ap == 1
+
+
 def test_dota_needs_more_than_half_and_coco_half():
     half = found(as_polygons([[0, 0, 10, 5]])), labelled(as_polygons([[0, 0, 10, 10]]))
     summary = scored([half], rotated=True).summary()
@@ -143,7 +151,7 @@ def test_a_dense_rotated_scene_is_not_cut():
     scene = found(boxes), labelled(corners(boxes))
     scorer = scored([scene], rotated=True)
     assert (scorer.summary().ap, scorer.summary().dota_ap50) == pytest.approx((1, 1))
-    assert len(pickle.dumps(scorer)) < 32 * len(boxes)
+    assert len(pickle.dumps(scorer)) < 36 * len(boxes)
     cut = scored([scene], rotated=True, max_detections=100).summary()
     assert cut.over_limit == 1900 and cut.ap < 0.1
 

@@ -8,6 +8,7 @@ import pytest
 from boxforge.errors import InputError
 from boxforge.evaluation import read_labels
 from boxforge.evaluation.coco_classes import CATEGORIES, coco_names
+from boxforge.evaluation.dataset import read_yaml
 from tests.support.paths import public_data
 
 NAMES = {0: "cat", 1: "dog", 2: "large vehicle"}
@@ -237,6 +238,128 @@ def test_a_bad_data_yaml_is_refused(read, text, cause):
         read({"data.yaml": text, "labels/a.txt": BOX}, place="data.yaml")
 
 
+WORDS = "010 1.50 no No off yes null ~ 1e3 1.0e+3 0x1F 1_000 12:30 +1 .inf .NaN 2024-01-05 = 8"
+
+
+@pytest.mark.parametrize("form", ["flow", "block", "numbered"])
+def test_names_stay_as_they_were_written(read, form):
+    words = WORDS.split()
+    text = {
+        "flow": f"[{', '.join(words)}]",
+        "block": "".join(f"\n- {word}" for word in words),
+        "numbered": "".join(f"\n  {index:03}: {word}" for index, word in enumerate(words)),
+    }[form]
+    files = {"data.yaml": f"names: {text}\nnc: {len(words)}\ntest:\nkpt_shape: null"}
+    files["labels/a.txt"] = "".join(map(box_of, range(len(words))))
+    backwards = dict(enumerate(reversed(words)))
+    result = read(files, place="data.yaml", names=backwards, count=len(words))
+    assert classes(result) == [list(reversed(range(len(words))))]
+    assert read_yaml(Path("data.yaml")).names == dict(enumerate(words))
+
+
+def test_folders_stay_as_they_were_written(read):
+    files = {"data.yaml": "path: 1.50\nval: 010\nnames: [dog]", "1.50/010/a.txt": box_of(0)}
+    assert classes(read(files, ["copied/a.jpg"], "data.yaml")) == [[1]]
+
+
+def test_a_model_that_was_trained_on_misread_names_still_finds_them(read):
+    files = {"data.yaml": "names: [010, no, 1.50]", "labels/a.txt": "".join(map(box_of, range(3)))}
+    assert classes(read(files, names={0: "1.5", 1: "8", 2: "False"})) == [[1, 2, 0]]
+    with pytest.raises(InputError, match="no class '010'"):
+        read({"data.yaml": "names: [010, no, 8]"}, names={0: "1.5", 1: "8", 2: "False"})
+
+
+@pytest.mark.parametrize(
+    "landmarks",
+    [
+        ".45 .45 .55 .45 .5 .5 .55 .55 .45 .55",
+        "-1 " * 10,
+        "0 " * 10,
+        ".45 .45 -1 -1",
+        ".45 .45 .55 .45",
+        ".5 .6",
+        ".45 .45 1 .55 .45 1",
+        "-1 -1 -1 .55 .45 1",
+        "-1 -1 -1",
+    ],
+)
+def test_a_box_with_landmarks_is_no_polygon(read, landmarks):
+    labels, (truth,) = read({"labels/a.txt": f"{BOX.strip()} {landmarks}\n{BOX}"})
+    assert labels.format == "YOLO pose"
+    np.testing.assert_allclose(truth.boxes, BOUNDS * 2)
+
+
+def lines(rows):
+    return "".join(f"1 {' '.join(f'{value:.6f}' for value in np.ravel(row))}\n" for row in rows)
+
+
+def random_places(rng, count):
+    sizes = np.exp(rng.uniform(np.log(0.01), np.log(0.8), (count, 1))) * rng.uniform(0.6, 1, 2)
+    return rng.uniform(sizes / 2, 1 - sizes / 2), sizes
+
+
+@pytest.mark.parametrize("points", [1, 2, 3, 4, 5, 17, 68])
+def test_any_set_of_landmarks_is_told_from_polygons(read, points):
+    for seed in range(15):
+        rng = np.random.default_rng([seed, points])
+        centres, sizes = random_places(rng, 12)
+        marks = centres[:, None] + rng.uniform(-0.55, 0.55, (12, points, 2)) * sizes[:, None]
+        marks[rng.random((12, points)) < 0.2] = (0, -1, 0)[seed % 3]
+        rows = np.concatenate([centres[:, None], sizes[:, None], marks], axis=1)
+        _, (truth,) = read({"labels/a.txt": lines(rows)})
+        want = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (SIZE * 2)
+        np.testing.assert_allclose(truth.boxes, want, atol=1e-3)
+
+
+@pytest.mark.parametrize("points", [3, 4, 5, 7, 19, 70])
+def test_any_set_of_polygons_is_told_from_landmarks(read, points):
+    for seed in range(15):
+        rng = np.random.default_rng([seed, points])
+        centres, sizes = random_places(rng, count := 12 if points == 3 else (1, 3, 12)[seed % 3])
+        turns = np.arange(points) + rng.uniform(0, 0.8, (count, points)) + rng.uniform(0, points)
+        spokes = np.exp(2j * np.pi * turns / points) * rng.uniform(0.25, 0.5, (count, points))
+        rows = centres[:, None] + np.stack([spokes.real, spokes.imag], axis=2) * sizes[:, None]
+        labels, _ = read({"labels/a.txt": lines(rows)})
+        assert labels.format == ("YOLO-OBB" if points == 4 else "YOLO segments")
+
+
+def test_labels_that_could_be_either_need_a_data_yaml(read):
+    files = {"labels/a.txt": "1 .5 .5 .2 .4 .5 .5\n1 .9 .9 .8 .9 .8 .1\n"}
+    with pytest.raises(InputError, match="`kpt_shape` or `task: segment`"):
+        read(files)
+    assert read({"data.yaml": "task: segment"})[0].format == "YOLO segments"
+    assert read({"data.yaml": "kpt_shape: [1, 2]"})[0].format == "YOLO pose"
+
+
+def test_cvats_rotation_is_clockwise_about_the_centre(read):
+    degrees = np.degrees(np.arctan2(3, 4))
+    content = coco(bbox=[80, 40, 40, 20], attributes={"occluded": False, "rotation": degrees})
+    content["images"].append({"id": 5, "file_name": "b.jpg", "width": 400, "height": 200})
+    content["annotations"].append({"image_id": 5, "category_id": 7, "bbox": [0, 0, 40, 20]})
+    _, (turned, level, empty) = read({"all": content}, ["a.jpg", "b.jpg", "c.jpg"], "all")
+    np.testing.assert_allclose(turned.boxes, [[[90, 30], [122, 54], [110, 70], [78, 46]]])
+    np.testing.assert_allclose(level.boxes, [[[0, 0], [20, 0], [20, 10], [0, 10]]])
+    assert (turned.areas, empty.boxes.shape) == (800, (0, 4, 2))
+
+
+@pytest.mark.parametrize("attributes", [{"rotation": 0.0}, {"rotation": "360"}, {}, [], None])
+def test_boxes_that_are_not_turned_stay_upright(read, attributes):
+    assert read({"all": coco(attributes=attributes)}, place="all")[1][0].boxes.tolist() == BOUNDS
+
+
+def test_the_public_cases(read):
+    for name in ("face_5_landmarks.txt", "face_no_landmarks.txt"):
+        labels, _ = read({"labels/a.txt": public_data(f"cases/{name}").read_text()})
+        boxes = labels.truth(Path("images/a.jpg"), (640, 480)).boxes
+        np.testing.assert_allclose(boxes, [[256, 192, 384, 288]])
+    labels = read_labels(public_data("cases/cvat_rotation.json"), [Path("a.jpg")], {}, 1)
+    (outline,) = labels.truth(Path("a.jpg"), (640, 480)).boxes
+    np.testing.assert_allclose(outline.mean(axis=0), [60, 45])
+    np.testing.assert_allclose(outline[1] - outline[0], [100 / np.sqrt(2)] * 2)
+    names = read_yaml(public_data("cases/numeric_names.yaml")).names
+    assert list(names.values()) == ["010", "1.50", "a", "b"]
+
+
 SOME_OF_COCO = {90: "toothbrush", 1: "person", 13: "stop sign"}
 
 
@@ -292,6 +415,8 @@ def test_coco_file_names_with_folders_and_extensions(read):
         (coco(bbox=[1, 2, 3]), r"annotations\[0\]: bbox"),
         (coco(bbox=[1, 2, 3, float("nan")]), "nan"),
         (coco(bbox=[1, 2, -3, 4]), "negative"),
+        (coco(attributes={"rotation": "left"}), "rotation has 'left'"),
+        (coco(rotation=30), "as CVAT does"),
         (coco(image_id=5), "no image has the id 5"),
         (coco(category_id=5), "no category has the id 5"),
         (coco(image={"file_name": "b.jpg"}), r"match none.*b\.jpg"),

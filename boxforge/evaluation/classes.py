@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Mapping
+
+import yaml
 
 from boxforge.errors import InputError
 from boxforge.evaluation.text_files import quoted
@@ -16,10 +19,6 @@ _SYNONYMS = {
     "motorbike": "motorcycle",
     "sofa": "couch",
     "tvmonitor": "tv",
-    # YAML reads these as constants, unless they are in quotes.
-    **dict.fromkeys(("yes", "on"), "true"),
-    **dict.fromkeys(("no", "off"), "false"),
-    "null": "none",
 }
 
 
@@ -47,7 +46,7 @@ class ClassMap:
         return number
 
     def of_name(self, name: str) -> int:
-        alike = self._spelt.get(plain(name), [])
+        alike = self._spelt.get(plain(name)) or self._as_trained(name)
         alike = [index for index in alike if self.names[index] == name] or alike
         if len(alike) == 1:
             return alike[0]
@@ -65,6 +64,15 @@ class ClassMap:
             f"the model does not name its classes, so {quoted(name)} has no number: "
             "list the names in the model's order, in a classes.txt beside the labels"
         )
+
+    def _as_trained(self, name: str) -> list[int]:
+        """A trainer that read `010` or `no` from a data.yaml has named the class 8 or False."""
+        misread = name
+        with contextlib.suppress(yaml.YAMLError, ValueError):
+            if re.fullmatch(r"[\w.:+~-]{1,40}", name):
+                misread = str(yaml.safe_load(name))
+        is_another = misread != name and misread in self._listed.values()
+        return [] if is_another else self._spelt.get(plain(misread), [])
 
     def of_word(self, word: str) -> int:
         """A name, or else a number."""

@@ -19,19 +19,21 @@ from boxforge.evaluation.pairing import Entry, pair
 from boxforge.evaluation.source import Labels, no_match
 from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_text
 from boxforge.evaluation.truth import Truth
+from boxforge.oracle.boxes import corners
 
 LARGEST_FILE = 2048 * MEBIBYTE
 _LARGEST_NUMBER = 1e15
 _USED_KEYS = frozenset(
     {"images", "annotations", "categories", "id", "name", "file_name", "coco_url"}
     | {"width", "height", "image_id", "category_id", "bbox", "area", "iscrowd"}
+    | {"attributes", "rotation"}
 )
 
 
 @dataclass(frozen=True)
 class _Image:
     size: tuple[float, float] | None
-    #: x, y, width, height, area, crowd and category, for each object.
+    #: x, y, width, height, area, crowd, degrees and category, for each object.
     rows: array
 
 
@@ -39,10 +41,12 @@ class _Image:
 class CocoLabels(Labels):
     entries: Mapping[Path, _Image]
     class_of: Mapping[int, int]
+    #: Whether any box of the file is turned. Then all are polygons, so that all are judged alike.
+    is_rotated: bool
 
     def _truth(self, image: Path, size: tuple[int, int]) -> Truth:
         entry = self.entries.get(image) or _Image(None, array("d"))
-        (width, height), rows = entry.size or size, np.array(entry.rows).reshape(-1, 7)
+        (width, height), rows = entry.size or size, np.array(entry.rows).reshape(-1, 8)
         # A resized copy keeps its shape, but for the rounding of each side.
         if len(rows) and abs(width * size[1] - height * size[0]) > max(width + height, sum(size)):
             raise InputError(
@@ -50,8 +54,12 @@ class CocoLabels(Labels):
                 f"{size[0]}x{size[1]}: it was turned, cropped or stretched"
             )
         zoom = np.divide(size, (width, height))
-        boxes = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]]) * np.tile(zoom, 2)
-        classes = np.array([self.class_of[int(key)] for key in rows[:, 6]], np.int64)
+        if self.is_rotated:
+            centres = rows[:, :2] + rows[:, 2:4] / 2
+            boxes = corners(np.hstack([centres, rows[:, 2:4], np.radians(rows[:, 6:7])])) * zoom
+        else:
+            boxes = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]]) * np.tile(zoom, 2)
+        classes = np.array([self.class_of[int(key)] for key in rows[:, 7]], np.int64)
         return Truth(boxes, classes, rows[:, 4] * zoom.prod(), rows[:, 5] != 0)
 
 
@@ -68,9 +76,11 @@ def read_coco_labels(
         entries = {image: by_id[by_entry[entry]] for image, entry in paired.items()}
         wanted = {by_entry[entry] for entry in paired.values()}
         counts: dict[int, int] = defaultdict(int)
+        is_rotated = False
         for where, annotation in _items(content, "annotations"):
             with faults_in(where):
                 image, row = _annotation(annotation, by_id, categories)
+            is_rotated |= row[6] != 0
             if image in wanted:
                 by_id[image].rows.extend(row)
                 counts[int(row[-1])] += 1
@@ -82,7 +92,16 @@ def read_coco_labels(
         )
     objects = sum(counts.values())
     return CocoLabels(
-        path, "COCO", names, rule, frozenset(images), len(entries), objects, entries, class_of
+        path,
+        "COCO with rotations" if is_rotated else "COCO",
+        names,
+        rule,
+        frozenset(images),
+        len(entries),
+        objects,
+        entries,
+        class_of,
+        is_rotated,
     )
 
 
@@ -154,7 +173,20 @@ def _annotation(
     if min(width, height, area) < 0:
         raise InputError("its size is negative")
     crowd = _number(item.get("iscrowd") or 0, "iscrowd")
-    return image, [x, y, width, height, area, crowd, category]
+    return image, [x, y, width, height, area, crowd, _degrees(item), category]
+
+
+def _degrees(item: dict[str, Any]) -> float:
+    """CVAT writes the box before it is turned, and the turn: clockwise, about its centre."""
+    attributes = item.get("attributes")
+    if isinstance(attributes, dict) and "rotation" in attributes:
+        return _number(attributes["rotation"] or 0, "rotation") % 360
+    if item.get("rotation") not in (None, 0, "0", ""):
+        raise InputError(
+            "tools differ on what its rotation means: give it as CVAT does, in attributes, "
+            "as degrees clockwise about the box's centre"
+        )
+    return 0.0
 
 
 def _image_id(item: dict[str, Any], key: str) -> str:

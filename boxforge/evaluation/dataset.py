@@ -20,6 +20,8 @@ _MOST_ALIASES, _MOST_BRACKETS = 16, 32
 _SPLITS = ("train", "val", "valid", "test")
 _YAML_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _LIST_FILES = ("classes.txt", "classes.names", "obj.names")
+_NOTHING = (None, "", "~", "null", "Null", "NULL")
+_WHOLE_NUMBER = re.compile(r"[0-9]{1,9}")
 _YAML_KEY = re.compile(r"^\s*[\"']?(names?|nc|path|train|val|test)[\"']?\s*:", re.MULTILINE)
 
 
@@ -29,6 +31,16 @@ class Dataset:
     names: dict[int, str] = field(default_factory=dict)
     label_folders: tuple[Path, ...] = ()
     keypoint_values: int = 0
+    #: Whether it says that the labels are polygons.
+    has_polygons: bool = False
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves every scalar as it was written. YAML would make 8 of `010`, and False of `no`."""
+
+
+# Of the implicit types, only the merge key stays.
+_TextLoader.yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
 
 
 def looks_like_yaml(start: str) -> bool:
@@ -55,7 +67,8 @@ def read_yaml(path: Path) -> Dataset:
     with faults_in(path):
         content = _parsed(text)
         folders = tuple(dict.fromkeys(_label_folders(content, absolute(path).parent)))
-        return Dataset(path, _names(content), folders, _keypoint_values(content))
+        has_polygons = content.get("task") in ("segment", "obb")
+        return Dataset(path, _names(content), folders, _keypoint_values(content), has_polygons)
 
 
 def labels_beside(images: Path) -> Path:
@@ -75,7 +88,7 @@ def _parsed(text: str) -> dict[Any, Any]:
     text = text.expandtabs(4)  # YAML forbids the tabs that editors indent with.
     try:
         excess = _excess_in(text)
-        content = None if excess else yaml.safe_load(text)
+        content = None if excess else yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
         raise InputError(f"{line} is not plain YAML: {error.problem}") from None
@@ -115,21 +128,21 @@ def _names(content: dict[Any, Any]) -> dict[int, str]:
         raise InputError("names must be a list, or class numbers with their names")
     names = {}
     for key, name in listed.items() if isinstance(listed, dict) else enumerate(listed):
-        if not re.fullmatch(r"[0-9]{1,9}", str(key)) or isinstance(name, list | dict):
+        if not _WHOLE_NUMBER.fullmatch(str(key)) or isinstance(name, list | dict):
             raise InputError(f"names has {quoted(key)}, which is no class number with one name")
-        names[int(key)] = str(name)
+        names[int(key)] = str(name) or str(key)
     count = content.get("nc")
-    if isinstance(count, int) and count != len(names):
+    if isinstance(count, str) and _WHOLE_NUMBER.fullmatch(count) and int(count) != len(names):
         raise InputError(f"nc is {count}, but there are {len(names)} names")
     return names
 
 
 def _keypoint_values(content: dict[Any, Any]) -> int:
     match content.get("kpt_shape"):
-        case None:
+        case shape if shape in _NOTHING:
             return 0
-        case [int(points), int(values)] if points > 0 and values in (2, 3):
-            return points * values
+        case [str(points), "2" | "3" as values] if _WHOLE_NUMBER.fullmatch(points) and int(points):
+            return int(points) * int(values)
     raise InputError("kpt_shape must be a count of keypoints, and 2 or 3")
 
 
@@ -149,7 +162,7 @@ def _label_folders(content: dict[Any, Any], home: Path) -> Iterator[Path]:
 
 def _paths(content: dict[Any, Any], key: str) -> list[str]:
     value = content.get(key)
-    entries = value if isinstance(value, list) else [] if value is None else [value]
+    entries = value if isinstance(value, list) else [] if value in _NOTHING else [value]
     if any(isinstance(entry, list | dict) for entry in entries):
         raise InputError(f"{key} must be a path, or a list of paths")
     return [str(entry).replace("\\", "/") for entry in entries]

@@ -37,7 +37,7 @@ class Scorer:
     def add(self, detections: Detections, truth: Truth) -> None:
         """One image, in its own pixels. Boxes may also be polygons, [N, 8] or [N, V, 2]."""
         classes = np.asarray(detections.classes)
-        scores = np.asarray(detections.scores, np.float32)
+        scores = np.asarray(detections.scores, np.float64)
         order = np.lexsort((-scores, classes))
         if self.max_detections:
             ranks = np.arange(len(order)) - classes[order].searchsorted(classes[order])

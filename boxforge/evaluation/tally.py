@@ -1,4 +1,4 @@
-"""What AP needs to remember of a run: 20 bytes a detection, and no boxes."""
+"""What AP needs to remember of a run: 24 bytes a detection, and no boxes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from boxforge.evaluation.matching import DOTA_TRIAL, Outcome
 
 _MASK = (np.uint8, DOTA_TRIAL // 8 + 1)
-_DETECTION = np.dtype([("class", "i4"), ("score", "f4"), ("right", *_MASK), ("excused", *_MASK)])
+_DETECTION = np.dtype([("class", "i4"), ("score", "f8"), ("right", *_MASK), ("excused", *_MASK)])
 _LABEL = np.dtype([("class", "i4"), ("required", *_MASK)])
 
 

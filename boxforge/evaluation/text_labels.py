@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from boxforge.errors import InputError
 from boxforge.evaluation.classes import ClassMap, are_placeholders, has_comparable_names
 from boxforge.evaluation.coco_classes import coco_names, is_coco_list
 from boxforge.evaluation.dataset import Dataset
+from boxforge.evaluation.keypoints import KeypointPoll
 from boxforge.evaluation.source import Labels
+from boxforge.evaluation.text_files import faults_in
 from boxforge.evaluation.text_rows import BOX, DOTA, OBB, POSE, SEGMENT, read_rows
 from boxforge.evaluation.truth import Truth
 
@@ -49,12 +51,13 @@ def read_text_labels(
     if are_placeholders(class_names) and is_coco_list(dataset.names.values()):
         class_names = coco_names(class_count)
     classes = ClassMap(class_names, class_count, dataset.names)
-    examples: dict[str, Path] = {}
-    objects = 0
-    for file in files.values():
-        for row in read_rows(file, classes, dataset.keypoint_values):
-            examples.setdefault(row.kind, file)
-            objects += 1
+    keypoint_values, poll = dataset.keypoint_values, KeypointPoll()
+    examples, objects = _survey(files.values(), classes, keypoint_values, poll)
+    if not keypoint_values and not dataset.has_polygons and {OBB, SEGMENT} & examples.keys():
+        with faults_in(place):
+            keypoint_values = poll.keypoint_values()
+        if keypoint_values:
+            examples, objects = _survey(files.values(), classes, keypoint_values, KeypointPoll())
     if DOTA in examples and len(examples) > 1:
         other = next(file for kind, file in examples.items() if kind != DOTA)
         raise InputError(f"the labels mix formats: {examples[DOTA]} has DOTA's and {other} YOLO's")
@@ -73,5 +76,20 @@ def read_text_labels(
         objects,
         files,
         classes,
-        dataset.keypoint_values,
+        keypoint_values,
     )
+
+
+def _survey(
+    files: Iterable[Path], classes: ClassMap, keypoint_values: int, poll: KeypointPoll
+) -> tuple[dict[str, Path], int]:
+    """A file with each kind of line, and the number of objects."""
+    examples: dict[str, Path] = {}
+    objects = 0
+    for file in files:
+        for row in read_rows(file, classes, keypoint_values):
+            examples.setdefault(row.kind, file)
+            objects += 1
+            if row.kind not in (BOX, DOTA):
+                poll.add(row.written)
+    return examples, objects

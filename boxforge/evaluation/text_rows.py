@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from boxforge.errors import InputError
 from boxforge.evaluation.classes import ClassMap
+from boxforge.evaluation.keypoints import ends_in_keypoints
 from boxforge.evaluation.text_files import MEBIBYTE, quoted, read_lines
 
 BOX, POSE, OBB, SEGMENT, DOTA = "YOLO", "YOLO pose", "YOLO-OBB", "YOLO segments", "DOTA"
@@ -27,10 +28,12 @@ class Row(NamedTuple):
     #: x, y, x, y and so on: DOTA's in pixels, and the others as fractions of the image.
     points: list[float]
     difficult: bool = False
+    #: Of YOLO's: all the numbers after the class, as they were written.
+    written: Sequence[float] = ()
 
 
 def read_rows(path: Path, classes: ClassMap, keypoint_values: int) -> Iterator[Row]:
-    """`keypoint_values` is how many numbers follow a box, where a data.yaml has said so."""
+    """`keypoint_values` is how many numbers follow a box, where that is known."""
     for number, line in read_lines(path, _LARGEST_FILE):
         if _NO_OBJECT.match(line):
             continue
@@ -60,10 +63,11 @@ def _dota_row(words: list[str], classes: ClassMap) -> Row:
 
 
 def _yolo_row(words: list[str], classes: ClassMap, keypoint_values: int) -> Row:
-    label, *values = _numbers(words)
+    label, *written = _numbers(words)
+    values = written
     if len(values) == 4:
         kind = BOX
-    elif len(values) == 4 + keypoint_values or _ends_in_keypoints(values):
+    elif len(values) == 4 + keypoint_values or ends_in_keypoints(values):
         kind, values = POSE, values[:4]
     elif len(values) >= 6 and len(values) % 2 == 0:
         kind = OBB if len(values) == 8 else SEGMENT
@@ -83,16 +87,7 @@ def _yolo_row(words: list[str], classes: ClassMap, keypoint_values: int) -> Row:
             raise InputError("the box has a negative size")
         left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
         values = [left, top, right, top, right, bottom, left, bottom]
-    return Row(kind, classes.of_number(int(label)), values)
-
-
-def _ends_in_keypoints(values: list[float]) -> bool:
-    """Triples of x, y and a visibility, where those could not be a polygon's points."""
-    if len(values) < 7 or (len(values) - 4) % 3:
-        return False
-    visibilities = set(values[6::3])
-    is_no_polygon = len(values) % 2 == 1 or 2 in visibilities or not any(values[4:])
-    return visibilities <= {0, 1, 2} and is_no_polygon
+    return Row(kind, classes.of_number(int(label)), values, written=written)
 
 
 def _numbers(words: list[str]) -> list[float]:
