@@ -44,7 +44,7 @@ def decode_nms_body(
     )
     score, overlap = thresholds(g, values, inputs)
     # Read here, and not again in each round of candidates.
-    roles = [role for role in ("box", "angle") if role in coding.roles]
+    roles: list[str] = [role for role in ("box", "angle") if role in coding.roles]
     tables = {role: _read(g, coding, inputs, role) for role in roles}
 
     def boxes_at(anchors: Value, _labels: Value) -> list[Value]:
