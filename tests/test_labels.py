@@ -238,7 +238,9 @@ def test_a_bad_data_yaml_is_refused(read, text, cause):
         read({"data.yaml": text, "labels/a.txt": BOX}, place="data.yaml")
 
 
-WORDS = "010 1.50 no No off yes null ~ 1e3 1.0e+3 0x1F 1_000 12:30 +1 .inf .NaN 2024-01-05 = 8"
+WORDS = (
+    "010 1.50 no No off yes null ~ 1e3 1.0e+3 0x1F 1_000 12:30 +1 .inf .NaN 2024-01-05 = it's 猫 8"
+)
 
 
 @pytest.mark.parametrize("form", ["flow", "block", "numbered"])

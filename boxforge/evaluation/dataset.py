@@ -35,14 +35,6 @@ class Dataset:
     has_polygons: bool = False
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Leaves every scalar as it was written. YAML would make 8 of `010`, and False of `no`."""
-
-
-# Of the implicit types, only the merge key stays.
-_TextLoader.yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
-
-
 def looks_like_yaml(start: str) -> bool:
     return bool(_YAML_KEY.search(start))
 
@@ -88,7 +80,7 @@ def _parsed(text: str) -> dict[Any, Any]:
     text = text.expandtabs(4)  # YAML forbids the tabs that editors indent with.
     try:
         excess = _excess_in(text)
-        content = None if excess else yaml.load(text, _TextLoader)
+        content = None if excess else yaml.safe_load(_with_quotes(text))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
         raise InputError(f"{line} is not plain YAML: {error.problem}") from None
@@ -100,6 +92,17 @@ def _parsed(text: str) -> dict[Any, Any]:
     if not isinstance(content, dict):
         raise InputError("it must have keys, such as names and val")
     return content
+
+
+def _with_quotes(text: str) -> str:
+    """So that values stay as they were written. YAML would make 8 of `010`, and False of `no`."""
+    parts, done = [], 0
+    for token in yaml.scan(text):
+        if isinstance(token, yaml.ScalarToken) and token.plain and token.value != "<<":
+            start, end = token.start_mark.index, token.end_mark.index
+            parts += [text[done:start], "'", text[start:end].replace("'", "''"), "'"]
+            done = end
+    return "".join([*parts, text[done:]])
 
 
 def _excess_in(text: str) -> str | None:
@@ -130,7 +133,7 @@ def _names(content: dict[Any, Any]) -> dict[int, str]:
     for key, name in listed.items() if isinstance(listed, dict) else enumerate(listed):
         if not _WHOLE_NUMBER.fullmatch(str(key)) or isinstance(name, list | dict):
             raise InputError(f"names has {quoted(key)}, which is no class number with one name")
-        names[int(key)] = str(name) or str(key)
+        names[int(key)] = str(key if name in (None, "") else name)
     count = content.get("nc")
     if isinstance(count, str) and _WHOLE_NUMBER.fullmatch(count) and int(count) != len(names):
         raise InputError(f"nc is {count}, but there are {len(names)} names")
