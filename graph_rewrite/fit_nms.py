@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from boxforge.graph_rewrite.accounting import Findings, Trace, account
+from boxforge.graph_rewrite.accounting import Findings, account
 from boxforge.graph_rewrite.caps import Caps, read_caps, unreached_limit
 from boxforge.graph_rewrite.fit_outputs import fit_outputs, with_length_and_order
 from boxforge.graph_rewrite.nms_probe import Hypothesis, NmsProbe, Trial
@@ -21,17 +21,19 @@ from boxforge.graph_rewrite.prove_nms import (
     proof_scenes,
     prove_limits,
 )
-from boxforge.graph_rewrite.quirks import suspected_quirks
 from boxforge.graph_rewrite.run_time_rules import Element, rules_fed, with_rules
 from boxforge.graph_rewrite.scenes import Scene, SceneMaker
 from boxforge.graph_rewrite.views import DetectionView, side_by_side
 from boxforge.ops import NMS
-from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import ExportQuirks, NmsRules
 
 _ATTEMPTS_TO_DECIDE = 2000
+#: The op's outputs have a fixed length, also for an export whose outputs do not.
+_MOST_ROWS = 3840
 #: In px^4. Below it, not even boxes of half a pixel are affected.
 _NEGLIGIBLE_EPSILON = 1e-6
+#: In pixels. Beyond it, rounding decides too many overlaps for a scene to prove anything.
+_COARSEST_ROUNDING = 2
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,7 @@ class SourceNms:
 
 def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
     """`marked` are the values of other inputs that the probe is set to."""
-    maker = probe.maker
-    trace = Trace(probe.span, probe.feeds([maker.table(maker.of_every_class())]), whole=True)
-    findings = account(trace, probe.table, maker.columns)
+    maker, findings = probe.maker, _account(probe)
     # A model that keeps scores of 0 and above keeps nothing of use that we do not.
     thresholds = sorted({max(one, 0.0) for one in findings.score_thresholds}) or [0.0]
     if thresholds[-1] >= maker.lowest_score or not 0 <= findings.iou_threshold <= 1:
@@ -74,7 +74,7 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
 
     base = NmsRules(thresholds[-1], findings.iou_threshold, max_det, multi_label=maker.multi_label)
     caps = _caps(probe, findings, max_det)
-    quirks = suspected_quirks(trace, maker.columns.pixels_per_unit)
+    quirks = findings.suspected_quirks(maker.columns.pixels_per_unit)
     quirks = replace(quirks, candidate_cap=caps.candidates, anchor_cap=caps.anchors)
     plain = Hypothesis(base, quirks, caps.each_class, class_spacing=2 * maker.extent)
     surviving = list(_hypotheses(plain, maker, findings))
@@ -93,10 +93,10 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
             "the export counts a value that equals its threshold as above it; we do not"
         )
     if is_unlimited:
-        most = maker.anchors * (maker.class_count if maker.multi_label else 1)
-        rules = replace(rules, max_det=min(most, TOP_K_LIMIT))
-        if most > TOP_K_LIMIT:
-            departures.append(f"the export returns any number of detections, we {TOP_K_LIMIT}")
+        most = _most_detections(maker, proven)
+        rules = replace(rules, max_det=min(most, _MOST_ROWS))
+        if most > _MOST_ROWS:
+            departures.append(f"the export returns any number of detections, we {_MOST_ROWS}")
     elif "max_det" in fed:
         departures.append(f"{fed['max_det']} can ask for no more detections than max_det")
     if 0 < cap <= max_det or cap > rules.max_candidates:
@@ -106,8 +106,14 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
     return SourceNms(rules, proven, view, tuple(departures), lanes, fed, unreached)
 
 
+def _account(probe: NmsProbe) -> Findings:
+    maker = probe.maker
+    feeds = probe.feeds([maker.table(maker.of_every_class())])
+    return account(probe.span, feeds, probe.table, maker.columns)
+
+
 def _fit_length(probe: NmsProbe, findings: Findings) -> tuple[DetectionView, int, bool]:
-    """The outputs, the most detections that they held, and whether nothing limits those."""
+    """The outputs, the most detections that they hold, and whether that is only the op's limit."""
     maker, view = probe.maker, fit_outputs(probe)
     limits = [limit for limit in findings.limits if limit < NmsRules.max_candidates]
     fullest = maker.scattered(max([MOST_CANDIDATES, *map(beyond, limits)]))
@@ -115,16 +121,28 @@ def _fit_length(probe: NmsProbe, findings: Findings) -> tuple[DetectionView, int
     view = with_length_and_order(view, probe.outputs([maker.scattered(1)]), outputs)
     if view.spare_rows is None:
         return view, max(len(side_by_side(view.lists, outputs, 0)), 1), False
-    count = max(len(view.read(outputs, 0)), 1)
-    passing = np.count_nonzero(maker.candidates(fullest).scores > maker.lowest_score)
-    return view, count, count > 0.9 * passing and count not in limits
+    count = len(view.read(outputs, 0))
+    if count == 1 or count in limits:
+        return view, count, False
+    return view, min(_most_candidates(maker), _MOST_ROWS), True
+
+
+def _most_candidates(maker: SceneMaker) -> int:
+    return maker.anchors * (maker.class_count if maker.multi_label else 1)
+
+
+def _most_detections(maker: SceneMaker, proven: Hypothesis) -> int:
+    """Of an export without a limit on their number."""
+    each_class = proven.class_cap, proven.rules.max_per_class
+    caps = [proven.quirks.candidate_cap, *(limit * maker.class_count for limit in each_class)]
+    return min([_most_candidates(maker), *filter(None, caps)])
 
 
 def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
     """The rules must be the same there, although the quirks may scale with the image."""
     rules, known = source.proven.rules, source.proven.quirks
     probe.blank = with_rules(probe.blank, source.fed, rules)
-    here = suspected_quirks(Trace(probe.span, probe.blank), probe.maker.columns.pixels_per_unit)
+    here = _account(probe).suspected_quirks(probe.maker.columns.pixels_per_unit)
     quirks = replace(
         known,
         epsilon=known.epsilon and here.epsilon,
@@ -171,6 +189,10 @@ def _hypotheses(base: Hypothesis, maker: SceneMaker, findings: Findings) -> Iter
     # A shift much smaller than the image would not be a way to keep classes apart.
     separates = maker.class_count > 1 and abs(suspected.class_offset) > maker.extent / 4
     offset = suspected.class_offset if separates else 0.0
+    if (step := np.spacing(np.float32(abs(offset) * maker.class_count))) > _COARSEST_ROUNDING:
+        raise UnrecognisedError(
+            f"it shifts each class by {offset:.5g} px, which rounds boxes to {step:g} px"
+        )
     epsilon = suspected.epsilon if suspected.epsilon > _NEGLIGIBLE_EPSILON else 0.0
     measures = dict.fromkeys([("iou", 0.0), ("probiou", epsilon), ("probiou", 0.0)])
     scopes = [False] if maker.class_count == 1 or findings.shifts_classes else [False, True]

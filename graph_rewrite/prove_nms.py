@@ -102,8 +102,8 @@ def prove_limits(
     labels = maker.class_count if rules.multi_label else 1
     most = min(maker.anchors * labels, NmsRules.max_candidates)
     limits = [limit for limit in findings.limits if limit < most]
-    known = rules.max_det, findings.kept_limit, proven.class_cap
-    known += quirks.candidate_cap, quirks.anchor_cap
+    caps = proven.class_cap, quirks.candidate_cap, quirks.anchor_cap
+    known = rules.max_det, findings.kept_limit, *caps
     unknown = [limit for limit in limits if limit not in known]
     hypotheses = [proven] + [
         replace(proven, quirks=replace(quirks, candidate_cap=limit))

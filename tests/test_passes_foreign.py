@@ -180,7 +180,7 @@ def test_a_plain_efficient_nms_is_the_op_alone():
     assert [node.op_type for node in result.graph.node[2:]] == ["BoxforgeNMS"]
     assert attributes_of(result.graph.node[2])["max_candidates"] == 5000
     assert result.graph.output == model.graph.output
-    assert "best 3840 candidates" in lower_foreign_nms(model)[1][1]
+    assert not any("departure" in note for note in lower_foreign_nms(model)[1])
 
 
 def test_one_class_takes_its_top_k_from_the_cap():

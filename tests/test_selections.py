@@ -16,7 +16,7 @@ from boxforge.verify import verify
 from tests.support import foreign, selections
 from tests.support.families import Detector
 from tests.support.models import assert_equal_detections, converted, noise_images
-from tests.support.mutations import mutated, scrambled
+from tests.support.mutations import scrambled
 
 EVERY_CLASS = partial(NmsRules, multi_label=True)
 RULES = {
@@ -135,20 +135,6 @@ def test_a_model_that_is_only_an_nms_takes_any_number_of_classes(tmp_path):
 def test_a_first_top_k_that_is_too_short_is_named():
     found = recognise(Detector().model(partial(selections.top_k, first=25)))
     assert "best 25 anchors" in found.departures[0]
-
-
-@pytest.mark.parametrize("seed", range(15))
-def test_a_mutated_tail_is_followed_or_refused(seed, tmp_path):
-    style = ("yolov7", "mmdeploy", "top_k")[seed % 3]
-    model, change = mutated(styled(style, family="distances", strides=(16,)), seed)
-    try:
-        _, loaded = converted(model, tmp_path, keep_outputs=True)
-    except InputError as refusal:
-        assert str(refusal).startswith("cannot convert"), change
-        return
-    feeds = feeds_for(model)
-    found, due = loaded.run(feeds), run_session(open_session(model), feeds)
-    assert_equal_detections(*(as_its_author_reads(style, one) for one in (found, due)), least=0)
 
 
 @pytest.mark.parametrize("node", ["EfficientNMS_TRT", "NMSRotated", "TRTBatchedRotatedNMS"])

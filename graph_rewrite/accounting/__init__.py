@@ -6,8 +6,6 @@ left to tell them apart is a few thresholds and limits, which are listed for the
 """
 
 from boxforge.graph_rewrite.accounting.findings import Findings
-from boxforge.graph_rewrite.accounting.roles import TINY
-from boxforge.graph_rewrite.accounting.trace import Trace
 from boxforge.graph_rewrite.accounting.walk import account, check_known
 
-__all__ = ["TINY", "Findings", "Trace", "account", "check_known"]
+__all__ = ["Findings", "account", "check_known"]

@@ -40,7 +40,7 @@ def reduction(step: Step) -> list[Contents]:
         found = {role.kind for role in lane} - {Kind.PADDING}
         if found <= {Kind.COUNT, Kind.FIXED} and not rows:
             return _of_sizes(step, lane, source)
-        if found == {Kind.MASK}:
+        if found == {Kind.MASK} or lane == [fixed(1)]:
             return lane[0] if is_extreme or op == "ReduceProd" else Role(Kind.COUNT)
         if found == {Kind.COUNT} and op != "ReduceProd":
             return Role(Kind.COUNT)
@@ -49,7 +49,8 @@ def reduction(step: Step) -> list[Contents]:
         if found in ({Kind.PAIR}, {Kind.OVERLAP}) and (not rows or (is_extreme and rows == 1)):
             return Role(Kind.OVERLAP) if rows else common_role(lane)
         if found <= GEOMETRY and not rows and not is_extreme:
-            return Role(Kind.BOX if found == {Kind.BOX} and op != "ReduceProd" else Kind.MEASURE)
+            is_linear = found == {Kind.BOX} and op != "ReduceProd"
+            return common_role(lane) if is_linear else Role(Kind.MEASURE)
         if found == {Kind.BOX} and op == "ReduceMax" and rank - 1 in axes and rows:
             return Role(Kind.EXTENT)
         raise no_role(*lane)
@@ -111,15 +112,18 @@ def cumulative_sum(step: Step) -> list[Contents]:
 
 
 def ranks(step: Step) -> list[Contents]:
-    (start,), _, (stride,) = (step.sizes(position) for position in range(3))
+    (start,), (end,), (stride,) = (step.sizes(position) for position in range(3))
     if stride.kind != Kind.FIXED or abs(stride.offset) != 1:
         raise NoRoleError("skips ranks")
-    if all(size.kind == Kind.FIXED for n in (0, 1) for size in step.sizes(n)):
-        ledger, (length,) = step.ledger, step.shape
-        if length in (ledger.batch, ledger.class_count):
-            kind = Kind.IMAGE if length == ledger.batch else Kind.CLASS
-            return [Contents.uniform(Role(kind, stride.offset, start.offset), step.shape)]
-    return [Contents.uniform(Role(Kind.RANK, stride.offset, start.offset), step.shape, (1,))]
+    ramp = Role(Kind.RANK, stride.offset, start.offset)
+    if {start.kind, end.kind} != {Kind.FIXED}:
+        return [Contents.uniform(ramp, step.shape, (1,))]
+    ledger, (length,) = step.ledger, step.shape
+    if length in (ledger.batch, ledger.class_count):
+        kind = Kind.IMAGE if length == ledger.batch else Kind.CLASS
+        return [Contents.uniform(replace(ramp, kind=kind), step.shape)]
+    columns = [fixed(start.offset + n * stride.offset) for n in range(length)]
+    return [Contents.of(columns, np.arange(length), step.shape, (0,))]
 
 
 def filled(step: Step) -> list[Contents]:
@@ -170,6 +174,7 @@ def our_nms(step: Step) -> list[Contents]:
     """Another toolchain's node has become this one."""
     rules, shapes = step.node.attrs, step.ledger.trace.shapes
     _suppression(step, rules["max_per_class"], rules["iou_threshold"], rules["score_threshold"])
+    step.limit(rules["max_det"])
     given = [Kind.COUNT, Kind.BOX, Kind.SCORE, Kind.CLASS, Kind.INDEX, Kind.COUNT]
     results = []
     for kind, tensor in zip(given, step.node.outputs, strict=False):

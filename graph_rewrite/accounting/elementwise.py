@@ -38,6 +38,7 @@ _CURVES = kinds.CURVED | {"Cos", "Exp", "Sin"}
 ELEMENTWISE = frozenset(_ON_NUMBERS) | _CURVES | kinds.BOUNDING | {"Cast", "Where"}
 
 _SCORES = frozenset({Kind.SCORE, Kind.OBJECTNESS})
+_MEASURES = frozenset({Kind.MEASURE, Kind.PAIR, Kind.OVERLAP})
 #: Whole numbers, of which a multiple and a shift are kept track of.
 _WHOLE = IDS | {Kind.COUNT, Kind.MASK, Kind.GATE}
 _MASK = Role(Kind.MASK)
@@ -50,7 +51,7 @@ def elementwise(step: Step) -> list[Contents]:
     rank = len(step.shape)
     aligned = [(0,) * (rank - len(operand.lists)) + operand.lists for operand in operands]
     lists = [max(widths) for widths in zip(*aligned, strict=True)]
-    pairwise = np.count_nonzero(lists) > 1
+    pairwise = sum(map(bool, lists)) > 1
     counts = [len(operand.roles) for operand in operands]
     mixes = np.ravel_multi_index(np.broadcast_arrays(*(o.codes for o in operands)), counts)
     distinct, codes = np.unique(mixes, return_inverse=True)
@@ -79,7 +80,7 @@ def _result(step: Step, roles: list[Role], pairwise: bool) -> Role:
     if op == "Floor":
         return _rounded(step, roles[0])
     if op in _CURVES:
-        return _curved(roles)
+        return _curved(step, roles)
     if op == "Neg":
         return _arithmetic(step, "Mul", roles[0], fixed(-1), pairwise)
     op = "Add" if op == "Sum" else op
@@ -91,7 +92,7 @@ def _folded(op: str, roles: Sequence[Role]) -> Role:
         return roles[0]
     if op not in _ON_NUMBERS:
         raise no_role(*roles)
-    values, function = [np.float64(role.offset) for role in roles], _ON_NUMBERS[op]
+    values, function = [np.array(role.offset) for role in roles], _ON_NUMBERS[op]
     with np.errstate(all="ignore"):
         return fixed(float(reduce(function, values) if values[1:] else function(values[0])))
 
@@ -107,12 +108,15 @@ def _arithmetic(step: Step, op: str, first: Role, second: Role, pairwise: bool) 
         raise no_role(first, second)
     if constant.kind in CONSTANT:
         if op == "Div" and constant is first:
-            return _curved([other])
+            return _curved(step, [other])
+        if op == "Add" and other.kind in _MEASURES and 0 < constant.offset <= TINY:
+            step.ledger.findings.epsilon = max(step.ledger.findings.epsilon, constant.offset)
         return _with_a_constant(op, other, constant.offset, constant is first)
+    if found == {Kind.BOX} and op in ("Add", "Sub") and not pairwise:
+        return max(first, second, key=lambda role: abs(role.scale))  # A centre becomes a corner.
     if found <= GEOMETRY:
-        if pairwise:
-            return Role(Kind.PAIR)
-        return Role(Kind.BOX if found == {Kind.BOX} and op in ("Add", "Sub") else Kind.MEASURE)
+        _note_scale(step, first)
+        return Role(Kind.PAIR if pairwise else Kind.MEASURE)
     if op == "Div":
         raise no_role(first, second)
     if Kind.MASK in found and not found & {Kind.STRAY, Kind.GATE}:
@@ -125,8 +129,12 @@ def _arithmetic(step: Step, op: str, first: Role, second: Role, pairwise: bool) 
         if abs(ids.scale) >= 1:
             return Role(Kind.SPACING)
     if op != "Mul" and found in ({Kind.BOX, Kind.CLASS}, {Kind.BOX, Kind.SPACING}):
-        step.ledger.findings.shifts_classes = True
-        return Role(Kind.BOX)
+        box, shift = (first, second) if first.kind == Kind.BOX else (second, first)
+        findings, sign = step.ledger.findings, 1 if op == "Add" else -1
+        if shift.kind == Kind.CLASS and not findings.shifts_classes:  # A later one may undo it.
+            findings.class_offset = sign * shift.scale / box.scale
+        findings.shifts_classes = True
+        return box
     if found <= {Kind.COUNT, Kind.GATE}:
         for role in (first, second):
             step.limit(role.where_it_is(0))
@@ -150,8 +158,10 @@ def _with_a_constant(op: str, role: Role, value: float, constant_first: bool) ->
         return fixed(0)
     if role.kind in _WHOLE:
         return replace(role, scale=role.scale * scale, offset=role.offset * scale + offset)
+    if role.kind == Kind.BOX:
+        return replace(role, scale=role.scale * scale)
     widens = role.kind == Kind.EXTENT and scale >= 1 and offset >= 0
-    if role.kind in GEOMETRY | {Kind.OVERLAP} or widens:
+    if role.kind in _MEASURES or widens:
         return role
     raise NoRoleError(f"changes the {role.kind.value} by {value:g}")
 
@@ -228,11 +238,19 @@ def _either(step: Step, condition: Role, first: Role, second: Role) -> Role:
     return common_role(role for role in (first, second) if role.kind not in CONSTANT)
 
 
-def _curved(roles: Sequence[Role]) -> Role:
+def _curved(step: Step, roles: Sequence[Role]) -> Role:
     base = roles[0]
     if base.kind not in GEOMETRY | {Kind.OVERLAP} or any(r.kind != Kind.FIXED for r in roles[1:]):
         raise no_role(*roles)
+    if step.node.op not in ("Cos", "Sin"):
+        _note_scale(step, base)
     return Role(Kind.MEASURE) if base.kind == Kind.BOX else base
+
+
+def _note_scale(step: Step, role: Role) -> None:
+    findings = step.ledger.findings
+    if role.kind == Kind.BOX and findings.measured_scale is None:
+        findings.measured_scale = abs(role.scale)
 
 
 def _comparison(step: Step, first: Role, second: Role, pairwise: bool) -> Role:
@@ -308,7 +326,7 @@ def _bounded(step: Step, roles: list[Role], pairwise: bool) -> Role:
 
     position = next(n for n in range(len(step.node.inputs)) if not step.is_constant(n))
     values = step.value(position).astype(np.float64)
-    low, high = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=-np.inf)
+    low, high = float(np.nanmin(values, initial=np.inf)), float(np.nanmax(values, initial=-np.inf))
     is_a_floor = op != "Min"
     for bound in bounds:
         if role.kind in (Kind.PAIR, Kind.OVERLAP):  # It must be one that the probes cross.

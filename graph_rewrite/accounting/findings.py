@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import onnx_graphsurgeon as gs
 
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError, describe
-from boxforge.rules import NmsRules
+from boxforge.rules import ExportQuirks, NmsRules
 
 
 @dataclass
@@ -30,6 +30,17 @@ class Findings:
     by_class: bool = False
     #: Whether it moves boxes by their class.
     shifts_classes: bool = False
+    #: By how much for each class, in the table's units, where that is fixed.
+    class_offset: float = 0.0
+    #: The largest tiny constant that is added in the overlap's arithmetic.
+    epsilon: float = 0.0
+    #: The factor on the table's boxes where that arithmetic starts.
+    measured_scale: float | None = None
+
+    def suspected_quirks(self, pixels_per_unit: float) -> ExportQuirks:
+        """The proof has the last word."""
+        per_pixel = (self.measured_scale or 1.0) / pixels_per_unit
+        return ExportQuirks(self.epsilon / per_pixel**4, self.class_offset * pixels_per_unit)
 
     def add_limit(self, limit: float, node: gs.Node) -> None:
         if 1 < limit < 2**31 - 1:

@@ -119,6 +119,7 @@ def gather(step: Step) -> list[Contents]:
     source, places = step.operand(0), _places(step)
     op, rank = step.node.op, len(source.shape)
     is_fixed = _check_rows_alike(step, source, places)
+    lists: Lists
     if op == "GatherElements":
         own = [0 if axis == step.axis(rank) else n for axis, n in enumerate(source.lists)]
         lists = source.lists if is_fixed else _widest(rank, own, places.lists)

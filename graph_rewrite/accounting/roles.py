@@ -54,7 +54,7 @@ CONSTANT = frozenset({Kind.FIXED, Kind.PADDING})
 @dataclass(frozen=True)
 class Role:
     kind: Kind
-    #: An id, count or mask has become `scale * value + offset`. A constant is its `offset`.
+    #: A box, id, count or mask has become `scale * value + offset`. A constant is its `offset`.
     scale: float = 1.0
     offset: float = 0.0
     #: The class of a score, until classes are mixed.
@@ -172,7 +172,7 @@ def common_role(roles: Iterable[Role]) -> Role:
         return distinct[0]
     if not varying:  # Lists of one class each, with their labels.
         return Role(Kind.CLASS)
-    if len({replace(role, label=None, offset=0) for role in varying}) > 1:
+    if len({(role.kind, role.kind == Kind.BOX or role.scale) for role in varying}) > 1:
         raise NoRoleError(f"mixes {named(varying)}")
     return replace(varying[0], label=None)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx
@@ -11,36 +11,19 @@ import onnx_graphsurgeon as gs
 from boxforge.graph_rewrite import node_kinds as kinds
 from boxforge.graph_rewrite.tail import Arrays, Span, made_by
 from boxforge.models import open_session, run_on
-from boxforge.ops import NMS
 from boxforge.subgraphs import unused_prefix
-
-_DECIDING = kinds.COMPARING | kinds.MEASURING | {"ArgMax", "NonMaxSuppression", "NonZero"}
-_REAL_OUTPUTS = {"TopK": slice(1), NMS.name: slice(1, 3)}
 
 
 class Trace:
-    """Its constants. `whole` adds each tensor's shape, its addresses, and what it bounds."""
+    """Its constants, its addresses, and what it bounds.
 
-    def __init__(self, span: Span, feeds: Arrays, whole: bool = False) -> None:
-        self.span = span
-        operands = [tensor.name for node in span.nodes for tensor in node.inputs if tensor.name]
-        wanted = [name for name in operands if name not in span.data]
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        if whole:
-            self._run(wanted + [name for node in span.nodes for name in _watched(node)], feeds)
-        else:
-            self.values = span.run(wanted, feeds)
-        #: The tensors that hold scores or geometry, as opposed to masks, counts and indices.
-        self.real = set(span.starts)
-        for node in span.nodes:
-            if self.real_inputs(node) and node.op not in _DECIDING:
-                outputs = node.outputs[_REAL_OUTPUTS.get(node.op, slice(None))]
-                self.real.update(tensor.name for tensor in outputs)
+    Of the rest only the shapes, since a hundred matrices of overlaps would fill the memory.
+    """
 
-    def _run(self, wanted: list[str], feeds: Arrays) -> None:
-        """Only the shapes of the rest, since a hundred matrices of overlaps would fill memory."""
-        span, made = self.span, sorted(made_by(self.span.nodes).difference(self.span.starts))
-        part = span.extract([*span.ends, *wanted, *made], feeds)
+    def __init__(self, span: Span, feeds: Arrays) -> None:
+        self.span, made = span, sorted(made_by(span.nodes).difference(span.starts))
+        wanted = [name for node in span.nodes for name in _watched(node, span.data)]
+        part = span.extract([*wanted, *made], feeds)
         prefix = unused_prefix(part.graph, "shape_of_")
         part.graph.node.extend(onnx.helper.make_node("Shape", [n], [prefix + n]) for n in made)
         shown = [name for name in dict.fromkeys(wanted) if name not in span.starts]
@@ -50,13 +33,6 @@ class Trace:
         self.values = run_on(open_session(part, optimise=False), feeds)
         self.values |= {name: feeds[name] for name in span.starts}
         self.shapes = {name: tuple(self.values.pop(prefix + name).tolist()) for name in made}
-
-    def real_inputs(self, node: gs.Node) -> list[str]:
-        return [tensor.name for tensor in node.inputs if tensor.name in self.real]
-
-    def constants(self, node: gs.Node) -> list[np.ndarray]:
-        names = [tensor.name for tensor in node.inputs if tensor.name]
-        return [self.values[name] for name in names if name not in self.span.data]
 
     def setting(self, node: gs.Node, position: int, attribute: str) -> np.ndarray | None:
         """What is an input from some opset on, and an attribute before."""
@@ -72,9 +48,9 @@ def value_positions(node: gs.Node) -> list[int]:
     return [0, 2] if node.op.startswith("Scatter") else [0]
 
 
-def _watched(node: gs.Node) -> Iterator[str]:
+def _watched(node: gs.Node, data: Collection[str]) -> Iterator[str]:
     addressed = node.op in kinds.MOVING | kinds.RANKING | {"Compress", "CumSum", "ReduceSum"}
     for position, tensor in enumerate(node.inputs):
         is_address = addressed and position not in value_positions(node)
-        if tensor.name and (is_address or node.op in kinds.BOUNDING):
+        if tensor.name and (is_address or tensor.name not in data or node.op in kinds.BOUNDING):
             yield tensor.name

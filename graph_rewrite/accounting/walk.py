@@ -13,7 +13,7 @@ from boxforge.graph_rewrite.accounting.step import Ledger, Step
 from boxforge.graph_rewrite.accounting.trace import Trace
 from boxforge.graph_rewrite.node_kinds import UnrecognisedError, ancestors, describe
 from boxforge.graph_rewrite.table import AnchorTable, Columns
-from boxforge.graph_rewrite.tail import Span
+from boxforge.graph_rewrite.tail import Arrays, Span
 from boxforge.ops import NMS
 
 _RULES = dict.fromkeys(ELEMENTWISE, elementwise) | moving.RULES | choosing.RULES
@@ -27,10 +27,10 @@ def check_known(span: Span) -> None:
             raise UnrecognisedError(f"{describe(node)} has no place in a decode or an NMS")
 
 
-def account(trace: Trace, table: AnchorTable, columns: Columns) -> Findings:
-    """`trace` is a whole one, of a scene with several candidates of every class."""
-    first = table.parts[0]
-    batch, anchors, _ = first.read(trace.values[first.name]).shape
+def account(span: Span, feeds: Arrays, table: AnchorTable, columns: Columns) -> Findings:
+    """`feeds` hold a scene with several candidates of every class."""
+    trace, first = Trace(span, feeds), table.parts[0]
+    batch, anchors, _ = first.read(feeds[first.name]).shape
     ledger = Ledger(trace, batch, anchors, len(columns.labels), _of_table(trace, table, columns))
     for node in trace.span.nodes:
         try:

@@ -12,7 +12,6 @@ from onnx import numpy_helper
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.passes.editing import attributes_of
-from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.nms import NMS
 from boxforge.ops.nodes import make_node, output_infos
@@ -110,10 +109,6 @@ class ForeignCall:
         cap = min([*limits, NmsRules.max_candidates])
         if not limits or cap < min(limits):
             self.departures.append(f"only the best {cap} candidates of an image enter NMS")
-        if cap > TOP_K_LIMIT:
-            self.departures.append(
-                f"without the plugin, only the best {TOP_K_LIMIT} candidates of an image enter NMS"
-            )
         values: dict[str, Any] = {
             "box_kind": "rotated" if boxes.shape[-1] == 5 else "upright",
             "box_sharing": "per_class" if len(boxes.shape) == 4 else "shared",
