@@ -69,7 +69,8 @@ def test_the_budget_returns_only_the_layer_that_does_the_harm(job, tmp_path, cap
 
 
 def test_without_a_budget_the_harm_fails_the_check(job, tmp_path, capsys):
-    status, out, _ = convert(capsys, job, tmp_path, *INT8, "--calib-images", job / "calib")
+    flags = *INT8, "--calib-images", job / "calib", "--max-drop", "off"
+    status, out, _ = convert(capsys, job, tmp_path, *flags)
     assert status == 1 and "--max-drop returns the layers" in out
 
 
@@ -196,7 +197,7 @@ def test_a_stored_cache_of_format_1_still_opens(tmp_path, scenes):
     cache = ROOT / "tests/stored/calibration-1.json"
     result = boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", precision="int8", calibration=cache)
     assert result.plan.int8_share > 0.9
-    verdict = verify(SAMPLE, tmp_path / "out.onnx", next(scenes.iterdir()))
+    verdict = verify(SAMPLE, tmp_path / "out.onnx", scenes)
     assert (verdict.precision, verdict.failures) == ("int8", [])
 
 
@@ -242,7 +243,7 @@ def test_bad_flags_are_refused_before_calibrating(flags, reason, job, tmp_path, 
 def test_images_without_detections_bring_a_warning(flags, warns, scenes, tmp_path, capsys):
     flags = *flags, "--images", scenes, "--method", "minmax", "-o", tmp_path / "cache.json"
     status, out, _ = command(capsys, "calibrate", SAMPLE, *flags)
-    assert (status, "the preprocessing is probably wrong" in out) == (0, warns)
+    assert (status, "the preprocessing is probably wrong" in out) == (int(warns), warns)
 
 
 def test_memory_does_not_grow_with_the_images(job, tmp_path):
@@ -260,7 +261,12 @@ def test_memory_does_not_grow_with_the_images(job, tmp_path):
 
         try:
             boxforge.calibrate(
-                job / "model.onnx", stack, tmp_path / "c", method="mse", progress=progress
+                job / "model.onnx",
+                stack,
+                tmp_path / "c",
+                method="mse",
+                max_drop="off",
+                progress=progress,
             )
         finally:
             tracemalloc.stop()

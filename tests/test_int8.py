@@ -307,7 +307,7 @@ def test_a_second_input_is_not_clipped_to_the_constant_that_images_come_with(var
     original.graph.input.append(onnx.helper.make_tensor_value_info("pose", FLOAT, [1, 2]))
     np.savez(tmp_path / "s.npz", **samples, pose=np.float32([[1, 2], [1, 3]]))
     images = tmp_path / "s.npz" if varied else write_images(tmp_path / "images", 2)
-    options = {"precision": "int8", "calib_images": images, "method": "minmax"}
+    options = {"precision": "int8", "calib_images": images, "method": "minmax", "max_drop": "off"}
     plan = converted(original, tmp_path, **options)[0].plan
     (side,) = (one for one in plan.layers if one.name == "side")
     assert (side.precision, side.reason) == ("fp16", "it works on an input that is no image")

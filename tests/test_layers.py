@@ -83,7 +83,7 @@ def test_converting_again_as_suggested_mends_a_detector(block, precision, cause,
     original, images = detector_with(block), write_images(tmp_path / "images", 2)
     onnx.save(original, source := tmp_path / "original.onnx")
     options = {"precision": precision, "calib_images": images}
-    options |= {"method": "minmax"} if precision == "int8" else {}
+    options |= {"method": "minmax", "max_drop": "off"} if precision == "int8" else {}
 
     def traced(keep):
         result = boxforge.rewrite(source, tmp_path / "out.onnx", keep_fp32=keep, **options)
