@@ -9,7 +9,7 @@ from typing import Any
 
 from boxforge.calib.cache import CLASSIC, Calibration
 from boxforge.calib.fp16 import GEOMETRY, PinnedNode
-from boxforge.calib.recall import LEAST_RECALL, Recall
+from boxforge.calib.recall import LEAST_RECALL, Recall, ask_for_images
 from boxforge.feeding import Sample
 
 RETURNED = "the budget returned it"
@@ -83,8 +83,12 @@ class Plan:
                 f"the budget does not hold: INT8 finds only {budget.recall.describe()}, "
                 f"under {LEAST_RECALL:.0%}"
             ]
-        if not budget.recall.confident:
-            return ["the budget cannot be judged: the unseen images give no confident detections"]
+        if shortfall := budget.recall.shortfall(budget.images):
+            return [f"too little evidence to judge the budget: {shortfall}"]
+        if budget.drop_error > budget.max_drop > 0:
+            more = budget.images * ((budget.drop_error / budget.max_drop) ** 2 - 1)
+            doubt = f"{budget.describe()}. {ask_for_images(more)}"
+            return [f"too little evidence to judge the budget: {doubt}"]
         return []
 
     def lines(self, has_nms: bool = True) -> list[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from boxforge.arrays import rotated_iou
@@ -14,14 +16,22 @@ LEAST_RECALL = 0.95
 _CONFIDENT, _STEPS = 0.5, 100
 #: A detection this near the score threshold can fall below it and be no worse for that.
 _MARGIN = 0.2
-_ENOUGH = 20
+#: With none lost and with one, so many detections rule out a loss of 15%, at odds of 20 to 1.
+_ENOUGH, _ENOUGH_WITH_A_LOSS = 20, 30
+
+
+def ask_for_images(more: float, is_estimate: bool = True) -> str:
+    count = math.ceil(more)
+    noun = "image" if count == 1 else "images"
+    return f"Give {'about' if is_estimate else 'at least'} {count} more {noun} like these"
 
 
 class Recall:
     """Found again means in the same class, at an IoU of 0.7."""
 
     def __init__(self, score_threshold: float = 0) -> None:
-        self._lowest = min(score_threshold + _MARGIN, (1 + score_threshold) / 2)
+        threshold = max(score_threshold, 0)
+        self._lowest = min(threshold + _MARGIN, (1 + threshold) / 2)
         self._seen, self._lost = np.zeros((2, _STEPS), int)
 
     def add(self, reference: Detections, found: Detections) -> None:
@@ -36,7 +46,7 @@ class Recall:
         """Confident is over this. It is lower for a model that seldom scores so high."""
         lowest = min(max(round(self._lowest * _STEPS), 0), _STEPS - 1)
         step = max(round(_CONFIDENT * _STEPS), lowest)
-        while step > lowest and self._seen[step:].sum() < _ENOUGH:
+        while step > lowest and self._seen[step:].sum() < self._needed(step):
             step -= 1
         return step / _STEPS
 
@@ -51,6 +61,20 @@ class Recall:
     def holds(self, share: float = LEAST_RECALL) -> bool:
         """One may always be lost: in a small set, a single tie is over 5%."""
         return self.lost <= max((1 - share) * self.confident + 1e-9, min(1, self.confident - 1))
+
+    def shortfall(self, images: int) -> str | None:
+        """Why `holds` is no evidence, where those images gave too few detections."""
+        count, needed = self.confident, self._needed(round(self.score * _STEPS))
+        if count >= needed:
+            return None
+        advice = ask_for_images(images * (needed - count) / max(count, 1), is_estimate=count > 0)
+        return (
+            f"INT8 is judged on at least {needed} detections over {self.score:g}, and the images "
+            f"give {count}. {advice}, or some with more objects"
+        )
+
+    def _needed(self, step: int) -> int:
+        return _ENOUGH_WITH_A_LOSS if self._lost[step:].sum() == 1 else _ENOUGH
 
     def to_json(self) -> dict[str, float]:
         return {"score": self.score, "detections": self.confident, "lost": self.lost}

@@ -154,6 +154,10 @@ def test_the_runtime_check_passes_fp16_and_fails_each_fault(sample_fp16, scenes,
         changed("num_dets", np.zeros_like),
         changed("det_boxes", lambda boxes: boxes * np.nan),
         changed("det_classes", lambda classes: classes + 1),
+        changed(
+            "det_boxes", lambda boxes: boxes + boxes.any(axis=2)[..., None] * [0.5, 0, 0, 0, 0]
+        ),
+        changed("det_scores", lambda scores: scores * 0.99),
     ]:
         assert failures_of([check_against_cpu(run, sample_fp16, model, scenes)])
 

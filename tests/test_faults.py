@@ -2,6 +2,7 @@
 
 import json
 import xml.etree.ElementTree as ElementTree
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -15,11 +16,12 @@ from boxforge.models import copy_of, read_model
 from boxforge.ops.builder import Value
 from boxforge.subgraphs import prune
 from boxforge.verify import verify, verify_models
+from examples.sample.scenes import FIRST_UNSEEN_SEED, write_scenes
 from tests.support import exports
 from tests.support.exports import Export
 from tests.support.families import FLAGS, Detector
 from tests.support.models import command, with_attributes, with_edited_tensor
-from tests.support.paths import ROOT, SAMPLE
+from tests.support.paths import ROOT, SAMPLE, public_data
 from tests.support.precision import Planted, write_images
 
 
@@ -154,6 +156,33 @@ def test_boxes_of_the_wrong_size_fail_in_int8(factor, word, sample_int8, scenes)
     )
 
 
+def test_a_steady_half_pixel_fails_in_int8(sample_int8, scenes):
+    plant, _ = FAULTS["half a pixel"]
+    verdict = verdict_on(sample_int8, plant(sample_int8.model), scenes)
+    assert "most boxes are shifted right" in verdict.failures[0]
+    assert "shifted by +0.5" in verdict.diagnosis[0] and "Check its decode" in verdict.diagnosis[0]
+
+
+def test_a_loss_of_ap_fails_under_the_default_budget(sample_fp32, tmp_path):
+    """The tolerance is so wide that only the labels can object."""
+    write_scenes(tmp_path, range(FIRST_UNSEEN_SEED, FIRST_UNSEEN_SEED + 6))
+    model = FAULTS["half a pixel"][0](sample_fp32.model)
+    prune(model.graph)
+    onnx.save(model, tmp_path / "shifted.onnx")
+    sides = SAMPLE, tmp_path / "shifted.onnx", tmp_path / "images"
+    verdict = verify(*sides, labels=tmp_path / "labels", tolerance="box_pixels=2", runner="native")
+    (failure,) = verdict.failures
+    assert "AP drops by" in failure and failure.endswith("against a budget of 0.01")
+    assert replace(verdict, max_drop=0.2).passed
+
+
+def test_int8_on_too_few_detections_is_no_pass(sample_int8, scenes):
+    verdict = verdict_on(sample_int8, sample_int8.model, scenes)
+    (failure,) = verdict.failures
+    assert "too little evidence" in failure and "Give about 1 more image " in failure
+    assert verdict.diagnosis == []
+
+
 def test_equivalent_angle_forms_pass(sample_fp32, scenes):
     def turned(g, x):
         return x.pick([0, 1, 3, 2, 4], axis=2) + in_use(g) * np.array([0, 0, 0, 0, 1.5 * np.pi])
@@ -214,6 +243,37 @@ def test_being_right_at_only_one_size_fails(dynamic):
 
     failed = {one.name for one in dynamic(frozen).checks if one.status == "failed"}
     assert failed == {"other sizes"}
+
+
+@pytest.mark.parametrize("suppression", ["none", "greedy"])
+def test_drift_is_not_blamed_on_the_nms(suppression, scenes, tmp_path):
+    """At this tolerance, some scores drift too far, and none as far as an outlier may."""
+    rules = {"suppression": suppression, "score_threshold": 0.02, "max_det": 300}
+    boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", precision="fp16", **rules)
+    tolerance = {"score": 5e-5, "outlier_factor": 400, "outlier_share": 1e-4}
+    verdict = verify(SAMPLE, tmp_path / "out.onnx", scenes, tolerance=tolerance, runner="native")
+    (cause,) = verdict.diagnosis
+    assert not verdict.passed and "NMS" not in cause
+    assert "have drifted" in cause and "--layers" in cause and "--keep-fp32" in cause
+
+
+def test_a_fault_after_the_selection_is_placed_there_without_a_word_of_nms(scenes, tmp_path):
+    result = boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", suppression="none")
+    (cause,) = verdict_on(result, without_the_last_detection(result.model), scenes).diagnosis
+    assert "the fault is in the selection or after it" in cause and "NMS" not in cause
+
+
+@pytest.mark.parametrize("factor", [1, 1.08])
+def test_real_prototypes_in_fp16(factor, tmp_path):
+    source, image = (
+        public_data("tails/yolo11n-seg_raw.onnx"),
+        "data/coco/images/val/000000001000.jpg",
+    )
+    model = boxforge.rewrite(source, tmp_path / "out.onnx", precision="fp16").model
+    onnx.save(edited("output1", lambda g, x: x * float(factor))(model), tmp_path / "out.onnx")
+    verdict = verify(source, tmp_path / "out.onnx", public_data(image))
+    expected = ["output output1 is 1.080 times the reference's, off by over 0.5%"]
+    assert verdict.failures == ([] if factor == 1 else expected)
 
 
 def test_an_overflow_that_is_not_reported_fails(scenes, tmp_path):

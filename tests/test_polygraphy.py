@@ -200,6 +200,25 @@ def test_tolerances_follow_the_precision_and_can_be_set(outputs, sample_fp16, lo
     assert not judged(outputs, edited(outputs, emptied, slice(1)), precision="int8")
 
 
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda _, boxes, *rest: np.multiply(boxes[:, 2:4], 1.06, out=boxes[:, 2:4]), "are larger"),
+        (shifted(0.5), "shifted right"),
+        (lambda _, boxes, *rest: np.negative(boxes[:, 2:4], out=boxes[:, 2:4]), "negative width"),
+        (lambda _, boxes, *rest: np.copyto(boxes[1], boxes[0]) or rest[1].fill(0), "overlap a"),
+    ],
+)
+def test_int8_fails_what_verify_fails(outputs, sample_fp16, log, edit, words):
+    assert not judged(outputs, edited(outputs, edit), sample_fp16.model, "int8")
+    assert words in log()
+
+
+def test_int8_needs_enough_detections(outputs, log):
+    assert not judged(outputs[:1], outputs[:1], precision="int8") and "more image" in log()
+    assert judged(outputs, outputs, precision="int8")
+
+
 def test_only_known_rules_excuse_a_box_at_the_threshold(outputs):
     def drop_the_worst(one, *rows):
         one["num_dets"] -= 1
@@ -219,6 +238,8 @@ def test_other_outputs_are_compared_by_value_and_extras_by_detection(outputs, lo
     one = outputs[0] | {"prototypes": np.ones((1, 8)), "det_extras": used * [1, 2]}
     assert judged([one], [one])
     assert not judged([one], [one | {"prototypes": np.full((1, 8), 1.001)}])
+    maps = one | {"prototypes": np.ones((1, 4, 16, 16))}
+    assert not judged([maps], [maps | {"prototypes": maps["prototypes"] * 1.08}], precision="fp16")
     assert not judged([one], [one | {"det_extras": used * [2, 1]}]) and "extras changed" in log()
     assert not judged([{"a": used}], [{"b": used}]) and "share no output" in log()
 

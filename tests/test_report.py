@@ -101,6 +101,7 @@ def full_report(name):
     layers = layer, replace(layer, precision="int8", multiply_adds=30, effect=0.1)
     tensor = {"name": name, "node": name, "op_type": name, "error": 0.0375, "gain": 12}
     side = {"name": name, "detections": 2, "matched": 1, "overflowed_images": 1, "error": name}
+    side["filled"] = {"max_det": 1, "max_candidates": 0}
     example = {"image": name, "cause": "moved", "detail": name}
     return least_report() | {
         "passed": False,
@@ -117,6 +118,7 @@ def full_report(name):
             for one, status in [(name, "failed"), (None, "passed"), (None, "skipped")]
         ],
         "diagnosis": [name],
+        "warnings": [name],
         "assumptions": [name],
         "accuracy": {
             "labels": name,
@@ -136,7 +138,7 @@ def full_report(name):
 
 
 def page_of(evidence, report=None, name="car"):
-    verdict = SimpleNamespace(evidence=evidence, class_names={0: name}, max_drop=0.01)
+    verdict = SimpleNamespace(evidence=evidence, class_names={0: name}, budget=0.01)
     return html_page(name, verdict, [(name, [name])], report or least_report())
 
 

@@ -10,6 +10,7 @@ from boxforge.detections import Decoded, Detections
 from boxforge.images import find_images
 from boxforge.models import copy_of, open_session, read_model, run_session
 from boxforge.oracle.nms import candidates, nms
+from boxforge.report import html_page
 from boxforge.rules import NmsRules
 from boxforge.verify import verify, verify_models
 from boxforge.verify.compare import compare
@@ -196,6 +197,25 @@ def test_an_overflow_is_said_even_in_a_pass(scenes, tmp_path, capsys):
     boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", max_candidates=20)
     status, out, _ = command(capsys, "verify", SAMPLE, tmp_path / "out.onnx", "--images", scenes)
     assert (status, "over its cap on candidates in 6 images" in out) == (0, True)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("max_det", 5), ("max_candidates", 20)])
+def test_a_filled_limit_is_recorded_for_each_side_even_in_a_pass(limit, value, scenes, tmp_path):
+    boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", **{limit: value})
+    verdict = verify(SAMPLE, tmp_path / "out.onnx", scenes)
+    report, (warning,) = verdict.to_json(), verdict.warnings
+    assert verdict.passed and report["warnings"] == [warning]
+    assert warning.startswith("the reference and ONNX function and CPU library: 6 of 6 images")
+    assert f"filled {limit}" in warning and warning in html_page("", verdict, [], report)
+    for filled in report["reference_filled"], *(side["filled"] for side in report["sides"]):
+        assert filled[limit] == filled["max_det"] + filled["max_candidates"] == 6
+        assert filled["most_candidates"] > 100
+
+
+def test_a_limit_that_only_one_side_fills_is_said_of_that_side(sample_fp32, scenes):
+    assert check(sample_fp32, sample_fp32.model, scenes).warnings == []
+    verdict = check(sample_fp32, with_attributes(sample_fp32.model, max_candidates=20), scenes)
+    assert verdict.warnings[0].startswith("CPU library: 6 of 6 images filled")
 
 
 def test_an_fp16_file_that_no_runtime_loads_does_not_pass(sample_fp16, scenes):

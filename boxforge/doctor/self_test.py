@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 import boxforge
-from boxforge.detections import Detections
 from boxforge.doctor.sample import MODEL, scenes
 from boxforge.engine import plan_engine
 from boxforge.engine.session import EngineSession
@@ -20,8 +19,7 @@ from boxforge.feeding import ImageFeeder, checked_samples
 from boxforge.native import toolchain
 from boxforge.results import Conversion, Rewrite
 from boxforge.verify import Progress
-from boxforge.verify.compare import BOUNDED, compare
-from boxforge.verify.tolerance import TOLERANCES
+from boxforge.verify.outputs_judge import OutputsJudge
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 _SEEDS = range(scenes.FIRST_UNSEEN_SEED, scenes.FIRST_UNSEEN_SEED + 8)
@@ -93,20 +91,15 @@ def check_against_cpu(run: Run, rewrite: Rewrite, model: Path, images: Path) -> 
     """Holds `run` to the converted file `model` on the CPU, within FP16's tolerance."""
     assert rewrite.rules
     feeder = ImageFeeder(rewrite.model, checked_samples(rewrite.model, images))
-    on_cpu, tolerance = boxforge.load(model), TOLERANCES["fp16"]
-    matched, expected = 0, 0
+    on_cpu, judge = boxforge.load(model), OutputsJudge("boxforge.load", rewrite.rules, "fp16")
     for index, name in enumerate(feeder.names):
         feeds = feeder.feeds([feeder.item(index)])
-        reference, found = (Detections.from_outputs(one(feeds), 0) for one in (on_cpu.run, run))
-        comparison = compare(reference, found, None, rewrite.rules, tolerance)
-        for difference in comparison.differences:
-            if difference.cause not in BOUNDED:
-                return Check("runtime", FAILED, f"{name}: {difference.cause}: {difference.detail}")
-        matched += len(comparison.pairs)
-        expected += max(len(reference), len(found))
-    is_enough = matched > (1 - tolerance.borderline_share) * expected
-    detail = f"boxforge.load matches the CPU on {matched} of {expected} detections"
-    return Check("runtime", PASSED if is_enough else FAILED, detail)
+        expected, actual = judge.observe(on_cpu.run(feeds), 0), judge.observe(run(feeds), 0)
+        judge.count(name, expected, actual, judge.compare(expected, actual))
+    if failures := judge.verdict.failures:
+        return Check("runtime", FAILED, "; ".join(failures))
+    counts = f"{judge.totals.matched} of {judge.verdict.reference_detections}"
+    return Check("runtime", PASSED, f"boxforge.load matches the CPU on {counts} detections")
 
 
 def failures_of(checks: Sequence[Check]) -> list[str]:

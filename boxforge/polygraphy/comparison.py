@@ -19,7 +19,7 @@ from boxforge.polygraphy.outputs import (
 from boxforge.polygraphy.runner_pair import RunnerPair, log_result
 from boxforge.polygraphy.sources import ModelLike, reported
 from boxforge.rules import NmsRules
-from boxforge.verify.tensors import compare_tensor
+from boxforge.verify.tensors import compare_output, describe_output
 
 #: The keys of the result for the detections. They name no output, or Polygraphy would plot it.
 THIS_ITERATION, ALL_ITERATIONS = "det_* as sets", "det_* over all iterations"
@@ -71,11 +71,11 @@ class CompareDetections:
         due, found = first[name], second[name]
         if name == "num_overflow":  # A candidate at the score threshold changes the count.
             due, found = due > 0, found > 0
-        result = compare_tensor(name, due, found, self._criteria.tolerance.for_outliers().score)
-        facts = f"differs by {result.largest_difference:.3g}, and may by {result.tolerance:.3g}"
+        result = compare_output(name, due, found, self._criteria.tolerance)
+        facts = describe_output(result)
         if due.shape != found.shape:
-            facts = f"has shape {list(found.shape)}, not {list(due.shape)}"
-        log_result(result.passed, f"Output {name} {facts}")
+            facts = f"output {name} has shape {list(found.shape)}, not {list(due.shape)}"
+        log_result(result.passed, facts)
         return bool(result.passed)
 
 

@@ -1,4 +1,4 @@
-"""Matches the detections of two runners image by image, and keeps the totals."""
+"""Has two runners' detections judged image by image, and tells Polygraphy the outcome."""
 
 from __future__ import annotations
 
@@ -7,28 +7,28 @@ from collections import Counter
 
 from polygraphy.logger import G_LOGGER, LogMode
 
-from boxforge.calib.recall import Recall
-from boxforge.detections import Detections
 from boxforge.polygraphy.criteria import Criteria
-from boxforge.polygraphy.outputs import (
-    Arrays,
-    put_in_order,
-    wrong_layout,
-)
+from boxforge.polygraphy.outputs import Arrays, put_in_order, wrong_layout
 from boxforge.rules import NmsRules
-from boxforge.verify.compare import BOUNDED, Comparison, compare
-from boxforge.verify.invariants import broken_invariant
-from boxforge.verify.verdict import SideTotals
+from boxforge.verify.checks import FAILED
+from boxforge.verify.compare import BOUNDED, Comparison
+from boxforge.verify.outputs_judge import OutputsJudge
+from boxforge.verify.verdict import COVERAGE
 
 _DIFFERENCES_SHOWN = 5
-_NO_RULES = NmsRules(-math.inf, 1.0, 1 << 30, 1 << 30, suppression="none", multi_label=True)
+_NO_RULES = NmsRules(-math.inf, 1.0, 1 << 30, 1 << 30, suppression="none")
 
 
 class RunnerPair:
     def __init__(self, criteria: Criteria) -> None:
-        self._criteria, self._limit = criteria, criteria.tolerance
-        self._rules = criteria.rules or _NO_RULES
-        self._totals, self._images, self._expected, self._has_failed = SideTotals(""), 0, 0, False
+        self._criteria, self._images, self._has_failed = criteria, 0, False
+        self._judge = OutputsJudge(
+            "the second runner",
+            criteria.rules or _NO_RULES,
+            criteria.precision,
+            criteria.tolerance,
+            criteria.to_pixels,
+        )
         #: Empty, and so false, while the totals fail. Polygraphy has no call for the end of a run,
         #: so every iteration's result holds this one list, which it reads and saves at the end.
         self.verdict: list[str] = []
@@ -41,48 +41,38 @@ class RunnerPair:
             images = [self._compare_image(first, second, n) for n in range(len(first["num_dets"]))]
             passed = all(images)
         self._has_failed |= not passed
-        failures = list(self._totals.failures(self._expected, self._limit))
-        for failure in failures:
-            G_LOGGER.error(f"Over the {self._images} images so far, {failure}")
-        is_unchecked = not (self._totals.matched or self._has_failed or failures)
-        if is_unchecked:
-            G_LOGGER.warning(
-                "No detections so far, so nothing was checked. The comparison fails unless a later "
-                "image has some: feed real images, with --boxforge-images or ImageLoader"
-            )
-        self.verdict[:] = [] if failures or is_unchecked else ["passed"]
+        self._report_totals()
         return passed
 
     def _compare_image(self, first: Arrays, second: Arrays, image: int) -> bool:
-        label = f"Image {self._images}"
+        label, judge = f"Image {self._images}", self._judge
         self._images += 1
         for role, outputs in ("first", first), ("second", second):
             if put_in_order(outputs, image):
                 G_LOGGER.warning(f"The {role} runner's rows are not by score", mode=LogMode.ONCE)
-            if broken := broken_invariant(outputs, image):
-                log_result(False, f"{label} | invalid: in the {role} runner's outputs, {broken}")
-                return False
-        due, found = (
-            Detections.from_outputs(one, image).scaled(self._criteria.to_pixels)
-            for one in (first, second)
-        )
-        comparison = compare(due, found, None, self._rules, self._limit)
-        # INT8 is judged by its totals alone.
-        passed = not comparison.has_faults or bool(self._limit.least_recall)
+        expected, actual = judge.observe(first, image), judge.observe(second, image)
+        comparison = judge.compare(expected, actual)
+        is_judged_by_totals = self._criteria.tolerance.least_recall and not comparison.is_invalid
+        passed = bool(is_judged_by_totals) or not comparison.has_faults
         self._report(label, comparison, passed)
-        if passed:
-            self._add(label, due, found, comparison)
+        if passed:  # A failed image fails its own iteration, and not all of them.
+            judge.count(label, expected, actual, comparison)
         return passed
 
-    def _add(self, label: str, due: Detections, found: Detections, comparison: Comparison) -> None:
-        totals, threshold = self._totals, max(self._rules.score_threshold, 0)
-        totals.add(label, len(found), comparison, self._limit)
-        self._expected += len(due)
-        if self._limit.least_recall:
-            totals.recall = totals.recall or Recall(threshold)
-            totals.reverse_recall = totals.reverse_recall or Recall(threshold)
-            totals.recall.add(due, found)
-            totals.reverse_recall.add(found, due)
+    def _report_totals(self) -> None:
+        verdict = self._judge.verdict
+        failed = [check for check in verdict.checks if check.status == FAILED]
+        if self._has_failed:
+            failed = [check for check in failed if check.name != COVERAGE]
+        for check in failed:
+            if check.name == COVERAGE:
+                G_LOGGER.warning(
+                    f"So far, {check.detail}. The comparison fails unless later images make up for "
+                    "that: feed real ones, with --boxforge-images or ImageLoader"
+                )
+            else:
+                G_LOGGER.error(f"Over the {self._images} images so far, {check.detail}")
+        self.verdict[:] = [] if failed else ["passed"]
 
     def _report(self, label: str, comparison: Comparison, passed: bool) -> None:
         pairs, causes = comparison.pairs, Counter(one.cause for one in comparison.differences)

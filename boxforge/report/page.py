@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 #: Keys that only some commands and options give.
 _OPTIONAL = (
     "accuracy", "assumptions", "checks", "diagnosis", "engine", "layers", "machines",
-    "pinned_nodes", "precision_plan", "seconds",
+    "pinned_nodes", "precision_plan", "seconds", "warnings",
 )  # fmt: skip
 
 
@@ -40,7 +40,7 @@ def html_page(
         title=title,
         sections=sections,
         report=report,
-        budget=verdict.max_drop,
+        budget=verdict.budget,
         drift=evidence.to_json()["sides"],
         drift_plots=drift_plots,
         pictures=pictures,

@@ -39,11 +39,16 @@ class AnchorTotals:
     largest_box_error: float = 0.0
     largest_score_error: float = 0.0
     example: str | None = None
+    #: Those beyond the tolerance for a detection, which is narrower where there are outliers.
+    drifting: int = 0
 
     def add(
         self, image: str, reference: Anchors, found: Anchors, threshold: float, limit: Tolerance
-    ) -> None:
-        """In FP32 every anchor counts. Rounding ruins the box of one that sees nothing."""
+    ) -> bool:
+        """Whether none of them drifts.
+
+        In FP32 every anchor counts. Rounding ruins the box of one that sees nothing.
+        """
         size = max(reference.indices.max(initial=-1), found.indices.max(initial=-1)) + 1
         theirs, ours = (_rows_by_index(one, size) for one in (reference, found))
         floor = max(reference.floor, found.floor, _LEAST_SCORE)
@@ -75,6 +80,9 @@ class AnchorTotals:
             self.example = f"In {image}, anchor {judged[worst]} {change}"
         self.largest_box_error = max(self.largest_box_error, float(box_errors.max(initial=0)))
         self.largest_score_error = max(self.largest_score_error, float(score_errors.max(initial=0)))
+        drifting = int((errors * limit.outlier_factor > 1).sum())
+        self.drifting += drifting
+        return not drifting
 
     def failure(self, limit: Tolerance) -> str | None:
         if self.differing <= max(

@@ -1,7 +1,7 @@
 """Gives a cause to each detection that only one side has.
 
-A difference is borderline if NMS could have produced it from the original's own pre-NMS boxes and
-scores, moved by no more than the tolerance. That covers thresholds, ties and their knock-ons.
+A difference is borderline only if it has a witness: a score, an overlap or an order that, moved by
+no more than the tolerance, makes the selection give the other side's result.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ import numpy as np
 
 from boxforge.detections import Decoded, Detections
 from boxforge.rules import NmsRules
-from boxforge.verify.excuses import Excuses, as_candidates, may_tie_in_class, row_of, tie_for
-from boxforge.verify.matching import Pair, allowed_distance, corner_distance, match
+from boxforge.verify.extras import with_other_extras
+from boxforge.verify.matching import Pair, allowed_distance, corner_distance, describe, match
 from boxforge.verify.tolerance import Tolerance
+from boxforge.verify.witness import Witnesses
 
 BORDERLINE, OUTLIER, INVALID = "borderline", "outlier", "invalid"
 #: The causes that a run may have in small numbers.
@@ -39,6 +40,10 @@ class Comparison:
     @property
     def has_faults(self) -> bool:
         return any(one.cause not in BOUNDED for one in self.differences)
+
+    @property
+    def is_invalid(self) -> bool:
+        return any(difference.cause == INVALID for difference in self.differences)
 
 
 def compare(
@@ -71,51 +76,40 @@ def _compare(
     pairs = match(reference, found, tolerance)
     missing = sorted(set(range(len(reference))) - {pair.reference for pair in pairs})
     extra = sorted(set(range(len(found))) - {pair.found for pair in pairs})
-    judge = Excuses(found, decoded or as_candidates(reference), rules, tolerance)
-    mirror = (
-        None if decoded or not extra else Excuses(reference, as_candidates(found), rules, tolerance)
-    )
-
     differences = []
-    for index in extra:
-        one, partner = row_of(found, index), None
-        if len(judge.anchors_of(one)):
-            objection = judge.objection_to_keeping(index)
-            detail = objection or "is a candidate of the original's that a tie let through"
-            cause = "extra" if objection else BORDERLINE
-        elif mirror and (tie := tie_for(one, mirror, reference.take(np.array(missing, int)))):
-            cause, detail = BORDERLINE, tie
-        else:
-            cause, detail, partner = _alteration(one, reference, missing, tolerance)
-            missing = [other for other in missing if other != partner]
-        differences.append(Difference(cause, f"{_name(one)} {detail}", partner, index))
-    for index in missing:
-        one = row_of(reference, index)
-        excuse = judge.excuse_for_dropping(one)
-        if mirror and not excuse and may_tie_in_class(one, found.take(np.array(extra)), tolerance):
-            excuse = "may tie with another class"
-        detail = excuse or "is only in the original's detections"
-        differences.append(
-            Difference(BORDERLINE if excuse else "missing", f"{_name(one)} {detail}", index)
-        )
-    differences += [
-        Difference(
-            "extras changed",
-            f"{_name(row_of(found, pair.found))} does not have its anchor's extras",
-            pair.reference,
-            pair.found,
-        )
-        for pair in pairs
-        if not judge.has_its_extras(pair.found, reference, pair.reference)
-    ]
+    if missing or extra:
+        witnesses = Witnesses(reference, found, pairs, decoded, rules, tolerance)
+        for row in extra:
+            finding, partner = witnesses.for_extra(row), None
+            if finding and finding.is_witnessed:
+                cause, detail = BORDERLINE, finding.detail
+            elif finding and decoded:
+                cause, detail = "extra", finding.detail
+            elif altered := _alteration(found.take(np.array([row])), reference, missing, tolerance):
+                cause, detail, partner = altered
+                missing.remove(partner)
+            else:
+                cause = "extra"
+                detail = finding.detail if finding else "is none of the original's candidates"
+            differences.append(Difference(cause, f"{describe(found, row)} {detail}", partner, row))
+        for row in missing:
+            finding = witnesses.for_missing(row)
+            cause = BORDERLINE if finding.is_witnessed else "missing"
+            detail = f"{describe(reference, row)} {finding.detail}"
+            differences.append(Difference(cause, detail, row))
+    for pair in with_other_extras(reference, found, pairs, decoded, rules, tolerance):
+        detail = f"{describe(found, pair.found)} does not have its anchor's extras"
+        differences.append(Difference("extras changed", detail, pair.reference, pair.found))
     return Comparison(pairs, differences)
 
 
 def _alteration(
     one: Detections, reference: Detections, missing: list[int], tolerance: Tolerance
-) -> tuple[str, str, int | None]:
+) -> tuple[str, str, int] | None:
     """What became of which missing detection to give this one, which the original never had."""
-    lost = reference.take(np.array(missing, int))
+    if not missing:
+        return None
+    lost = reference.take(np.array(missing))
     distance = corner_distance(lost.boxes, one.boxes)
     same_box = distance <= allowed_distance(lost.boxes, tolerance)
     same_score = np.abs(lost.scores - one.scores) <= tolerance.score
@@ -129,9 +123,4 @@ def _alteration(
             best = int(np.where(fits, distance, np.inf).argmin())
             facts = {"label": lost.classes[best], "score": lost.scores[best]}
             return cause, detail.format(distance=distance[best], **facts), missing[best]
-    return "extra", "is none of the original's candidates", None
-
-
-def _name(one: Detections) -> str:
-    box = ", ".join(f"{value:.4g}" for value in one.boxes[0])
-    return f"class {one.classes[0]}, score {one.scores[0]:.4f}, box ({box})"
+    return None

@@ -1,4 +1,4 @@
-"""Looks for one plain mistake that would explain a side's differences."""
+"""Names the cause of a side's failure where the evidence shows one, and the next step."""
 
 from __future__ import annotations
 
@@ -12,16 +12,21 @@ import numpy as np
 from boxforge.detections import Detections
 from boxforge.errors import BoxforgeError
 from boxforge.feeding import ImageFeeder
-from boxforge.verify.compare import Comparison, compare
+from boxforge.verify.checks import FAILED
+from boxforge.verify.compare import BORDERLINE, INVALID, Comparison, compare
 from boxforge.verify.feeding import Feeder, group_of
 from boxforge.verify.judging import Judge
 from boxforge.verify.matching import corner_distance, match
+from boxforge.verify.probes import BATCHES
 from boxforge.verify.sides import Observation, Source
-from boxforge.verify.verdict import Verdict
+from boxforge.verify.verdict import ENGINE_SIDE, OTHER_OUTPUTS, SideTotals, Verdict
 
 _IMAGES_KEPT, _IMAGES_TRACED = 8, 3
 #: A mistake explains the differences if undoing it leaves no more than this share of them.
 _LEFT_OVER = 0.25
+#: So many wrong images, all later in their batch, are no chance.
+_ENOUGH_IMAGES = 5
+_CHECK_THE_DECODE = "Check its decode and the nodes after its selection, or convert again"
 _INPUT_MISTAKES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "with the channels reversed: BGR for RGB, or the reverse": lambda image: image[::-1],
     "255 times as large": lambda image: image * 255,
@@ -61,39 +66,51 @@ class Diagnosis:
 
     def sentences(self, verdict: Verdict, reference: Source, feeder: Feeder) -> list[str]:
         said: dict[str, list[str]] = defaultdict(list)
-        for totals in verdict.sides:
-            if totals.error or not any(
-                totals.failures(verdict.reference_detections, verdict.limit)
-            ):
-                continue
-            cases = self._cases[totals.name]
-            guesses = self._guesses(totals.name, cases, reference, feeder)
-            if sentence := next(guesses, None):
+        failing = [side for side in verdict.sides if not side.error and _fails(side, verdict)]
+        for totals in failing:
+            mistake = next(self._guesses(totals, verdict, reference, feeder), None)
+            if sentence := mistake or _where(totals, verdict):
                 said[sentence].append(totals.name)
-            if totals.anchors:
-                said[_WHERE[bool(totals.anchors.failure(verdict.limit))]].append(totals.name)
-        return [f"{' and '.join(sides)}: {sentence}" for sentence, sides in said.items()]
+        sentences = [f"{' and '.join(sides)}: {sentence}" for sentence, sides in said.items()]
+        failed = {check.name for check in verdict.checks if check.status == FAILED}
+        # The failure of an invalid output says which promise it breaks.
+        if not sentences and any(not side.causes[INVALID] for side in failing):
+            return [f"the evidence does not show the cause. {_to_trace(verdict)}"]
+        if failed == {OTHER_OUTPUTS}:
+            return [f"only outputs beside the detections differ. {_to_trace(verdict)}"]
+        return sentences
 
     def _guesses(
-        self, side: str, cases: Sequence[_Case], reference: Source, feeder: Feeder
+        self, totals: SideTotals, verdict: Verdict, reference: Source, feeder: Feeder
     ) -> Iterator[str]:
-        places = self._places[side]
+        places, cases = self._places[totals.name], self._cases[totals.name]
+        probes = {(check.name, check.side, check.status) for check in verdict.probes}
         if (
             places[True, True] > places[True, False]
             and places[False, False] > 9 * places[False, True]
+            and ((BATCHES, totals.name, FAILED) in probes or places[True, True] >= _ENOUGH_IMAGES)
         ):
-            yield "only the first image of each batch is right"
+            yield (
+                "only the first image of each batch is right. "
+                "Export it again with a dynamic batch, or run one image at a time"
+            )
         if any(
             len(c.due) and len(c.got) and c.due.boxes.shape[1] != c.got.boxes.shape[1]
             for c in cases
         ):
             return
         limit = self._judge.tolerance
+        mistakes: list[str] = []
         if pairs := _paired(cases, by_score=True, slack=limit.score):
-            yield from _box_mistakes(pairs[0].boxes, pairs[1].boxes, limit.median_box_pixels)
+            least = limit.bias_pixels or limit.median_box_pixels
+            mistakes += _box_mistakes(pairs[0].boxes, pairs[1].boxes, least)
         if pairs := _paired(cases, by_score=False, slack=limit.box_pixels):
-            yield from _class_mistakes(*pairs)
-            yield from _score_mistakes(pairs[0].scores, pairs[1].scores, limit.median_score)
+            # A tie changes a class too, and one change is no pattern.
+            if totals.causes["class changed"] > 1:
+                mistakes += _class_mistakes(*pairs)
+            least = limit.bias_score or limit.median_score
+            mistakes += _score_mistakes(pairs[0].scores, pairs[1].scores, least)
+        yield from (f"{mistake}. {_CHECK_THE_DECODE}" for mistake in mistakes)
         if cases and reference.is_live and isinstance(feeder, ImageFeeder):
             yield from self._input_mistakes(max(cases, key=lambda c: len(c.got)), reference, feeder)
 
@@ -117,13 +134,58 @@ class Diagnosis:
                 continue
             then = against(due.detections)
             if now() > 1 and len(then.differences) <= min(_LEFT_OVER * now(), len(then.pairs)):
-                yield f"it gives what the reference gives for an input {words}"
+                yield (
+                    f"it gives what the reference gives for an input {words}. "
+                    "Check the preprocessing that it was made for"
+                )
 
 
-_WHERE = (
-    "boxes and scores agree before NMS, so the fault is in the NMS or after it",
-    "they differ before NMS, in the layers or the decode: --layers tells which",
-)
+def _fails(totals: SideTotals, verdict: Verdict) -> bool:
+    return any(totals.failures(verdict.reference_detections, verdict.limit))
+
+
+def _where(totals: SideTotals, verdict: Verdict) -> str | None:
+    """Where a difference that no plain mistake explains arises, as far as that is shown."""
+    anchors, limit = totals.anchors, verdict.limit
+    on_cpu = [side for side in verdict.sides if side is not totals and not side.error]
+    if totals.name == ENGINE_SIDE and on_cpu and not any(_fails(s, verdict) for s in on_cpu):
+        return (
+            "the same model passes on the CPU, so the difference arises in the engine. Run "
+            "`boxforge doctor --self-test`, and convert with --precision fp32 to rule out rounding"
+        )
+    if anchors and anchors.failure(limit):
+        return f"they differ before NMS, in the layers or the decode. {_to_trace(verdict)}"
+    if totals.causes[INVALID]:
+        return None
+    # In INT8, candidates within the tolerance are still far apart.
+    if totals.faulty_images_that_agree and not limit.least_recall:
+        step = "NMS" if verdict.rules and verdict.rules.suppression != "none" else "selection"
+        return (
+            f"on {totals.faulty_images_that_agree} of the images that fail, every candidate's box "
+            f"and score agrees, so the fault is in the {step} or after it. Compare the rules of "
+            "both sides with `boxforge inspect`"
+        )
+    if anchors and anchors.drifting:
+        return (
+            f"{anchors.drifting} of {anchors.compared} candidates have drifted beyond the "
+            f"tolerance in the layers or the decode. {_to_trace(verdict)}"
+        )
+    failures = totals.failures(verdict.reference_detections, limit)
+    is_only_ties = all(f" {BORDERLINE} differences" in failure for failure in failures)
+    if is_only_ties and verdict.precision != "fp32":
+        return (
+            "too many of its scores or overlaps are nearly equal, and "
+            f"{verdict.precision.upper()} rounding decides between them. {_to_trace(verdict)}"
+        )
+    return None
+
+
+def _to_trace(verdict: Verdict) -> str:
+    step = "Verify the two ONNX models with --layers, to see where they part"
+    if verdict.precision == "fp32":
+        return step
+    finer = "--precision fp32" if verdict.precision == "fp16" else "a lower --max-drop"
+    return f"{step}. If it is rounding, convert with the --keep-fp32 that it names, or {finer}"
 
 
 def _paired(
@@ -222,7 +284,8 @@ def _class_mistakes(due: Detections, got: Detections) -> Iterator[str]:
     if len(offsets) == 1 and len(pairs) > 1:
         yield f"its classes are off by {offsets.pop():+d}"
     listed = [f"{was} becomes {now}" for was, now in changed.items()]
-    yield f"its classes are swapped: {', '.join(listed[:6])}" + ", and more" * (len(listed) > 6)
+    shown = listed if len(listed) <= 6 else [*listed[:6], "and more"]
+    yield f"its classes are swapped: {', '.join(shown)}"
 
 
 def _score_mistakes(due: np.ndarray, got: np.ndarray, least: float) -> Iterator[str]:

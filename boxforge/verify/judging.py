@@ -8,6 +8,7 @@ from boxforge.calib.recall import Recall
 from boxforge.rules import NmsRules
 from boxforge.verify.before_nms import AnchorTotals
 from boxforge.verify.compare import INVALID, Comparison, Difference, compare
+from boxforge.verify.filled import Filled, count_candidates
 from boxforge.verify.own_rules import broken_rule, is_inside_out
 from boxforge.verify.sides import Facts, Observation
 from boxforge.verify.tolerance import Tolerance
@@ -21,29 +22,57 @@ class Judge:
     def __call__(
         self, image: str, due: Observation, got: Observation, facts: Facts, totals: SideTotals
     ) -> Comparison:
-        rules, limit = self.rules, self.tolerance
+        comparison = self.compare(due, got, facts)
+        self.count(image, due, got, facts, totals, comparison)
+        return comparison
+
+    def compare(self, due: Observation, got: Observation, facts: Facts) -> Comparison:
         if broken := got.broken or self._broken(due, got, facts):
-            comparison = Comparison([], [Difference(INVALID, broken)])
-        elif due.broken:  # That is the reference's failure, and leaves nothing to compare with.
-            comparison = Comparison([], [])
-        else:
-            comparison = compare(due.detections, got.detections, due.decoded, rules, limit)
+            return Comparison([], [Difference(INVALID, broken)])
+        if due.broken:  # That is the reference's failure, and leaves nothing to compare with.
+            return Comparison([], [])
+        return compare(due.detections, got.detections, due.decoded, self.rules, self.tolerance)
+
+    def count(
+        self,
+        image: str,
+        due: Observation,
+        got: Observation,
+        facts: Facts,
+        totals: SideTotals,
+        comparison: Comparison,
+    ) -> None:
+        rules, limit = self.rules, self.tolerance
         totals.add(image, len(got.detections), comparison, limit)
-        if limit.least_recall and not (broken or due.broken):
+        if limit.least_recall and not (comparison.is_invalid or due.broken):
             totals.weak.add(due.detections, got.detections)
             totals.recall = totals.recall or Recall(rules.score_threshold)
             totals.reverse_recall = totals.reverse_recall or Recall(rules.score_threshold)
             totals.recall.add(due.detections, got.detections)
             totals.reverse_recall.add(got.detections, due.detections)
-        if limit.median_growth:
-            totals.growth.add(due.detections, got.detections, comparison.pairs, limit.median_growth)
+        totals.bias.add(due.detections, got.detections, comparison.pairs, limit)
         # Without suppression, the cap loses nothing that would have been kept.
         totals.overflowed_images += bool(got.overflow) and rules.suppression != "none"
+        self._count_limits(got, due, facts.rules, totals.filled)
         is_alike = facts.anchor_space == self._reference.anchor_space
         if due.anchors and got.anchors and is_alike and facts.rotated == self._reference.rotated:
             totals.anchors = totals.anchors or AnchorTotals()
-            totals.anchors.add(image, due.anchors, got.anchors, rules.score_threshold, limit)
-        return comparison
+            agree = totals.anchors.add(
+                image, due.anchors, got.anchors, rules.score_threshold, limit
+            )
+            totals.faulty_images_that_agree += agree and comparison.has_faults
+
+    def count_reference(self, due: Observation, filled: Filled) -> None:
+        self._count_limits(due, due, self.rules, filled)
+
+    def _count_limits(
+        self, own: Observation, due: Observation, rules: NmsRules, filled: Filled
+    ) -> None:
+        """An engine does not show its candidates, and has about as many as the reference."""
+        candidates = None if rules.multi_label else own.candidates
+        if candidates is None:
+            candidates = count_candidates(due.decoded, rules)
+        filled.add(len(own.detections), candidates, bool(own.overflow), rules)
 
     def _broken(self, due: Observation, got: Observation, facts: Facts) -> str | None:
         """The invariants that need to know the other side."""

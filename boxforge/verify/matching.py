@@ -42,7 +42,7 @@ def allowed_distance(boxes: np.ndarray, tolerance: Tolerance) -> np.ndarray:
 
 def match(reference: Detections, found: Detections, tolerance: Tolerance) -> list[Pair]:
     """One-to-one pairs of the same class within the tolerance, the closest first."""
-    rows, columns = _level_along_x(reference.boxes, found.boxes, tolerance)
+    rows, columns = level_along_x(reference.boxes, found.boxes, tolerance)
     score_drift = np.abs(reference.scores[rows] - found.scores[columns])
     alike = (reference.classes[rows] == found.classes[columns]) & (score_drift <= tolerance.score)
     rows, columns, score_drift = rows[alike], columns[alike], score_drift[alike]
@@ -63,7 +63,7 @@ def match(reference: Detections, found: Detections, tolerance: Tolerance) -> lis
 
 
 @np.errstate(all="ignore")
-def _level_along_x(
+def level_along_x(
     reference: np.ndarray, found: np.ndarray, tolerance: Tolerance
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pairs that could match, without forming all: no centre moves more than its corners."""
@@ -74,3 +74,8 @@ def _level_along_x(
     counts = (np.searchsorted(ours[order], theirs + reach, "right") - first).clip(0)
     rows = np.repeat(np.arange(len(theirs)), counts)
     return rows, order[np.arange(len(rows)) + (first + counts - np.cumsum(counts))[rows]]
+
+
+def describe(detections: Detections, row: int) -> str:
+    box = ", ".join(f"{value:.4g}" for value in detections.boxes[row])
+    return f"class {detections.classes[row]}, score {detections.scores[row]:.4f}, box ({box})"

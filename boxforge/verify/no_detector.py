@@ -129,11 +129,11 @@ def _compare(
     verdict: Verdict,
 ) -> None:
     session = open_session(original, fuse_quantisers=False)
-    share = verdict.limit.for_outliers().overlap
+    share, bias = verdict.limit.for_outliers().overlap, verdict.limit.value_bias
     for feeds in batches:
         sides = [run(feeds) for run in runs]
         compared = [
-            tensors.compare_tensor(name, due, outputs.get(name), share)
+            tensors.compare_tensor(name, due, outputs.get(name), share, bias)
             for name, due in run_on(session, feeds).items()
             for outputs in sides
         ]

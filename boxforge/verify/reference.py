@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.levels import joined
 from boxforge.models import open_session, with_outputs
 from boxforge.oracle.nms import NO_QUIRKS, candidates, nms
-from boxforge.rules import NmsRules
+from boxforge.rules import ExportQuirks, NmsRules
 from boxforge.verify.before_nms import Anchors
 from boxforge.verify.compare import compare
 from boxforge.verify.tolerance import TOLERANCES
@@ -69,19 +69,36 @@ class Reference:
         if not self._source:
             return Expected(nms(candidates(decoded, self._rules), self._rules), decoded)
         exported, quirks = self._source.view.read(tensors, image), self._source.proven.quirks
-        if quirks == NO_QUIRKS:
-            return Expected(exported, decoded)
+        return corrected(exported, decoded, self._rules, quirks)
 
-        # The clean result stands in only where the quirks account for the export's own.
-        ordered = candidates(decoded, self._rules)
-        if _is_unharmed(exported, ordered, self._rules):
-            return Expected(exported, decoded)
-        clean, quirky = nms(ordered, self._rules), nms(ordered, self._rules, quirks)
-        faults = len(_identities(clean) ^ _identities(quirky))
-        exact, plain = TOLERANCES["fp32"], replace(decoded, extras=None)
-        if faults and not compare(quirky, exported, plain, self._rules, exact).has_faults:
-            return Expected(clean, decoded, faults)
+
+def corrected(
+    exported: Detections, decoded: Decoded, rules: NmsRules, quirks: ExportQuirks
+) -> Expected:
+    """The clean result stands in only where the quirks account for the export's own."""
+    if quirks == NO_QUIRKS:
         return Expected(exported, decoded)
+    ordered = candidates(decoded, rules)
+    if _is_unharmed(exported, ordered, rules):
+        return Expected(exported, decoded)
+    clean = nms(ordered, rules)
+    exact, plain = TOLERANCES["fp32"], replace(decoded, extras=None)
+    for seen in _as_the_export_sees(ordered, quirks):
+        quirky = nms(seen, rules, quirks)
+        quirky = replace(quirky, boxes=decoded.boxes[np.asarray(quirky.anchors)])
+        faults = len(_identities(clean) ^ _identities(quirky))
+        if faults and not compare(quirky, exported, plain, rules, exact).has_faults:
+            return Expected(clean, decoded, faults)
+    return Expected(exported, decoded)
+
+
+def _as_the_export_sees(ordered: Detections, quirks: ExportQuirks) -> Iterator[Detections]:
+    """The candidates, and then with the digits that float32 leaves beside a class's offset."""
+    yield ordered
+    if quirks.class_offset:
+        shifted = [1, 1, 0, 0, 0] if ordered.boxes.shape[1] == 5 else [1, 1, 1, 1]
+        offsets = np.outer(ordered.classes * quirks.class_offset, shifted)
+        yield replace(ordered, boxes=(ordered.boxes + offsets).astype(np.float32) - offsets)
 
 
 def _is_unharmed(exported: Detections, ordered: Detections, rules: NmsRules) -> bool:

@@ -183,6 +183,7 @@ class Run:
                 detail = f"the reference is invalid. In {feeder.names[index]}, {due.broken}"
                 verdict.probes.append(Check.failed("invariants", None, detail))
             self._score(None, due, index)
+            self._judge.count_reference(due, verdict.reference_filled)
             self._probes.consider(index, len(due.detections))
         for source, of_source in zip(self._others, self._totals, strict=True):
             observed.append([])
@@ -211,7 +212,6 @@ class Run:
     ) -> list[Observation]:
         is_saved = bool(self._settings.save_results) and source is self._others[-1]
         sides, verdict = source.observe(group, as_reference=is_saved), self.verdict
-        share = self._judge.tolerance.for_outliers().score
         for totals, observations in zip(of_source, sides, strict=True):
             for index, due, got in zip(indices, expected, observations, strict=True):
                 shown = self._shown(index)
@@ -220,9 +220,9 @@ class Run:
                 place = (index - indices[0]) % (source.batch or len(indices))
                 self._diagnosis.add(totals.name, index, place, due, got, comparison)
                 self._score(totals.name, got, index)
+        limit, thin = self._judge.tolerance, not (source.is_live and self._reference.is_live)
         for due, got in zip(expected, sides[-1], strict=True):
-            thin = not (source.is_live and self._reference.is_live)
-            compared = tensors.compare_tensors(due.tensors, got.tensors, share, thin)
+            compared = tensors.compare_tensors(due.tensors, got.tensors, limit, thin)
             verdict.tensors = tensors.totals(verdict.tensors + compared)
         return sides[-1]
 

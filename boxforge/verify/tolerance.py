@@ -36,9 +36,18 @@ class Tolerance:
     decoded_share: float = 0
     #: Most boxes may not be larger, or most smaller, by this share of a side. 0 is no check.
     median_growth: float = 0
+    #: Nor may most boxes be shifted one way by this much, or nearly all scores. 0 is no check.
+    bias_pixels: float = 0
+    bias_score: float = 0
+    #: For extras and other outputs, relative to their size: a steady gain or offset, and the
+    #: typical error. 0 is no check.
+    value_bias: float = 0
+    value_scatter: float = 0
 
     def describe(self) -> str:
-        corner = f"{self.box_pixels:g} px" + f" + {self.box_share:.0%}" * bool(self.box_share)
+        corner = f"{self.box_pixels:g} px"
+        if self.box_share:
+            corner += f" + {self.box_share:.0%}"
         bound = f"{self.borderline_share:.0%} may be borderline"
         if self.least_recall:
             bound = f"{self.least_recall:.0%} of the confident detections must be found"
@@ -71,6 +80,8 @@ TOLERANCES = {
         outlier_share=0.01,
         outlier_factor=5,
         decoded_share=0.01,
+        value_bias=0.005,
+        value_scatter=0.025,
     ),
     "int8": Tolerance(
         box_pixels=2,
@@ -83,11 +94,19 @@ TOLERANCES = {
         least_recall=LEAST_RECALL,
         decoded_share=0.1,
         median_growth=0.02,
+        bias_pixels=0.25,
+        bias_score=0.02,
+        value_bias=0.05,
     ),
 }
 _KEYS = [one.name for one in fields(Tolerance)]
 #: Those that a comparison divides by.
 _POSITIVE = ("box_pixels", "score", "outlier_factor")
+#: The bounds on many detections that scale with a bound on each.
+_FOLLOWERS = {
+    "box_pixels": ("median_box_pixels", "bias_pixels"),
+    "score": ("median_score", "bias_score", "value_bias", "value_scatter"),
+}
 
 
 def coarsest(precisions: Iterable[str]) -> str:
@@ -114,12 +133,12 @@ def parse_tolerance(
 
 def changed(tolerance: Tolerance, changes: Mapping[str, float]) -> Tolerance:
     """A wider bound on each detection would be of no use under the old one on their median."""
-    medians = {
-        f"median_{key}": getattr(tolerance, f"median_{key}") * value / getattr(tolerance, key)
+    scaled = {
+        follower: getattr(tolerance, follower) * value / getattr(tolerance, key)
         for key, value in changes.items()
-        if key in ("box_pixels", "score")
+        for follower in _FOLLOWERS.get(key, ())
     }
-    return replace(tolerance, **(medians | dict(changes)))
+    return replace(tolerance, **(scaled | dict(changes)))
 
 
 def _checked(key: str, value: object) -> float:

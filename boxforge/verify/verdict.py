@@ -10,18 +10,20 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from boxforge import __version__
-from boxforge.calib.recall import Recall
+from boxforge.calib.options import DEFAULT_MAX_DROP
+from boxforge.calib.recall import Recall, ask_for_images
 from boxforge.graph_rewrite.overlaps import OutputComparison
-from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.rules import NmsRules
 from boxforge.verify.accuracy import Accuracy
 from boxforge.verify.before_nms import AnchorTotals
+from boxforge.verify.bias import Bias
 from boxforge.verify.checks import FAILED, Check
 from boxforge.verify.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Comparison
 from boxforge.verify.drift import Drift
 from boxforge.verify.evidence import Evidence
-from boxforge.verify.growth import Growth
+from boxforge.verify.filled import Filled
 from boxforge.verify.own_rules import WeakDetections
+from boxforge.verify.tensors import describe_output
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ if TYPE_CHECKING:
 REPORT_FORMAT = 1
 BEFORE_NMS = "before NMS"
 ENGINE_SIDE = "TensorRT engine"
+#: The check that fails where the images show too little to judge.
+COVERAGE = "coverage"
+OTHER_OUTPUTS, BUDGET = "other outputs", "budget"
+#: A bootstrap over fewer images has no 95% interval to speak of.
+_LEAST_LABELLED_IMAGES = 6
 _EXAMPLES_PER_CAUSE = 5
 _LARGEST_JSON = sys.float_info.max
 
@@ -56,7 +63,10 @@ class SideTotals:
     #: None where a side does not show its anchors.
     anchors: AnchorTotals | None = None
     weak: WeakDetections = field(default_factory=WeakDetections)
-    growth: Growth = field(default_factory=Growth)
+    bias: Bias = field(default_factory=Bias)
+    filled: Filled = field(default_factory=Filled)
+    #: Images with a fault, although no candidate drifts before NMS.
+    faulty_images_that_agree: int = 0
 
     def add(self, image: str, detections: int, comparison: Comparison, limit: Tolerance) -> None:
         self.detections += detections
@@ -105,6 +115,12 @@ class SideTotals:
             yield f"it finds only {self.recall.describe()}"
         yield from filter(None, [self.anchors and self.anchors.failure(limit)])
 
+    def doubts(self, images: int) -> Iterator[str]:
+        """What the images are too few to decide."""
+        if self.recall and (shortfall := self.recall.shortfall(images)):
+            yield shortfall
+        yield from self.bias.doubts(images)
+
     def _broken(self) -> Iterator[str]:
         if count := self.causes[INVALID]:
             first = next(one for one in self.examples if one["cause"] == INVALID)
@@ -117,9 +133,8 @@ class SideTotals:
             yield f"{', '.join(faults)}. In {first['image']}, {first['detail']}"
             if self.overflowed_images:
                 yield (
-                    f"{self.overflowed_images} images had more candidates than its cap. Without "
-                    f"the plugin that is {TOP_K_LIMIT} at most: raise the score threshold, or "
-                    f"convert with --max-candidates {TOP_K_LIMIT}"
+                    f"{self.overflowed_images} images had more candidates than its cap: "
+                    "raise --max-candidates or --score-threshold"
                 )
 
     def _excesses(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
@@ -135,13 +150,13 @@ class SideTotals:
         if self.recall and not self.recall.holds(limit.least_recall):
             yield (
                 f"it finds only {self.recall.describe()}, under {limit.least_recall:.0%}. "
-                "If rounding is the cause, --max-drop returns the layers at fault to FP16"
+                "If rounding is the cause, a lower --max-drop returns the layers at fault to FP16"
             )
         elif self.reverse_recall and not self.reverse_recall.holds(limit.least_recall):
             yield f"the original finds only {self.reverse_recall.describe()} of this side's"
         if lost := self.weak.failure(2 * limit.median_score):
             yield lost
-        yield from filter(None, [self.growth.failure(limit.median_growth)])
+        yield from filter(None, [self.bias.failure()])
         if self.shifted_boxes > max(self.matched / 2, 2):
             yield f"most boxes moved, by over {limit.median_box_pixels:g} px"
         if self.shifted_scores > max(self.matched / 2, 2):
@@ -157,8 +172,10 @@ class SideTotals:
         recalls = {"recall": self.recall, "reverse_recall": self.reverse_recall}
         stored = {name: one and one.to_json() for name, one in recalls.items()}
         anchors = self.anchors and asdict(self.anchors)
-        plain = {name: one for name, one in vars(self).items() if name not in ("weak", "growth")}
-        return plain | stored | {"causes": dict(self.causes), "anchors": anchors}
+        unstored = "weak", "bias", "faulty_images_that_agree"
+        plain = {name: value for name, value in vars(self).items() if name not in unstored}
+        parts = {"causes": dict(self.causes), "anchors": anchors, "filled": asdict(self.filled)}
+        return plain | stored | parts
 
 
 @dataclass
@@ -193,6 +210,25 @@ class Verdict:
     layers: LayerTrace | None = None
     evidence: Evidence = field(default_factory=Evidence)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    reference_filled: Filled = field(default_factory=Filled)
+
+    @property
+    def budget(self) -> float:
+        """The AP that a side may lose."""
+        return DEFAULT_MAX_DROP if self.max_drop is None else self.max_drop
+
+    @property
+    def warnings(self) -> list[str]:
+        """The limits that an image filled. Both sides lose alike there, so it is no failure."""
+        sides: dict[str, list[str]] = defaultdict(list)
+        named = [
+            ("the reference", self.reference_filled),
+            *((s.name, s.filled) for s in self.sides),
+        ]
+        for name, filled in named:
+            for sentence in filled.sentences(self.images):
+                sides[sentence].append(name)
+        return [f"{' and '.join(names)}: {sentence}" for sentence, names in sides.items()]
 
     @property
     def limit(self) -> Tolerance:
@@ -220,18 +256,18 @@ class Verdict:
         if self.rules and self.sides and not any(side.anchors for side in self.sides):
             checks.append(Check.skipped(BEFORE_NMS, None, "a side does not show its anchors"))
         checks += self.probes
-        for one in self.tensors:
-            gap = f"output {one.name} differs by {one.largest_difference:.3g}"
-            if one.passed:
-                checks.append(Check.passed("other outputs", None, gap))
-            else:
-                checks.append(
-                    Check.failed("other outputs", None, f"{gap}, over {one.tolerance:.3g}")
-                )
-        checks += [Check.failed("budget", None, one) for one in self._over_budget()]
-        if not any(one.status == FAILED for one in checks) and (nothing := self._nothing_checked()):
-            checks.append(Check.failed("coverage", None, nothing))
+        for output in self.tensors:
+            outcome = Check.passed if output.passed else Check.failed
+            checks.append(outcome(OTHER_OUTPUTS, None, describe_output(output)))
+        checks += [Check.failed(BUDGET, None, loss) for loss in self._over_budget()]
+        is_sound = not any(check.status == FAILED for check in checks)
+        if is_sound and (lack := self._nothing_checked() or self._too_little_evidence()):
+            checks.append(Check.failed(COVERAGE, None, lack))
         return checks
+
+    def _too_little_evidence(self) -> str | None:
+        doubts = (doubt for side in self.sides for doubt in side.doubts(self.images))
+        return next((f"too little evidence: {doubt}" for doubt in doubts), None)
 
     def _nothing_checked(self) -> str | None:
         if not self.rules:
@@ -246,13 +282,16 @@ class Verdict:
 
     def _over_budget(self) -> list[str]:
         """Labelled AP is noisy, so only a drop that is beyond doubt fails."""
-        if not self.accuracy or self.max_drop is None:
+        if not self.accuracy:
             return []
+        advice = ""
+        if (more := _LEAST_LABELLED_IMAGES - self.accuracy.reference.images) > 0:
+            advice = f". That may be chance. {ask_for_images(more, is_estimate=False)}"
         return [
             f"{side.name}: AP drops by {-change.change:.4f}, and by at least {-change.high:.4f}, "
-            f"against a budget of {self.max_drop:g}"
+            f"against a budget of {self.budget:g}{advice}"
             for side in self.accuracy.sides
-            if (change := side.changes.get("ap")) and -change.high > self.max_drop
+            if (change := side.changes.get("ap")) and -change.high > self.budget
         ]
 
     def to_json(self) -> dict[str, Any]:
@@ -261,6 +300,7 @@ class Verdict:
             "boxforge": __version__,
             "passed": self.passed,
             "failures": self.failures,
+            "warnings": self.warnings,
             "precision": self.precision,
             "tolerance": asdict(self.limit),
             "rules": asdict(self.rules) if self.rules else None,
@@ -268,11 +308,13 @@ class Verdict:
             "reference": self.reference,
             "images": self.images,
             "reference_detections": self.reference_detections,
+            "reference_filled": asdict(self.reference_filled),
             "export_faults": self.export_faults,
             "sides": [side.to_json() for side in self.sides],
             "tensors": [asdict(one) for one in self.tensors],
             "drift": self.drift.to_json() if self.drift else None,
             "accuracy": self.accuracy.to_json() if self.accuracy else None,
+            "max_drop": self.budget,
             "machines": self.machines,
             "checks": [asdict(one) for one in self.checks],
             "diagnosis": self.diagnosis,
