@@ -59,6 +59,9 @@ def proof_scenes(
         side = _side_to_stack(maker, hypothesis)
         for classes in _groups_of_classes(maker, min(room, maker.anchors), findings.by_class):
             yield maker.stacked(classes, side)
+        # Boxes can reach across an offset of a few images, and the oracle must know which do.
+        if 0 < (offset := abs(hypothesis.quirks.class_offset)) < 4 * maker.extent:
+            yield maker.displaced(offset)
     yield maker.near_score(thresholds)
     for first_class in range(0, maker.class_count, room):
         count = min(room, maker.class_count + 8)
@@ -129,7 +132,8 @@ def _floods(
     count = min(beyond(max(limits)), NmsRules.max_candidates)
     if max(limits) < maker.anchors:
         count = min(count, maker.anchors)
-    ranks = sorted({0, 1, count - 1, *limits, *(limit - 1 for limit in limits)})
+    alone = sorted({0, 1, count - 1, *limits, *(limit - 1 for limit in limits)})
+    ranks = [[rank] for rank in alone] + [[end - 3, end - 2] for end in (*limits, count)]
     room = min(rules.max_det // (1 + (count > maker.anchors)), rules.max_per_class or count)
     size = min(max(room - 1, 1), _MOST_MARKED_RANKS)
     for label in range(maker.class_count) if each_class else [maker.class_count // 2]:

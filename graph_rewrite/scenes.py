@@ -129,19 +129,27 @@ class SceneMaker:
         box = [side / 2, side / 2, side, side, 0]
         return _alone(self._scene(np.tile(box, (len(classes), 1)), classes))
 
-    def flood(self, count: int, label: int, ranks: Sequence[int]) -> Scene:
-        """`count` candidates that are all one box, but for those of these `ranks`.
+    def displaced(self, offset: float) -> Scene:
+        """A box of class 1, and weaker ones of class 0 that lie `offset` away along each axis."""
+        side = offset / 2
+        centres = side + offset * np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
+        boxes = np.column_stack([centres, np.tile([side, side, 0], (4, 1))])
+        scene = _alone(self._scene(boxes, np.array([1, 0, 0, 0])))
+        return replace(scene, scores=np.sort(scene.scores)[::-1])
 
-        So few are kept, and it shows whether those ranks entered NMS. The first and the last anchor
-        have the ranks 0 and 1.
+    def flood(self, count: int, label: int, marked: Sequence[Sequence[int]]) -> Scene:
+        """`count` candidates that are all one box, but for each group of `marked` ranks.
+
+        So few are kept, and it shows whether those ranks enter NMS and suppress. The first and the
+        last anchor have the ranks 0 and 1.
         """
-        places = self.scattered(len(ranks) + 1).boxes
+        places = self.scattered(len(marked) + 1).boxes
         scene = self._scene(np.tile(places[0], (count, 1)), np.full(count, label))
         scene = replace(scene, scores=(1 + np.sort(scene.scores)[::-1]) / 2)
         scene = replace(scene, has_runner_up=np.full(len(scene.anchors), count > self.anchors))
         ranked = np.asarray(self.candidates(scene).anchors)
-        for place, rank in zip(places[1:], ranks, strict=False):
-            scene.boxes[scene.anchors == ranked[min(rank, len(ranked) - 1)]] = place
+        for place, ranks in zip(places[1:], marked, strict=False):
+            scene.boxes[np.isin(scene.anchors, ranked.take(ranks, mode="clip"))] = place
         return scene
 
     def near_overlap(

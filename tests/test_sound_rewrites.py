@@ -143,6 +143,33 @@ def test_images_of_a_batch_that_are_mixed_up_are_refused():
         recognise(export.model())
 
 
+def test_two_ranks_that_are_swapped_are_refused():
+    order = np.arange(200)
+    order[[170, 190]] = 190, 170
+    export = Export(nms="matrix", rotated=True, edits={"overlap": lambda g, x: x.pick(order, 0)})
+    with pytest.raises(InputError, match="singles out some of the anchors or candidates"):
+        recognise(export.model())
+
+
+def test_a_matrix_in_which_the_weakest_cannot_suppress_is_refused():
+    export = Export(nms="matrix", rotated=True, top_k=400, edits={"overlap": first(390)})
+    with pytest.raises(InputError, match="cuts a list at 390"):
+        recognise(export.model())
+
+
+def test_a_short_class_offset_along_one_axis_is_not_taken_for_one_along_both():
+    def along_y(g, boxes, scores, extras):
+        boxes, labels = selections.corners(g, boxes), g.op("ArgMax", scores, axis=2).cast("f4")
+        best = scores.max(2).unsqueeze(2)
+        shifted = boxes + labels * np.array([0, 200.0, 0, 200])
+        kept = g.op("NonMaxSuppression", shifted, best.reshape(1, 1, -1), [50], [0.5], [0.3])
+        rows = g.op("Concat", boxes, best, labels, axis=2)
+        return {"rows": g.op("GatherND", rows, kept.pick([0, 2], axis=1))}
+
+    with pytest.raises(InputError, match="no known rules"):
+        recognise(with_selection(along_y, classes=4))
+
+
 def test_torchs_floor_division_is_followed():
     def top_k(g, boxes, scores, extras):
         best, order = g.multi_op("TopK", 2, g.op("Flatten", scores), [40])

@@ -158,7 +158,7 @@ def _places(step: Step) -> Contents:
 
 
 def _check_rows_alike(step: Step, source: Contents, places: Contents) -> bool:
-    """Whether the places are fixed. If so, they must be the same in every row, and miss none."""
+    """Whether the places are fixed. If so, they must leave every row in its place."""
     op, indices, rank = step.node.op, step.value(1), len(source.shape)
     is_fixed = places.kinds <= {Kind.FIXED}
     if op.endswith("ND"):
@@ -167,21 +167,26 @@ def _check_rows_alike(step: Step, source: Contents, places: Contents) -> bool:
         unmoved = [places.column(n).kinds <= {Kind.FIXED} for n in range(len(axes))]
         if not any(source.lists[axis] for axis, same in zip(axes, unmoved, strict=True) if same):
             return is_fixed
-        coordinates = indices.reshape(-1, len(axes))
+        coordinates = indices
     elif not is_fixed:
         return False
     elif op == "Gather":
-        axes, coordinates = [step.axis(rank)], indices.reshape(-1, 1)
+        axes, coordinates = [step.axis(rank)], indices[..., None]
     else:
-        axes, coordinates = list(range(rank)), np.indices(indices.shape).reshape(rank, -1).T
-        coordinates[:, step.axis(rank)] = indices.ravel()
+        axes, coordinates = list(range(rank)), np.stack(np.indices(indices.shape), axis=-1)
+        coordinates[..., step.axis(rank)] = indices
     sizes, listed = np.take(source.shape, axes), np.take(source.lists, axes) > 0
     if listed.any():
-        distinct = np.unique(coordinates % sizes, axis=0)
+        distinct = np.unique(coordinates.reshape(-1, len(axes)) % sizes, axis=0)
         columns = len(np.unique(distinct * ~listed, axis=0))
-        if len(distinct) != columns * sizes[listed].prod():
+        in_order = all(_counts_up(coordinates[..., n]) for n in np.flatnonzero(listed))
+        if len(distinct) != columns * sizes[listed].prod() or not in_order:
             raise NoRoleError(_SOME_ROWS)
     return is_fixed
+
+
+def _counts_up(places: np.ndarray) -> bool:
+    return any((places == along).all() for along in np.indices(places.shape, sparse=True))
 
 
 def _whole_classes(step: Step, source: Contents, results: list[Contents]) -> list[Contents]:

@@ -97,8 +97,8 @@ class _Stage:
             apart, heap = self._grid(count), np.repeat(self._grid(21)[:1], count, axis=0)
             yield f"{count} apart", self._rows(apart, mixed[:count], everything=True)
             for label in {*named[:1], *range(min(self.classes, 4) * (self.classes < 5))}:
-                for order in (1, -1):  # The weakest stand alone, at the first or the last anchors.
-                    heap[-20:] = self._grid(21)[1 : 1 + min(count, 20)]
+                for order in (1, -1):  # The weakest stand apart, at the first or the last anchors.
+                    heap[-20:] = self._grid(21)[1 + np.arange(min(count, 20)) * 2 // 3]
                     yield f"{count} in a heap", self._rows(heap, [label], order)
         yield "the named classes among others", self._rows(self._grid(every), [*named, *mixed[:9]])
         yield "large and outside", self._rows(self._crowd(40, 60, 3, outside=1), [0])
