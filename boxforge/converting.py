@@ -72,6 +72,7 @@ def convert(job: Job) -> Conversion:
     choices = replace(choices, raises_limits=True)
     rewritten = rewrite_model(job.source, original, choices, True, data, read_labels)
     names = list(bundle.files_of(rewritten, job.folder, choices.lowering.cache_file))
+    result: Conversion
 
     def settle() -> None:
         nonlocal result

@@ -114,6 +114,7 @@ def build(
     names = _files_to_replace(folder, manifest, plan)
     inputs = [*files_read([Path(original)] if original else [], images), *settings_files()]
     _check_outputs(earlier := OutputFolder(folder, manifest), plan, options, inputs)
+    result: Build
 
     def settle() -> None:
         nonlocal result

@@ -40,12 +40,11 @@ class Kind(enum.Enum):
 DRAWING_MARK, BMP_MARK, BMP_MARK_OFFSET = "drawn by boxforge detect", b"bxfg", 6
 
 _END_BYTES, _LARGEST_READ_WHOLE = 1 << 16, 1 << 28
+#: COCO's results have no place for a mark, but JSON libraries do not give each entry one line.
+_COCO_ENTRY = rb'\{"image_id": (-?\d+|"(\\.|[^"\\])*"), "category_id": [^{}]*, "score": [^{}]*\}'
 _BY_START = {
     rb'\{"kind": "boxforge detections"': Kind.DETECTIONS,
-    # COCO's results have no place for a mark, but JSON libraries do not lay a list out like this.
-    rb'\[\n(\]\n\Z|\{"image_id": .*, "category_id": .*, "bbox": .*, "score": .*\},?\n)': (
-        Kind.DETECTIONS
-    ),
+    rb"\[\n(\]\n\Z|%s,?\n)" % _COCO_ENTRY: Kind.DETECTIONS,
     rb'<\?xml [^>]*>\s*<testsuites [^>]*name="boxforge"': Kind.JUNIT_REPORT,
     rb"(?s)PK\x03\x04.{26}interface\.onnx": Kind.SAVED_RESULTS,
     rb"(?s)BM.{4}" + BMP_MARK: Kind.DRAWING,

@@ -111,6 +111,7 @@ def rewrite_model(
     if choices.precision == "int8":
         source_model = with_min_opset(source_model, INT8_OPSET)
     raised: tuple[RaisedLimit, ...] = ()
+    overrides = dict(choices.overrides)
     if found:
         rules = replace(found.rules, **choices.overrides)
         model = replace_tail(source_model, found, rules, choices.interface)
@@ -119,7 +120,8 @@ def rewrite_model(
             batches = _batches(original, resolved.spec, model, found, rules, data)
             raised = raised_limits(model, found, rules, free, batches.of(data.images))
         if raised:
-            rules = replace(rules, **{limit.rule: limit.value for limit in raised})
+            overrides |= {limit.rule: limit.value for limit in raised}
+            rules = replace(rules, **overrides)
             model = replace_tail(source_model, found, rules, choices.interface)
         save("replace_tail", model)
     else:
@@ -149,7 +151,6 @@ def rewrite_model(
         save(f"to_{choices.precision}", model)
 
     search = plan.calibration and plan.calibration.search  # It tells a budget that is off.
-    overrides = choices.overrides | {limit.rule: limit.value for limit in raised}
     record = Record(
         overrides,
         choices.head_spec,

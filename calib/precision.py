@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from boxforge.calib import calibrating
+from boxforge.calib import assurance, calibrating
 from boxforge.calib.batches import Batches
 from boxforge.calib.budget import Search, agreement_on, search
 from boxforge.calib.cache import CLASSIC, Calibration
@@ -27,6 +27,8 @@ from boxforge.feeding import Sample
 from boxforge.graph_rewrite.structure import Structure, structure_of
 
 _NO_RANGE = "the calibration has no range for its input"
+#: How often a search that misses its budget on unseen images is repeated, with a stricter aim.
+_RETRIES, _LEAST_TIGHTENING = 2, 0.8
 
 _log = logging.getLogger(__name__)
 
@@ -89,64 +91,53 @@ class _Job:
         layers = self._layers(calibration, pinned)
         usable = [one for one in layers if not one.obstacle]
 
-        chosen = self._search(calibration, usable, samples)
-        kept = [one for one in usable if one.output not in chosen.returned]
-        quantised = to_int8(model, kept, calibration.ranges[chosen.method])
-        lowered, pinned_nodes = self._lowered(quantised, peaks, lower_quantisers=True)
+        chosen, notes = self._search(calibration, usable, samples), list(self.notes)
+        aim = self._budget
+        for retries_left in range(_RETRIES if samples else 0, -1, -1):
+            kept = [one for one in usable if one.output not in chosen.returned]
+            quantised = to_int8(model, kept, calibration.ranges[chosen.method])
+            lowered, pinned_nodes = self._lowered(quantised, peaks, lower_quantisers=True)
+            judged = self._judged(lowered, unseen) if kept else None
+            if not (retries_left and aim and judged and judged.drop > judged.max_drop):
+                break
+            # The ranges were fitted to the search's images, so others lose a little more.
+            aim *= min(judged.max_drop / (judged.drop + 2 * judged.drop_error), _LEAST_TIGHTENING)
+            notes.append(f"the search was tightened after {judged.describe()}")
+            ranges = {chosen.method: calibration.ranges[chosen.method]}
+            stricter = search(model, usable, ranges, aim, self.batches, samples)
+            chosen = replace(stricter, max_drop=judged.max_drop)
         if not options.cache:
             warnings += calibrating.warnings_about_fixed_inputs(
                 self._side_inputs_of(kept), self.batches, samples
             )
-        notes = list(self.notes)
         judging = unseen or self.data.images
         if judging and not calibrating.not_among(judging, set(calibration.images)):
             notes.append("the calibration saw all of the images, so the check flatters it")
         plan = Plan(
             "int8", pinned_nodes, source, self._planned(layers, chosen, pinned), chosen.method,
-            max_drop=self._budget, budget=self._judged(lowered, unseen) if kept else None,
-            notes=tuple(notes), unseen=tuple(unseen) or None,
+            max_drop=self._budget, budget=judged, notes=tuple(notes), warnings=tuple(warnings),
+            unseen=tuple(unseen) or None,
         )  # fmt: skip
-        failures = plan.failures or self._doubts(plan, calibration, chosen)
-        warnings += self._about_the_budget(chosen, has_failed=bool(failures))
-        if plan.budget and not failures:  # It has met the budget, even if no search was run.
-            among = chosen.among or tuple(layer.output for layer in usable)
-            chosen = replace(chosen, max_drop=self._budget, among=among)
-        stored = replace(calibration, search=chosen, failures=tuple(failures))
-        return lowered, replace(plan, calibration=stored, warnings=tuple(warnings))
+        return lowered, self._concluded(plan, calibration, chosen, usable)
 
     @property
     def _budget(self) -> float | None:
         return self.options.budget if nms_op_of(self.model) else None
 
-    def _doubts(self, plan: Plan, calibration: Calibration, chosen: Search) -> list[str]:
-        """Where there were no images to judge the budget on, only an earlier run can vouch."""
-        if self._budget is None or plan.budget:
-            return []
-        if chosen.max_drop != self._budget:
-            doubt = (
-                f"the budget cannot be judged: {self.options.cache_file} was made with none, so "
-                "the model may have lost its detections. Give its images with --calib-images, "
-                "others with --val-images, or --max-drop off"
-            )
-            _log.warning("%s", doubt)
-            return [doubt]
-        if calibration.detections == 0:
-            return ["the budget cannot be judged: the calibration's images gave no detections"]
-        return [f"when the calibration was made, {failure}" for failure in calibration.failures]
-
-    def _about_the_budget(self, chosen: Search, has_failed: bool) -> list[str]:
-        if not nms_op_of(self.model):
-            return ["no budget applies, as the model gives no detections: only `verify` judges it"]
-        if self._budget is None:
-            return ["the budget is off, so INT8 may have cost any share of the detections"]
-        if has_failed and chosen.max_drop != self._budget:
-            return [
-                "no layer was returned to FP16, as the calibration holds no search under a "
-                "budget: give its images with --calib-images, or calibrate again"
-            ]
-        if has_failed and self.options.max_drop is None and self.options.cached_budget is None:
-            return [f"the budget of {self._budget:g} is the default: --max-drop sets another"]
-        return []
+    def _concluded(
+        self, plan: Plan, calibration: Calibration, chosen: Search, layers: Sequence[Layer]
+    ) -> Plan:
+        """With the calibration to store, which keeps the search and the verdict on it."""
+        failures, warnings = plan.failures, [assurance.NO_DETECTOR]
+        if plan.max_drop is not None and not (plan.budget or failures):
+            failures = assurance.doubts(self.options, calibration, chosen)
+        if nms_op_of(self.model):
+            warnings = assurance.warnings_about_budget(self.options, chosen, plan)
+        if plan.budget and not failures:  # It has met the budget, even if no search was run.
+            among = chosen.among or tuple(layer.output for layer in layers)
+            chosen = replace(chosen, max_drop=plan.max_drop, among=among)
+        stored = replace(calibration, search=chosen, failures=tuple(failures))
+        return replace(plan, calibration=stored, warnings=(*plan.warnings, *warnings))
 
     def _side_inputs_of(self, layers: Sequence[Layer]) -> list[str]:
         read = {one.input for one in layers}

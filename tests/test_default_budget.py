@@ -7,13 +7,14 @@ import onnx
 import pytest
 
 import boxforge
+from boxforge.calib import budget, precision
 from boxforge.calib.cache import read_calibration
 from boxforge.calib.options import DEFAULT_MAX_DROP
 from boxforge.converted import Record
 from tests.support.builder_double import pretend_machine
 from tests.support.models import command
-from tests.support.paths import public_data
-from tests.support.precision import detector_with, write_images
+from tests.support.paths import ROOT, public_data
+from tests.support.precision import conv, detector_with, model_of, silu, write_images
 from tests.test_calibration import fragile
 
 INT8 = "--precision", "int8"
@@ -106,16 +107,16 @@ def test_off_quantises_every_layer_and_says_so(options, tmp_path):
 
 
 def test_the_users_budget_comes_before_the_caches_and_that_before_the_default(tmp_path):
-    def budget(**options):
+    def recorded(**options):
         result = boxforge.rewrite("model.onnx", tmp_path / "out", precision="int8", **options)
         assert result.passed
         return Record.of(result.model).max_drop
 
     boxforge.calibrate("model.onnx", "calib", cache := tmp_path / "cache", max_drop=0.05)
-    assert budget(calib_images="calib") == DEFAULT_MAX_DROP == 0.01
-    assert budget(calibration=cache) == 0.05
-    assert budget(calibration=cache, calib_images="calib", max_drop=0.02) == 0.02
-    assert budget(calibration=cache, max_drop="off") == 1
+    assert recorded(calib_images="calib") == DEFAULT_MAX_DROP == 0.01
+    assert recorded(calibration=cache) == 0.05
+    assert recorded(calibration=cache, calib_images="calib", max_drop=0.02) == 0.02
+    assert recorded(calibration=cache, max_drop="off") == 1
 
 
 def test_a_cache_that_failed_its_budget_fails_again_without_images(tmp_path):
@@ -158,3 +159,31 @@ def test_picodet_keeps_its_detections(tmp_path):
         for path in (model, tmp_path / "out.onnx")
     )
     assert after > 0.85 * before > 20
+
+
+def test_a_search_that_misses_on_other_images_is_tightened(tmp_path, monkeypatch):
+    def search(model, layers, ranges, aim, *others):
+        aims.append(aim)
+        if len(aims) == 1:  # As if its own images had not shown the harm.
+            return budget.Search("minmax", aim)
+        return budget.search(model, layers, ranges, aim, *others)
+
+    aims = []
+    monkeypatch.setattr(precision, "search", search)
+    result = boxforge.calibrate("model.onnx", "calib", tmp_path / "cache", method="minmax")
+    assert result.passed and "the search was tightened" in result.plan.notes[0]
+    assert aims[0] == 0.01 > aims[1]
+    assert read_calibration(tmp_path / "cache").search.max_drop == 0.01
+
+
+def test_a_model_that_gives_no_detections_has_no_budget_and_says_so(tmp_path):
+    def layers(g, x):
+        hidden = g.op("Clip", conv(g, x, 3, 8), 0.0, 6.0) * 0.5
+        return conv(g, silu(g, conv(g, hidden, 8, 8)), 8, 4)
+
+    onnx.save(model_of(layers, (1, 3, 32, 32)), source := tmp_path / "plain.onnx")
+    options = {"precision": "int8", "calib_images": "one", "ops": ROOT / "examples/clamp_scale"}
+    result = boxforge.rewrite(source, tmp_path / "out", **options)
+    assert result.passed and "no budget applies" in result.plan.warnings[-1]
+    with pytest.raises(boxforge.InputError, match="gives no detections"):
+        boxforge.rewrite(source, tmp_path / "out", max_drop=0.01, **options)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from PIL import Image
@@ -14,6 +15,7 @@ from boxforge.verify import verify
 from tests.support.builder_double import Double, pretend_machine
 from tests.support.exports import Export
 from tests.support.models import command
+from tests.support.paths import public_data
 from tests.support.precision import write_images
 
 #: Nearly every anchor is a detection.
@@ -104,3 +106,15 @@ def test_convert_raises_our_cap_where_it_could_lose_a_detection(max_det, is_rais
     assert (result.rules.max_candidates > NmsRules.max_candidates) == is_raised
     assert [limit.needed for limit in result.raised_limits] == [33_600] * is_raised
     assert counts("out/model.onnx")[0] == counts("many.onnx", max_candidates=10**5, **rules)[0]
+
+
+def test_a_limit_that_the_export_takes_from_an_input_is_our_default(tmp_path):
+    model = public_data("models/tail_nms_yolov8.onnx")
+    cells = np.indices((20, 20)).reshape(2, -1) * 30 + 20
+    table = np.zeros((1, 84, 8400), np.float32)
+    table[0, :2, :400], table[0, 2:4], table[0, 4, :400] = cells, 10, np.linspace(0.5, 0.9, 400)
+    np.savez(tmp_path / "table.npz", detection=table, config=np.float32([300, 0.7, 0.25]))
+    result = boxforge.convert(model, tmp_path / "table.npz", "out", precision="fp32")
+    assert result.failures == [] and result.verdict.reference_detections == 400
+    (limit,) = result.rewrite.raised_limits
+    assert (limit.rule, limit.value) == ("max_det", 600)

@@ -216,6 +216,7 @@ def test_a_drawn_copy_is_told_from_a_photo_in_every_format(suffix):
     "text",
     [
         '[{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}]',
+        "[\n" + '{"image_id": 1, "category_id": 1, "bbox": [], "score": 1}, ' * 2 + "\n]",
         '{"format": 1, "files": {}, "source": "boxforge"}',
         "0 0.5 0.5 0.2 0.2 0.91\n",
         "0 0.500000 0.500000 0.200000 0.200000\n",

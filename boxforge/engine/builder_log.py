@@ -46,9 +46,8 @@ def _refused_nodes(errors: list[str]) -> list[str]:
     refused: dict[tuple[str, str], list[str]] = {}
     for refusal in filter(None, map(_REFUSAL.match, errors)):
         number, operator, code, detail = refusal.groups()
-        reason = (
-            code if detail in ("", "false") else f"{code}: {detail}"
-        )  # That of a bare assertion.
+        is_bare_assertion = detail in ("", "false")
+        reason = code if is_bare_assertion else f"{code}: {detail}"
         node = f"the {operator} node" if operator else "the graph"
         place = f"{node} that makes {outputs[number]}" if number in outputs else node
         refused.setdefault((operator, reason), []).append(place)

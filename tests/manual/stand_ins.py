@@ -115,6 +115,9 @@ def lay_out_for(page, blocks):
         case "polygraphy.md":
             saving = "run out/model.onnx --boxforge --boxforge-images val --save-outputs board.json"
             assert polygraphy_main(saving.split()) == 0
+        case "precision.md":  # INT8 is not judged on a few detections.
+            write_images(Path("val"), 160, first_seed=100)
+            write_images(Path("calib"), 80, first_seed=2)
         case "preprocessing.md":
             scale = helper.make_tensor_value_info("scale_factor", TensorProto.FLOAT, ["batch", 2])
             onnx.save(detector(inputs=[scale]), "model.onnx")
