@@ -276,6 +276,32 @@ def test_real_prototypes_in_fp16(factor, tmp_path):
     assert verdict.failures == ([] if factor == 1 else expected)
 
 
+def test_a_trained_model_whose_original_merges_two_classes_fails(tmp_path):
+    """Its couch suppresses a bed at 0.73, which the converted model keeps."""
+    source = public_data("models/yolov8n_deq_nms.onnx")
+    honest, original = boxforge.rewrite(source, tmp_path / "out.onnx"), read_model(source)
+    merged = with_edited_tensor(
+        original, "/Cast_1_output_0", lambda g, x: g.where(g.op("Equal", x, 59.0), 57.0, x)
+    )
+    image = public_data("data/coco/images/val/000000004495.jpg")
+    verdict = verify_models(merged, honest.found, honest.model, [image])
+    assert "1 extra" in said(verdict) and "no tie explains that" in said(verdict)
+
+
+def test_ultraface_in_int8_needs_more_than_a_few_faces(tmp_path):
+    source = public_data("models/ultraface_rfb320.onnx")
+    calibration, images = (
+        find_images(public_data(f"data/coco/images/{n}")) for n in ("calib", "val")
+    )
+    fed = {"resize": "stretch", "scale": 1, "mean": [127] * 3, "std": [128] * 3}
+    options = {"calib_images": calibration[0], "method": "minmax", "max_drop": "off"}
+    result = boxforge.rewrite(
+        source, tmp_path / "m", precision="int8", preprocessing=fed, **options
+    )
+    verdict = verify_models(result.prepared.model, result.found, result.model, images[:8])
+    assert "too little evidence" in verdict.failures[-1] and "more images" in verdict.failures[-1]
+
+
 def test_an_overflow_that_is_not_reported_fails(scenes, tmp_path):
     result = boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", max_candidates=20, extra_outputs=True)
     silent = with_edited_tensor(result.model, "num_overflow", lambda g, x: x * np.int32(0))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 
+from boxforge.calib.options import NO_BUDGET
 from boxforge.report import plots, tables
 from boxforge.report.pictures import picture
 from boxforge.report.text import counted, figure, fixed, percent, printable
@@ -40,7 +41,7 @@ def html_page(
         title=title,
         sections=sections,
         report=report,
-        budget=verdict.budget,
+        budget=None if verdict.budget == NO_BUDGET else verdict.budget,
         drift=evidence.to_json()["sides"],
         drift_plots=drift_plots,
         pictures=pictures,

@@ -117,9 +117,12 @@ class SideTotals:
 
     def doubts(self, images: int) -> Iterator[str]:
         """What the images are too few to decide."""
+        if self.error:
+            return
         if self.recall and (shortfall := self.recall.shortfall(images)):
             yield shortfall
-        yield from self.bias.doubts(images)
+        if not self.bias.failure():
+            yield from self.bias.doubts(images)
 
     def _broken(self) -> Iterator[str]:
         if count := self.causes[INVALID]:
@@ -261,7 +264,8 @@ class Verdict:
             checks.append(outcome(OTHER_OUTPUTS, None, describe_output(output)))
         checks += [Check.failed(BUDGET, None, loss) for loss in self._over_budget()]
         is_sound = not any(check.status == FAILED for check in checks)
-        if is_sound and (lack := self._nothing_checked() or self._too_little_evidence()):
+        # A failure on too few detections may be chance, so that is said beside it.
+        if lack := (is_sound and self._nothing_checked()) or self._too_little_evidence():
             checks.append(Check.failed(COVERAGE, None, lack))
         return checks
 
