@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import OURS, measure, wall_clock
-from boxforge.errors import first_line
+from boxforge.errors import reason_of
 
 Run = Callable[[], Any]
 
@@ -78,7 +78,7 @@ class Work:
             if not all(is_right(timed()) for timed in forms.values()):
                 raise RuntimeError("it gives a wrong result")
         except RuntimeError as error:
-            print(f"{self._title}: {name}: {first_line(error)}", file=sys.stderr)
+            print(f"{self._title}: {name}: {reason_of(error)}", file=sys.stderr)
             if name.startswith(OURS):
                 raise
             return

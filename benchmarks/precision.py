@@ -23,18 +23,19 @@ MOST_DROP = {"fp16": 0.002, "int8": 0.01}
 class Run(NamedTuple):
     model: str
     precision: str
-    max_drop: float | None = None
+    max_drop: str | None = None
     least_share: float = 0
 
     @property
     def name(self) -> str:
-        return f"{self.model}:{self.precision}"
+        return ":".join(filter(None, [self.model, self.precision, self.max_drop]))
 
 
 RUNS = (
     *(Run(model, "fp16") for model in ("yolov8n_deq", "yolov5n_fp32", "yolox_nano")),
-    *(Run(model, "int8", least_share=0.85) for model in ("yolov8n_deq", "yolov5n_fp32")),
-    *(Run(model, "int8", max_drop=0.01) for model in ("yolox_nano", "nanodet_m_320")),
+    *(Run(model, "int8", "off", least_share=0.85) for model in ("yolov8n_deq", "yolov5n_fp32")),
+    *(Run(model, "int8") for model in ("yolov8n_deq", "yolov5n_fp32")),
+    *(Run(model, "int8") for model in ("yolox_nano", "nanodet_m_320")),
     Run("sample", "int8"),
 )
 

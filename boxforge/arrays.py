@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 from boxforge.native.float64_iou import aligned_overlaps, iou_op, pairwise_overlaps
 from boxforge.native.list_nms import ListRules, float32_nms, float64_nms
 from boxforge.ops import ROTATED_IOU
@@ -111,7 +111,7 @@ def _numbers(name: str, given: Any) -> np.ndarray:
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name} is not an array of numbers: {first_line(error)}") from None
+        raise InputError(f"{name} is not an array of numbers: {reason_of(error)}") from None
     if array.dtype.kind not in "fiu":
         raise InputError(f"{name} must hold real numbers, not {array.dtype}")
     return array

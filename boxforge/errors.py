@@ -77,8 +77,5 @@ def reason_of(error: BaseException | str) -> str:
     return text.rstrip(": ") or type(error).__name__
 
 
-first_line = reason_of
-
-
 #: How a file starts that Git LFS has not fetched.
 LFS_POINTER = b"version https://git-lfs"

@@ -223,6 +223,7 @@ def verdict_sections(verdict: Verdict) -> list[Section]:
         ("Reference", reference),
         ("Compared", compared),
         ("Tolerance", [verdict.limit.describe()] if verdict.rules and verdict.sides else []),
+        ("Warning", verdict.warnings),
         ("Drift", [verdict.drift.describe()] if verdict.drift else []),
         ("Accuracy", verdict.accuracy.lines() if verdict.accuracy else []),
         ("Layers", verdict.layers.lines() if verdict.layers else []),
@@ -234,8 +235,6 @@ def _totals(side: SideTotals) -> str:
     counts = [f"{side.matched} matched", *(f"{n} {cause}" for cause, n in side.causes.items())]
     if side.error:
         return f"{side.name}: did not run"
-    if side.overflowed_images:
-        counts.append(f"over its cap on candidates in {side.overflowed_images} images")
     if side.recall:
         counts.insert(0, f"finds {side.recall.describe()}")
     drift = f"{side.largest_box_drift:.2g} px and {side.largest_score_drift:.2g} in score"

@@ -206,7 +206,9 @@ def test_a_detector_with_a_users_op_converts(tmp_path, precision, holds_the_node
     source, images = saved(original, tmp_path), write_images(tmp_path / "images", 4)
     converted = tmp_path / "converted.onnx"
     with using_ops(CLAMP):
-        result = boxforge.rewrite(source, converted, precision=precision, calib_images=images)
+        result = boxforge.rewrite(
+            source, converted, precision=precision, calib_images=images, score_threshold=0.01
+        )
         assert not verify(source, converted, images, layers=True).failures
         assert not verify(source, converted, images, runner="native").failures
         loaded = boxforge.load(converted)

@@ -16,6 +16,7 @@ from boxforge.cli.entry import HELP_FILE
 from boxforge.errors import InputError
 from boxforge.native import plugin
 from boxforge.provenance import Kind, kind_of
+from boxforge.verify import verify
 from tests.support.builder_double import Double, pretend_machine
 from tests.support.builds import required
 from tests.support.models import command
@@ -167,6 +168,7 @@ def test_the_functions_refuse_too():
         lambda **force: boxforge.calibrate("tiny.onnx", "images", "file", **force),
         lambda **force: boxforge.detect("converted.onnx", "images", "file", **force),
         lambda **force: boxforge.bench("converted.onnx", iterations=1, json="file", **force),
+        lambda **force: verify("tiny.onnx", None, "images", save_results="file", **force),
     ]:
         with pytest.raises(InputError, match="file is in the way"):
             call()

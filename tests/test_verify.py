@@ -196,7 +196,7 @@ def test_thresholds_as_inputs_verify_and_take_effect(precision, scenes, tmp_path
 def test_an_overflow_is_said_even_in_a_pass(scenes, tmp_path, capsys):
     boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", max_candidates=20)
     status, out, _ = command(capsys, "verify", SAMPLE, tmp_path / "out.onnx", "--images", scenes)
-    assert (status, "over its cap on candidates in 6 images" in out) == (0, True)
+    assert (status, "6 of 6 images filled max_candidates" in " ".join(out.split())) == (0, True)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("max_det", 5), ("max_candidates", 20)])

@@ -51,7 +51,7 @@ def run(
         return Outcome(error=f"it crashed: {signal.strsignal(-child.returncode)}")
     if child.returncode:
         lines = (complaints or printed).strip().splitlines() or [f"exit status {child.returncode}"]
-        return Outcome(error=next((n for n in lines if "error" in n.lower()), lines[-1])[:300])
+        return Outcome(error=next((n for n in lines if "error" in n.lower()), lines[-1]))
     return Outcome(printed)
 
 

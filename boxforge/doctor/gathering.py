@@ -15,7 +15,7 @@ from pathlib import Path
 from boxforge.doctor import system
 from boxforge.doctor.children import ask, run
 from boxforge.doctor.facts import Device, Driver, Machine, Part, Plan
-from boxforge.errors import MissingCapabilityError, first_line
+from boxforge.errors import MissingCapabilityError, reason_of
 from boxforge.native import toolchain
 
 _VARIABLES = (
@@ -93,7 +93,7 @@ def probe_headers() -> Part:
         )
         return Part(error=f"TENSORRT_ROOT is {root}, which {lack}" if root else None)
     except (OSError, RuntimeError) as error:
-        return Part(error=first_line(error))
+        return Part(error=reason_of(error))
     return Part("{}.{}".format(*headers.version), str(headers.folder))
 
 
@@ -104,7 +104,7 @@ def _program(find: Callable[[], Path], variable: str | None, seconds: float) -> 
     except MissingCapabilityError as error:
         return Part(error=str(error) if variable and os.environ.get(variable) else None)
     except (OSError, ValueError) as error:
-        return Part(error=first_line(error))
+        return Part(error=reason_of(error))
     printed, failure = run([path, "--version"], seconds)
     found = re.search(r"(?:release|version|\)) (\d+\.\d+(?:\.\d+)?)", printed)
     if not found:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from boxforge.errors import first_line
+from boxforge.errors import reason_of
 from boxforge.native.toolchain import find_gpu, is_installed
 
 #: Starts the answer's line, since libraries print too.
@@ -136,6 +136,6 @@ def answer_and_exit(name: str) -> None:
     try:
         answer = PROBES[name]()
     except Exception as error:
-        answer = {"error": first_line(error)}
+        answer = {"error": reason_of(error)}
     print(f"\n{MARK}{json.dumps(answer)}", flush=True)
     os._exit(0)  # Without a driver, some of these libraries crash as Python shuts down.

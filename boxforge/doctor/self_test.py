@@ -14,7 +14,7 @@ import boxforge
 from boxforge.doctor.sample import MODEL, scenes
 from boxforge.engine import plan_engine
 from boxforge.engine.session import EngineSession
-from boxforge.errors import first_line
+from boxforge.errors import reason_of
 from boxforge.feeding import ImageFeeder, checked_samples
 from boxforge.native import toolchain
 from boxforge.results import Conversion, Rewrite
@@ -53,7 +53,7 @@ def self_test(progress: Progress | None = None) -> list[Check]:
         except boxforge.BoxforgeError as error:
             return [Check("build", FAILED, str(error))]
         except Exception as error:  # Finding faults of other libraries is this test's purpose.
-            return [Check("build", FAILED, first_line(error))]
+            return [Check("build", FAILED, reason_of(error))]
         checks = check_conversion(result)
         if result.engine_ran:
             checks.append(_check_runtime(result, images))
@@ -84,7 +84,7 @@ def _check_runtime(result: Conversion, images: Path) -> Check:
         with engine:
             return check_against_cpu(engine.run, result.rewrite, folder / "model.onnx", images)
     except Exception as error:
-        return Check("runtime", FAILED, first_line(error))
+        return Check("runtime", FAILED, reason_of(error))
 
 
 def check_against_cpu(run: Run, rewrite: Rewrite, model: Path, images: Path) -> Check:

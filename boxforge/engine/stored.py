@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import shlex
 from dataclasses import dataclass, field
@@ -158,7 +157,7 @@ def _interface(manifest: dict[str, Any]) -> onnx.ModelProto:
         dtype = helper.np_dtype_to_tensor_dtype(np.dtype(types.get(name, "float32")))
         model.graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in manifest["outputs"])
-    helper.set_model_props(model, {"names": json.dumps(manifest["classes"])})
+    helper.set_model_props(model, {"names": repr(manifest["classes"])})
     spec, units = manifest.get("preprocessing_spec"), manifest.get("box_units")
     Record(
         manifest["overrides"],

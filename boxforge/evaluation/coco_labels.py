@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 from boxforge.evaluation.coco_classes import map_categories
 from boxforge.evaluation.dataset import find_dataset
 from boxforge.evaluation.pairing import Entry, pair
@@ -115,7 +115,7 @@ def parsed(text: str) -> dict[str, Any]:
         where = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{where} is not valid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not valid JSON: {first_line(error)}") from None
+        raise InputError(f"it is not valid JSON: {reason_of(error)}") from None
     if not isinstance(content, dict):
         raise InputError("it is a list, like a file of results: labels have images and annotations")
     return content

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from boxforge.errors import MALFORMED, InputError, first_line
+from boxforge.errors import MALFORMED, InputError, reason_of
 from boxforge.evaluation.pairing import absolute
 from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_lines, read_text
 from boxforge.spelling import closest
@@ -86,7 +86,7 @@ def _parsed(text: str) -> dict[Any, Any]:
         raise InputError(f"{line} is not plain YAML: {error.problem}") from None
     # PyYAML lets the errors of int() and its like through.
     except (yaml.YAMLError, *MALFORMED) as error:
-        raise InputError(f"it is not plain YAML: {first_line(error)}") from None
+        raise InputError(f"it is not plain YAML: {reason_of(error)}") from None
     if excess:
         raise InputError(f"it has more than {excess}")
     if not isinstance(content, dict):

@@ -14,7 +14,7 @@ from typing import IO
 
 import numpy as np
 
-from boxforge.errors import MALFORMED, InputError, first_line
+from boxforge.errors import MALFORMED, InputError, reason_of
 
 SUFFIXES = (".npy", ".npz")
 _HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
@@ -126,4 +126,4 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except DAMAGE as error:
-        raise InputError(f"cannot read the tensors in {path}: {first_line(error)}") from None
+        raise InputError(f"cannot read the tensors in {path}: {reason_of(error)}") from None

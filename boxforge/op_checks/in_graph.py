@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.errors import BoxforgeError, first_line
+from boxforge.errors import BoxforgeError, reason_of
 from boxforge.models import declared_shape, read_model
 from boxforge.op_checks.case import Case
 from boxforge.op_checks.faults import Cause, Fault, counted
@@ -78,7 +78,7 @@ def _check_graph(oracles: Sequence[Oracle], op_is_first: bool, reporter: Reporte
                     if difference := oracle.difference(outputs):
                         raise Fault(Cause.GRAPH, f"in {order}, {difference}", case)
     except (BoxforgeError, *_ONNX_ERRORS) as error:
-        raise Fault(Cause.GRAPH, f"in {order}, {first_line(error)}", case) from None
+        raise Fault(Cause.GRAPH, f"in {order}, {reason_of(error)}", case) from None
 
 
 def _check_stored(model: onnx.ModelProto, case: Case) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, inliner, version_converter
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 from boxforge.onnx_files.interface import copy_of, declared_shape
 from boxforge.onnx_files.variants import with_overloads
 from boxforge.onnx_files.weights import restore_locations
@@ -241,7 +241,7 @@ def with_min_opset(model: onnx.ModelProto, least: int = MIN_OPSET) -> onnx.Model
         _raise_users_functions(result, model)
     except (RuntimeError, version_converter.ConvertError) as error:
         raise InputError(
-            f"cannot raise the model from opset {opset} to {least}: {first_line(error)}"
+            f"cannot raise the model from opset {opset} to {least}: {reason_of(error)}"
         ) from None
     _install_functions_anew(result, model)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", least)])

@@ -32,6 +32,7 @@ from boxforge.inputs import label_files, settings_files
 from boxforge.models import class_names, model_files
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.ops.user_nodes import user_nodes
+from boxforge.provenance import Kind, check_named_output
 from boxforge.spelling import checks_keywords
 from boxforge.verify.accuracy import labels_for
 from boxforge.verify.no_detector import verify_tensors
@@ -60,16 +61,22 @@ def verify(
     labels: StrPath | None = None,
     head: StrPath | None = None,
     ops: OpPaths = None,
+    force: bool = False,
     **settings: Any,
 ) -> Verdict:
     """Compares two sides on the images or tensor files in a folder, if they take any.
 
     A side is an original, a converted model, an engine or saved results. The first is the
     reference, unless only the second is an original. With no second, it is only run and saved.
-    `settings` are those of `Settings.checked`.
+    `settings` are those of `Settings.checked`. With `force`, saved results may replace any file.
     """
     arguments = original, converted, images, preprocessing, progress, labels, head
-    return verify_files(*arguments, Settings.checked(**settings))[1]
+    checked = Settings.checked(**settings)
+    sides = [Path(side) for side in (original, converted) if side]
+    for path in filter(None, [checked.save_reference, checked.save_results]):
+        inputs = all_inputs(sides, images, labels, head, preprocessing)
+        check_named_output(path, Kind.SAVED_RESULTS, inputs, force)
+    return verify_files(*arguments, checked)[1]
 
 
 def verify_files(

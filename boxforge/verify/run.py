@@ -15,7 +15,7 @@ import onnx
 from boxforge.calib import precision_of
 from boxforge.converted import Record
 from boxforge.engine.profiles import Profile
-from boxforge.errors import BoxforgeError, first_line
+from boxforge.errors import BoxforgeError, reason_of
 from boxforge.evaluation import Labels
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample, resolve_preprocessing
 from boxforge.graph_rewrite import Recognition
@@ -269,4 +269,4 @@ def recorded_in(totals: SideTotals) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Polygraphy's and TensorRT's errors have no common base.
-        totals.error = first_line(error)
+        totals.error = reason_of(error)

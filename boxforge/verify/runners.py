@@ -16,7 +16,7 @@ from polygraphy.common import TensorMetadata
 
 from boxforge.calib import with_explicit_rounding
 from boxforge.converted import op_nodes
-from boxforge.errors import BoxforgeError, first_line
+from boxforge.errors import BoxforgeError, reason_of
 from boxforge.models import fed_inputs, open_session, with_outputs
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.runtime import Model
@@ -45,7 +45,7 @@ class Side:
         try:
             outputs = self.runner.infer({n: tensors[n] for n in self.inputs}, check_inputs=False)
         except Exception as error:  # The runtimes' errors have no common base.
-            raise BoxforgeError(f"the {self.name} failed to run: {first_line(error)}") from None
+            raise BoxforgeError(f"the {self.name} failed to run: {reason_of(error)}") from None
         self.times[0] += time.perf_counter() - start
         # TensorRT's runner reuses its buffers.
         return {name: np.array(array) for name, array in outputs.items()}

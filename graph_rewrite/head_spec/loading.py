@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from boxforge.errors import InputError, first_line
+from boxforge.errors import InputError, reason_of
 from boxforge.files import StrPath
 from boxforge.graph_rewrite.head_spec.columns import Spec, spec_from_dict
 from boxforge.graph_rewrite.head_spec.spec import KEYS, check_format
@@ -110,4 +110,4 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(content.decode(encoding_of(content)))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"it is not valid TOML: {first_line(error)}") from None
+        raise InputError(f"it is not valid TOML: {reason_of(error)}") from None
