@@ -173,7 +173,7 @@ def _check_rows_alike(step: Step, source: Contents, places: Contents) -> bool:
     elif op == "Gather":
         axes, coordinates = [step.axis(rank)], indices[..., None]
     else:
-        axes, coordinates = list(range(rank)), np.stack(np.indices(indices.shape), axis=-1)
+        axes, coordinates = list(range(rank)), np.moveaxis(np.indices(indices.shape), 0, -1)
         coordinates[..., step.axis(rank)] = indices
     sizes, listed = np.take(source.shape, axes), np.take(source.lists, axes) > 0
     if listed.any():
@@ -186,7 +186,7 @@ def _check_rows_alike(step: Step, source: Contents, places: Contents) -> bool:
 
 
 def _counts_up(places: np.ndarray) -> bool:
-    return any((places == along).all() for along in np.indices(places.shape, sparse=True))
+    return any((places == along).all() for along in np.ix_(*map(range, places.shape)))
 
 
 def _whole_classes(step: Step, source: Contents, results: list[Contents]) -> list[Contents]:
