@@ -67,6 +67,8 @@ class Record:
     box_units: tuple[float, float] | None = None
     #: Those of `overrides` that `convert` set, as the images filled our default.
     raised_limits: tuple[str, ...] = ()
+    #: Why INT8's budget does not hold, or is not known to.
+    failures: tuple[str, ...] = ()
 
     def write(self, model: onnx.ModelProto) -> None:
         record = {
@@ -81,6 +83,7 @@ class Record:
             "max_drop": self.max_drop,
             "box_units": self.box_units,
             "raised_limits": self.raised_limits,
+            "failures": self.failures,
         }
         onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
 
@@ -106,6 +109,7 @@ class Record:
                 None if record.get("max_drop") is None else float(record["max_drop"]),
                 checked_units(record.get("box_units")),
                 tuple(map(str, record.get("raised_limits", ()))),
+                tuple(map(str, record.get("failures", ()))),
             )
         except InputError:
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,13 @@ class OutputFolder:
         return [name for name, sha256 in self._hashes.items() if has_hash(self.path / name, sha256)]
 
     def check_replaceable(self, entries: Iterable[str]) -> None:
-        """Files and subfolders. Their names are common, so they may well be the user's own."""
-        for name in self._files_in(entries):
-            check_replaceable(self.path / name, _KINDS.get(name), self._hashes.get(name))
+        """Their names are common, so they may well be the user's own."""
+        subfolders = {name.partition("/")[0] for name in self._hashes if "/" in name}
+        for name in entries:
+            path = self.path / name
+            # Which files a subfolder gets is known, and checked, only when they are written.
+            if not (path.is_dir() and (name in subfolders or not files_in(path))):
+                check_replaceable(path, _KINDS.get(name), self._hashes.get(name))
 
     def must_outlive(self, passed: bool, model_passed: bool) -> bool:
         """Whether it holds something that passed, where a run with this outcome failed."""
@@ -85,15 +89,6 @@ class OutputFolder:
     @property
     def _hashes(self) -> Mapping[str, str]:
         return self.manifest.get("files", {})
-
-    def _files_in(self, entries: Iterable[str]) -> Iterator[str]:
-        for name in entries:
-            entry = self.path / name
-            if entry.is_dir() and not entry.is_symlink():
-                below = (path for path in entry.rglob("*") if path.is_symlink() or path.is_file())
-                yield from sorted(path.relative_to(self.path).as_posix() for path in below)
-            else:
-                yield name
 
 
 def files_in(folder: Path) -> list[str]:

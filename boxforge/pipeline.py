@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
 
+from boxforge.calib.cache import read_calibration
 from boxforge.calib.options import Data
-from boxforge.converted import OVERRIDABLE
+from boxforge.converted import OVERRIDABLE, Record
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.profiles import ShapesLike
 from boxforge.errors import InputError
@@ -22,6 +24,7 @@ from boxforge.feeding import (
 from boxforge.files import StrPath, write_atomically
 from boxforge.graph_rewrite import Interface
 from boxforge.models import model_files, read_model
+from boxforge.onnx_files.parsing import parse
 from boxforge.onnx_files.saving import (
     check_data_output,
     embed_if_it_fits,
@@ -29,7 +32,7 @@ from boxforge.onnx_files.saving import (
     write_model,
 )
 from boxforge.ops.registry import OpPaths, takes_ops
-from boxforge.provenance import Kind, check_named_output
+from boxforge.provenance import Kind, check_named_output, kind_of
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import Choices, files_read, rewrite_model, samples_if_given
 from boxforge.spelling import checks_keywords
@@ -92,10 +95,10 @@ def rewrite(
     judging = samples_if_given(original, val_images) or ()
     data = Data(judging, samples_if_given(original, calib_images), progress)
     result = rewrite_model(source, original, choices, data=data)
-    check_named_output(Path(output), Kind.MODEL, force=force)  # It may have appeared meanwhile.
-    write_model(result.model, Path(output), model_files(source), force)
+    path = _destination(Path(output), Kind.MODEL, result, force)
+    write_model(result.model, path, model_files(source), force)
     embed_if_it_fits(result.model)
-    return result
+    return replace(result, output=path)
 
 
 @checks_keywords()
@@ -134,10 +137,10 @@ def calibrate(
     result = rewrite_model(source, original, choices, data=Data(judging, samples, progress))
     if not result.plan.calibration:
         raise InputError("the model needs no calibration: it has its own Q/DQ, which stays")
-    check_named_output(Path(output), Kind.CALIBRATION, force=force)  # As in `rewrite`.
-    write_atomically(Path(output), result.plan.calibration.to_bytes())
+    path = _destination(Path(output), Kind.CALIBRATION, result, force)
+    write_atomically(path, result.plan.calibration.to_bytes())
     embed_if_it_fits(result.model)
-    return result
+    return replace(result, output=path)
 
 
 @checks_keywords(*OVERRIDABLE)
@@ -225,3 +228,13 @@ def _check_has_a_budget(choices: Choices, val_images: StrPath | None) -> None:
 def _read(model: StrPath, choices: Choices) -> onnx.ModelProto:
     original = read_model(Path(model))
     return resolve_preprocessing(original, choices.preprocessing).applied_to(original)
+
+
+def _destination(path: Path, kind: Kind, result: Rewrite, force: bool) -> Path:
+    """A result that failed goes beside one that passed."""
+    if not result.passed and kind_of(path) is kind:
+        earlier = Record.of(parse(path)) if kind is Kind.MODEL else read_calibration(path)
+        if not earlier.failures:
+            path = path.with_suffix(f".failed{path.suffix}")
+    check_named_output(path, kind, [result.source], force)  # It may have appeared meanwhile.
+    return path

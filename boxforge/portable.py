@@ -29,6 +29,7 @@ from boxforge.onnx_files.saving import data_name, save_model
 from boxforge.ops import Op
 from boxforge.ops.nodes import without_functions
 from boxforge.ops.registry import DECLARATION_FILE, load_ops, modules_beside, user_ops, user_ops_in
+from boxforge.output_folder import files_in
 from boxforge.results import Rewrite
 from boxforge.verify.sides import SavedSource
 
@@ -37,7 +38,7 @@ OPS = "ops"
 #: The files and folders that only a bundle has.
 ENTRIES = (
     OPS,
-    by_hand.PLUGIN_SOURCES,
+    *(f"{by_hand.PLUGIN_SOURCES}/{name}" for name in files_in(SOURCES)),
     by_hand.PLUGIN_MODEL,
     data_name(by_hand.PLUGIN_MODEL),
     by_hand.SCRIPT,

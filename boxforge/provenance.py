@@ -32,7 +32,6 @@ class Kind(enum.Enum):
     SAVED_RESULTS = "saved results"
     BENCHMARK = "a benchmark"
     DETECTIONS = "detections in JSON"
-    TEXT_DETECTIONS = "detections in text"
     DRAWING = "a drawn image"
 
 
@@ -60,10 +59,6 @@ _BY_JSON_KEYS = {
     ("speedup", "sides"): Kind.BENCHMARK,
     ("kind", "images"): Kind.DETECTIONS,
 }
-#: YOLO's and DOTA's, to the digit. Labels have no score, and other tools round otherwise.
-_TEXT_LINE = re.compile(
-    rb"\d+(( -?\d+\.\d{6}){4}){1,2} -?\d+\.\d{6}\n|\S+ -?\d+\.\d{6}( -?\d+\.\d{2}){8}\n"
-)
 
 
 def check_named_output(
@@ -86,7 +81,9 @@ def why_not_ours(path: Path, kind: Kind | None, sha256: str | None = None) -> st
         return None
     if path.is_symlink():
         return "it is a link that boxforge did not make"
-    if sha256 and path.stat().st_size:
+    # A model keeps its mark when it is edited. Another command may have written any other kind.
+    is_known = kind not in (None, Kind.MODEL) and kind_of(path) is kind
+    if sha256 and path.stat().st_size and not is_known:
         return "it has changed since boxforge wrote it"
     return _why_not_of(kind, path)
 
@@ -136,9 +133,6 @@ def _kind_of_content(path: Path) -> Kind | None:
     if re.match(_IMAGE_START, start):
         # WebP keeps its tags after the pixels.
         return Kind.DRAWING if DRAWING_MARK.encode() in start + end else None
-    if _TEXT_LINE.match(start):
-        with path.open("rb") as file:
-            return Kind.TEXT_DETECTIONS if all(map(_TEXT_LINE.fullmatch, file)) else None
     if start.startswith(b"\x7fELF"):
         return _kind_of_library(path.read_bytes()) if size <= _LARGEST_READ_WHOLE else None
     if re.match(rb"(\xef\xbb\xbf)?\s*\{", start):

@@ -11,6 +11,7 @@ import onnx
 
 from boxforge.calib import PinnedNode, uses_fp16
 from boxforge.calib.plan import Plan
+from boxforge.converted import Record
 from boxforge.default_limits import RaisedLimit
 from boxforge.feeding import Resolved
 from boxforge.graph_rewrite import Prepared, Recognition
@@ -55,12 +56,14 @@ class Rewrite:
     user_rules: RuleReport = field(default_factory=RuleReport)
     #: Our defaults that the images filled. Their new values are among `overrides`.
     raised_limits: tuple[RaisedLimit, ...] = ()
+    #: The file that `rewrite` or `calibrate` wrote: another than was asked for, if it failed and
+    #: that had passed.
+    output: Path | None = None
 
     @property
     def failures(self) -> list[str]:
         """Why INT8's budget does not hold, or is not known to."""
-        calibration = self.plan.calibration
-        return self.plan.failures or list(calibration.failures if calibration else ())
+        return list(Record.of(self.model).failures)
 
     @property
     def passed(self) -> bool:

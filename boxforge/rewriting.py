@@ -159,6 +159,7 @@ def rewrite_model(
         max_drop=search.max_drop if search and plan.max_drop is None else plan.max_drop,
         box_units=found.input_pixel if found else None,
         raised_limits=tuple(limit.rule for limit in raised),
+        failures=tuple(plan.failures or (plan.calibration.failures if plan.calibration else ())),
     )
     resolved.recorded_in(record).write(model)
     mark_converted(model)

@@ -115,8 +115,7 @@ def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
 
 
 def _warn_if_failed(path: Path) -> None:
-    if path.is_symlink() or (path.parent / "manifest.json").exists():
-        from boxforge.engine.manifest import failure_behind  # A lone model needs nothing of it.
+    from boxforge.engine.manifest import failure_behind
 
-        if failure := failure_behind(path):
-            logging.getLogger(__name__).warning("%s", failure)
+    if failure := failure_behind(path):
+        logging.getLogger(__name__).warning("%s", failure)

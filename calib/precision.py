@@ -115,8 +115,8 @@ class _Job:
             notes.append("the calibration saw all of the images, so the check flatters it")
         plan = Plan(
             "int8", pinned_nodes, source, self._planned(layers, chosen, pinned), chosen.method,
-            max_drop=self._budget, budget=judged, notes=tuple(notes), warnings=tuple(warnings),
-            unseen=tuple(unseen) or None,
+            max_drop=self._budget, budget=judged, notes=tuple(dict.fromkeys(notes)),
+            warnings=tuple(warnings), unseen=tuple(unseen) or None,
         )  # fmt: skip
         return lowered, self._concluded(plan, calibration, chosen, usable)
 
@@ -252,7 +252,10 @@ class _Job:
         if (max_drop := self._budget) is None:
             return None
         if not unseen and self.data.images and self.options.cached_budget == max_drop:
-            raise InputError("the budget cannot be judged: the calibration saw all of the images")
+            raise InputError(
+                "the budget cannot be judged: the calibration saw all of the images. "
+                "Give others, such as those that were its --val-images"
+            )
         if not unseen:
             return None
         _log.info("Judging the budget on %d unseen images", len(unseen))

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from boxforge.graph_rewrite.accounting import Findings
 from boxforge.graph_rewrite.nms_probe import NmsProbe
-from boxforge.graph_rewrite.node_kinds import MEASURING, UnrecognisedError, ancestors, describe
+from boxforge.graph_rewrite.node_kinds import MEASURING, UnrecognisedError, ancestors
 from boxforge.rules import NmsRules
 
 _STEP = 2.0**-24
@@ -55,8 +55,6 @@ def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
             positions = np.rint((1 - lane[lane > 0].astype(np.float64)) / _STEP).astype(int) - 1
             rows, classes = np.divmod(owners[positions.clip(0, len(owners) - 1)], maker.class_count)
             distinct_rows = np.count_nonzero(np.bincount(rows))
-            if distinct_rows <= 1 and kept > 1:
-                raise UnrecognisedError(f"{describe(node)} keeps {kept} classes of each anchor")
             if min(maker.class_count, len(rows)) > 1 and (classes == classes[0]).all():
                 each_class[classes[0]] = min(kept, each_class.get(classes[0], kept))
             elif distinct_rows > 1:

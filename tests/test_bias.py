@@ -148,3 +148,18 @@ def test_other_outputs_are_judged_as_a_whole(size, seed):
 def test_a_few_large_values_show_no_bias():
     softmax = np.append(0.9, np.full(999, 1e-4))
     assert compare_tensor("classes", softmax, softmax * 1.01, 0.1, bias=0.005).passed
+
+
+@seeds
+def test_a_shift_of_one_class_fails_though_most_boxes_are_right(seed, monkeypatch):
+    def of_five_classes(rng, count, plain=objects):
+        return replace(plain(rng, count), classes=np.arange(count) % 5)
+
+    def shifted(found):
+        return replace(found, boxes=found.boxes + np.outer(found.classes == 2, [1.5, 0, 0, 0, 0]))
+
+    monkeypatch.setitem(globals(), "objects", of_five_classes)
+    assert failures("int8", seed, scatter=0.5) == ""
+    assert "among class 2, most boxes are shifted right" in failures(
+        "int8", seed, shifted, scatter=0.5
+    )

@@ -187,3 +187,21 @@ def test_a_model_that_gives_no_detections_has_no_budget_and_says_so(tmp_path):
     assert result.passed and "no budget applies" in result.plan.warnings[-1]
     with pytest.raises(boxforge.InputError, match="gives no detections"):
         boxforge.rewrite(source, tmp_path / "out", max_drop=0.01, **options)
+
+
+def test_a_failed_model_or_cache_goes_beside_one_that_passed(tmp_path, capsys, caplog):
+    model, cache = tmp_path / "out.onnx", tmp_path / "cache.json"
+    assert boxforge.rewrite("model.onnx", model).output == model
+    assert boxforge.calibrate("model.onnx", "calib", cache, max_drop="off").output == cache
+    passed = model.read_bytes(), cache.read_bytes()
+
+    status, out, _ = command(
+        capsys, "rewrite", "model.onnx", "-o", model, *INT8, "--calibration", "early.json"
+    )
+    assert (status, "out.failed.onnx" in "".join(out.split())) == (1, True)
+    thin = boxforge.calibrate("model.onnx", "calib", cache, max_drop=1e-9, val_images="one")
+    assert (thin.passed, thin.output.name) == (False, "cache.failed.json")
+    assert (model.read_bytes(), cache.read_bytes()) == passed
+
+    boxforge.load(tmp_path / "out.failed.onnx")
+    assert "out.failed.onnx failed its checks" in caplog.text

@@ -103,7 +103,7 @@ def test_dota_has_a_safe_file_for_every_class(here):
     for _ in range(2):
         boxforge.detect("model.onnx", "images", "out", format="dota", names="names.txt")
     words = ["small-vehicle_0", ".._up", "船", "small-vehicle_3"]
-    assert {path.name for path in Path("out").iterdir()} == {f"Task1_{w}.txt" for w in words}
+    assert {path.name for path in Path("out").glob("[!.]*")} == {f"Task1_{w}.txt" for w in words}
     rows = [
         (label, *line.split())
         for label, word in enumerate(words)

@@ -48,6 +48,10 @@ def recognised_rightly(model, *numbers):
     return found
 
 
+def unless_three_pass(g, scores):
+    return g.where(cut(g.multi_op("TopK", 2, scores, [80])[0], 2, 3) > 0.25, 0.0, scores)
+
+
 HIDDEN = {
     "two classes merged": ("labels", lambda g, x: g.where(g.op("Equal", x, 1), 3, x), "class 1"),
     "the last classes merged": ("labels", lambda g, x: g.op("Min", x, 78), "bounds the class ids"),
@@ -66,6 +70,7 @@ HIDDEN = {
     ),
     "an anchor redirected": ("candidates", lambda g, x: g.op("Min", x, 418), "bounds the indices"),
     "a class left out": ("ranked", lambda g, x: cut(x, 0, 79), "leaves out the scores of class 79"),
+    "a third class": ("ranked", unless_three_pass, "keeps 80 classes of each anchor"),
     "boxes mirrored at the edge": ("measured", lambda g, x: g.op("Abs", x), "bounds the boxes"),
     "boxes through a root": ("measured", lambda g, x: g.op("Sqrt", x * x), "no role on measures"),
     "a soft gate": ("measured", lambda g, x: x * g.op("Sigmoid", 9e3 - x), "Sigmoid"),

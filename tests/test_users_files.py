@@ -284,3 +284,25 @@ def test_a_timing_cache_replaces_only_a_cache(inputs, tmp_path, monkeypatch):
     cache.write_bytes(MINE)
     build(force=True)
     assert kind_of(cache) is Kind.TIMING_CACHE and "left as it is" not in build().notes[0]
+
+
+def test_another_tools_results_in_the_same_layout_are_the_users(capsys):
+    Path("found").mkdir()
+    Path("found/0.txt").write_text("0 0.481719 0.634028 0.690625 0.713278 0.912345\n")
+    assert_is_refused(capsys, f"{DETECT} --format yolo -o found", "found/0.txt")
+
+
+def test_a_file_that_no_run_would_touch_is_not_in_the_way():
+    Path("out/plugins").mkdir(parents=True)
+    Path("out/plugins/mine.cu").write_text("mine")
+    assert boxforge.convert("tiny.onnx", "images", "out", target="orin").passed
+    Path("out/reference-images/.DS_Store").write_text("stray")
+    Path("out/report.json").write_text(Path("out/report.json").read_text() + "\n")
+    assert boxforge.convert("tiny.onnx", "images", "out", target="orin").passed
+    assert Path("out/plugins/mine.cu").read_text() == "mine"
+
+
+def test_a_folder_whose_model_was_replaced_is_not_exported(capsys):
+    boxforge.rewrite("tiny.onnx", "served/model.onnx", max_det=7)
+    status, _, error = command(capsys, "export", "deepstream", "served", "-o", "site")
+    assert (status, "is not the model that manifest.json" in " ".join(error.split())) == (2, True)

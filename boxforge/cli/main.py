@@ -102,7 +102,7 @@ def rewrite(
 
     with progress_bar() as progress:
         result = pipeline.rewrite(**context.params, progress=progress)
-    show_sections([*result.sections(), ("Wrote", [str(output)]), ("FAIL", result.failures)])
+    show_sections([*result.sections(), ("Wrote", [str(result.output)]), ("FAIL", result.failures)])
     raise typer.Exit(0 if result.passed else 1)
 
 
@@ -127,7 +127,7 @@ def calibrate(
     with progress_bar() as progress:
         result = pipeline.calibrate(**context.params, progress=progress)
     sections = [preprocessing_section(result.preprocessing), *result.precision_sections()]
-    show_sections([*sections, ("Wrote", [str(output)]), ("FAIL", result.failures)])
+    show_sections([*sections, ("Wrote", [str(result.output)]), ("FAIL", result.failures)])
     raise typer.Exit(0 if result.passed else 1)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import TextIO
 
 from boxforge.disk.basics import real_path
-from boxforge.errors import InputError, NoSpaceError
+from boxforge.errors import MALFORMED, InputError, NoSpaceError
 from boxforge.evaluation.dataset import labels_beside
 from boxforge.evaluation.pairing import absolute
-from boxforge.files import check_output, staged, staged_file
+from boxforge.files import check_output, sha256_of, staged, staged_file
 from boxforge.provenance import Kind, check_replaceable
+
+RECORD_FILE = ".written-by-boxforge.json"
 
 
 def check_targets(targets: Sequence[Path], inputs: Iterable[Path]) -> None:
@@ -36,6 +39,21 @@ def check_are_ours(paths: Iterable[Path], kind: Kind) -> None:
     """For the files of an output folder."""
     for path in paths:
         check_replaceable(path, kind)
+
+
+def recorded_hashes(folder: Path) -> dict[str, str]:
+    with contextlib.suppress(OSError, *MALFORMED):
+        return dict(json.loads((folder / RECORD_FILE).read_bytes())["files"])
+    return {}
+
+
+@contextlib.contextmanager
+def recorded_tree(folder: Path, names: Sequence[str]) -> Iterator[Path]:
+    """As `staged_tree`, with a record of its files, for formats that have no place for a mark."""
+    with staged_tree(folder, [*names, RECORD_FILE]) as staging:
+        yield staging
+        hashes = recorded_hashes(folder) | {name: sha256_of(staging / name) for name in names}
+        (staging / RECORD_FILE).write_text(json.dumps({"format": 1, "files": hashes}))
 
 
 def check_are_no_empty_labels(targets: Iterable[Path], images: Iterable[Path]) -> None:

@@ -29,7 +29,7 @@ from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.preprocessing import check_choice
-from boxforge.provenance import Kind, check_named_output
+from boxforge.provenance import Kind, check_named_output, check_replaceable
 from boxforge.results import Section
 from boxforge.spelling import checks_keywords
 
@@ -116,9 +116,11 @@ def detect(
             files = [target / name for name in text.files]
             destinations.check_targets([*copies, *files], read)
             if not force:
-                destinations.check_are_ours(files, Kind.TEXT_DETECTIONS)
+                hashes = destinations.recorded_hashes(target)
+                for name in text.files:
+                    check_replaceable(target / name, None, hashes.get(name))
                 destinations.check_are_no_empty_labels(files, (s.path for s in samples))
-            text.write(stack.enter_context(destinations.staged_tree(target, text.files)), results)
+            text.write(stack.enter_context(destinations.recorded_tree(target, text.files)), results)
         elif format == "coco":
             ids = _coco_ids(annotations, samples, detector.names)
             run.settings.append(("COCO", list(ids.description)))

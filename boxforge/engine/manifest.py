@@ -9,10 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from boxforge.converted import Record
 from boxforge.disk.basics import real_path
 from boxforge.engine.profiles import Profile, ShapeRange
 from boxforge.errors import MALFORMED, InputError
 from boxforge.files import recover, sha256_of
+from boxforge.onnx_files.parsing import parse
 from boxforge.onnx_files.saving import data_name
 
 MANIFEST_FILE, MANIFEST_FORMAT = "manifest.json", 1
@@ -75,7 +77,7 @@ def describe_failure(folder: Path, manifest: Mapping[str, Any]) -> str | None:
 
 
 def failure_behind(file: Path) -> str | None:
-    """For a model or an engine, if it is from a folder that failed."""
+    """For a model that failed its budget, or a model or an engine from a folder that failed."""
     folder = real_path(file).parent if file.is_symlink() else file.parent
     with contextlib.suppress(InputError, OSError):
         manifest = read_manifest(folder)
@@ -84,6 +86,9 @@ def failure_behind(file: Path) -> str | None:
             is_by_hand = file.name == "model.engine" and "build.sh" in manifest["files"]
             if is_by_hand or sha256_of(file) in manifest["files"].values():
                 return failure
+    with contextlib.suppress(InputError):
+        if file.suffix != ".engine" and (failures := Record.of(parse(file)).failures):
+            return f"{file} failed its checks ({failures[0]})"
     return None
 
 

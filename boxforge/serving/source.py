@@ -82,6 +82,8 @@ class Source:
             raise InputError(f"{folder} is not a folder: give the one that `convert` wrote")
         manifest = read_manifest(folder)
         failure = describe_failure(folder, manifest)
+        if not failure and (folder / "model.onnx").exists() and not has_its_model(folder, manifest):
+            failure = f"{folder / 'model.onnx'} is not the model that manifest.json describes"
         if failure and not force:
             raise InputError(f"{failure}. Export one that passed, or give --force")
         with damage_named(folder):

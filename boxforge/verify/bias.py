@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,12 @@ _MOST, _NEARLY_ALL = 0.5, 0.75
 _SUSPECT = 1.5
 #: A large box is regressed in coarse units, so its bound on a shift is this share of its side.
 _SHIFT_SHARE = 0.001
+#: One class or size has these times the bounds, since its honest bias does not average out.
+_GROUP_GEOMETRY, _GROUP_SCORE = 3, 5
+#: For odds of 1 in 10,000, since there are many groups.
+_SURE_OF_A_GROUP = 3.7
+#: By the longer side, in pixels.
+_SIZES = {"small boxes": (0, 32), "medium boxes": (32, 96), "large boxes": (96, math.inf)}
 
 
 @dataclass
@@ -45,7 +51,10 @@ class _Tally:
 
     @property
     def is_biased(self) -> bool:
-        return self._deviations(self.beyond) > _SURE
+        return self.is_beyond(_SURE)
+
+    def is_beyond(self, deviations: float) -> bool:
+        return self._deviations(self.beyond) > deviations
 
     @property
     def is_suspect(self) -> bool:
@@ -68,6 +77,8 @@ class Bias:
     _tallies: dict[str, _Tally] = field(default_factory=dict)
     _centre_sum: np.ndarray = field(default_factory=lambda: np.zeros(2))
     _pairs: int = 0
+    #: A fault in one class or one level of the head moves too few boxes to show in the whole.
+    _groups: dict[str, Bias] = field(default_factory=dict)
 
     @np.errstate(all="ignore")
     def add(
@@ -77,6 +88,23 @@ class Bias:
             return
         expected = reference.take(np.array([pair.reference for pair in pairs]))
         actual = found.take(np.array([pair.found for pair in pairs]))
+        self._add_matches(expected, actual, limit)
+        wider = replace(
+            limit,
+            bias_pixels=limit.bias_pixels * _GROUP_GEOMETRY,
+            median_growth=limit.median_growth * _GROUP_GEOMETRY,
+            bias_score=limit.bias_score * _GROUP_SCORE,
+        )
+        expected, actual = (replace(side, extras=None) for side in (expected, actual))
+        sides = as_rotated(expected.boxes)[:, 2:4].max(axis=1)
+        groups = {f"class {label}": expected.classes == label for label in set(expected.classes)}
+        groups |= {name: (low <= sides) & (sides < high) for name, (low, high) in _SIZES.items()}
+        for name, members in groups.items():
+            if members.any() and (wider.bias_pixels or wider.median_growth or wider.bias_score):
+                group = self._groups.setdefault(name, Bias())
+                group._add_matches(expected.take(members), actual.take(members), wider)
+
+    def _add_matches(self, expected: Detections, actual: Detections, limit: Tolerance) -> None:
         before = as_rotated(expected.boxes)
         after = _written_like(as_rotated(actual.boxes), before)
         if limit.bias_pixels:
@@ -95,6 +123,10 @@ class Bias:
         for words, tally in self._tallies.items():
             if tally.is_biased:
                 return f"{words} ({tally.beyond} of {tally.pairs} matches)"
+        for name, group in self._groups.items():
+            for words, tally in group._tallies.items():
+                if tally.is_beyond(_SURE_OF_A_GROUP):
+                    return f"among {name}, {words} ({tally.beyond} of {tally.pairs} matches)"
         return None
 
     def doubts(self, images: int) -> Iterator[str]:

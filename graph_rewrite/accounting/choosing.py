@@ -82,6 +82,8 @@ def top_k(step: Step) -> list[Contents]:
     lists = [min(width, 1) for width in source.lists]
     if lists[axis] and count.kind == Kind.FIXED:
         step.limit(count.offset)
+    if not lists[axis] and step.shape[axis] > 1:
+        raise NoRoleError(f"keeps {step.shape[axis]} classes of each anchor")
     if Kind.SCORE in source.kinds:
         step.ledger.findings.rankings.append(step.node)
     best = source.merged([axis], common_role)

@@ -261,7 +261,8 @@ def _comparison(step: Step, first: Role, second: Role, pairwise: bool) -> Role:
     if second.kind in CONSTANT:
         return _compared_with(step, first, second.offset, op)
     # An anchor's best class, the order of a pair, or a branch in the geometry of a pair.
-    if found == {Kind.SCORE} or (pairwise and found <= GEOMETRY):
+    of_two_classes = len({first.label, second.label} - {None}) > 1 and not pairwise
+    if (found == {Kind.SCORE} and not of_two_classes) or (pairwise and found <= GEOMETRY):
         return _MASK
     gap = first.where_it_is(second.offset) if first.scale == second.scale else np.inf
     if abs(gap) <= 1:
