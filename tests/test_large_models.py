@@ -49,6 +49,8 @@ def source(tmp_path):
 @pytest.mark.parametrize("precision", [pytest.param("fp16", marks=pytest.mark.slow), "int8"])
 def test_held_weights_change_no_byte(precision, source, images, tmp_path, monkeypatch):
     options = {"precision": precision, "calib_images": images}
+    if precision == "int8":
+        options["max_drop"] = "off"
     usual = boxforge.rewrite(source, tmp_path / "usual.onnx", **options).model
     count_as_large(monkeypatch)
     large = boxforge.rewrite(source, tmp_path / "large.onnx", dump=tmp_path / "dump", **options)

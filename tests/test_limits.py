@@ -117,7 +117,7 @@ def test_matching_by_place_loses_no_pair(columns, monkeypatch):
     with np.errstate(all="ignore"):
         pairs = matching.match(*sides, tolerance)
         every = np.indices((300, 300)).reshape(2, -1)
-        monkeypatch.setattr(matching, "_level_along_x", lambda *_: every)
+        monkeypatch.setattr(matching, "level_along_x", lambda *_: every)
         assert 50 < len(pairs) < 295 and pairs == matching.match(*sides, tolerance)
 
 
