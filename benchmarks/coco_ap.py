@@ -24,7 +24,7 @@ from pycocotools.cocoeval import COCOeval
 
 import boxforge
 from boxforge.detections import Detections
-from boxforge.graph_rewrite.head_spec import load_preprocessing
+from boxforge.graph_rewrite.detector.heads.spec import load_preprocessing
 from boxforge.images import find_images, preprocess_and_place
 from boxforge.models import declared_shape, fed_inputs, read_model
 

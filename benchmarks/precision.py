@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import boxforge
 from benchmarks.coco_ap import CASES
-from boxforge.calib.recall import LEAST_RECALL
+from boxforge.calib.budget.recall import LEAST_RECALL
 from examples.sample.scenes import FIRST_UNSEEN_SEED, write_scenes
 
 SAMPLE = Path(__file__).parents[1] / "examples/sample/shapes_obb.onnx"

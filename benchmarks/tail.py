@@ -14,7 +14,7 @@ from benchmarks.peers import one_thread_session
 from benchmarks.timing import OURS, Times, measure
 from boxforge.detections import Detections
 from boxforge.graph_rewrite import recognise
-from boxforge.graph_rewrite.tail import Span, Tail
+from boxforge.graph_rewrite.detector.tail import Span, Tail
 from boxforge.images import find_images, preprocess
 from boxforge.models import read_model, run_session
 from boxforge.native.cpu import NativeOp

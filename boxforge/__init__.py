@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from boxforge.arrays import nms, rotated_iou
     from boxforge.benchmarking import bench
+    from boxforge.commands.api import calibrate, convert, rewrite
+    from boxforge.commands.finishing import build
     from boxforge.detecting import detect
     from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
-    from boxforge.finishing import build
     from boxforge.native.cpu import set_num_threads
-    from boxforge.pipeline import calibrate, convert, rewrite
-    from boxforge.runtime import load
+    from boxforge.runners.loaded import load
     from boxforge.tracks import smooth_angles
 
 # onnxruntime reads this as it is imported, and would store a device id and events to upload.
@@ -46,12 +46,12 @@ _HOMES = {
     "InputError": "errors",
     "MissingCapabilityError": "errors",
     "bench": "benchmarking",
-    "build": "finishing",
-    "calibrate": "pipeline",
-    "convert": "pipeline",
-    "rewrite": "pipeline",
+    "build": "commands.finishing",
+    "calibrate": "commands.api",
+    "convert": "commands.api",
+    "rewrite": "commands.api",
     "detect": "detecting",
-    "load": "runtime",
+    "load": "runners.loaded",
     "nms": "arrays",
     "rotated_iou": "arrays",
     "set_num_threads": "native.cpu",

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from boxforge._util.spelling import checks_keywords
 from boxforge.errors import InputError, reason_of
 from boxforge.native.float64_iou import aligned_overlaps, iou_op, pairwise_overlaps
 from boxforge.native.list_nms import ListRules, float32_nms, float64_nms
 from boxforge.ops import ROTATED_IOU
 from boxforge.ops.rotated_iou import PairLayout
-from boxforge.spelling import checks_keywords
 
 #: The bits of the smallest normal float32. Greater bits are greater numbers.
 _LOWEST_RANK = 1 << 23

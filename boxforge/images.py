@@ -9,11 +9,11 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from boxforge.errors import InputError
-from boxforge.folders import files_below
-from boxforge.image_checks import check_images, warn_of
-from boxforge.image_files import opened_image
-from boxforge.pixels import as_displayed, orientation
-from boxforge.pixels import eight_bit as eight_bit
+from boxforge.files.finding import files_below
+from boxforge.image_io.checks import check_images, warn_of
+from boxforge.image_io.opening import opened_image
+from boxforge.image_io.pixels import as_displayed, orientation
+from boxforge.image_io.pixels import eight_bit as eight_bit
 from boxforge.preprocessing import Placement, Preprocessing
 
 SUFFIXES = (".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")

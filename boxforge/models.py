@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 
 from boxforge.errors import InputError
-from boxforge.onnx_files import external, structure
-from boxforge.onnx_files.image_input import ImageInput, exported_size, sample_feeds, takes_size
-from boxforge.onnx_files.interface import (
+from boxforge.graph.io import external, structure
+from boxforge.graph.io.image_input import ImageInput, exported_size, sample_feeds, takes_size
+from boxforge.graph.io.interface import (
     RECORD_KEY,
     class_names,
     copy_of,
@@ -22,12 +22,12 @@ from boxforge.onnx_files.interface import (
     metadata_literal,
     with_outputs,
 )
-from boxforge.onnx_files.parsing import parse
-from boxforge.onnx_files.sessions import in_onnxruntime, run_on, run_session
-from boxforge.onnx_files.tensors import check_sizes
+from boxforge.graph.io.parsing import parse
+from boxforge.graph.io.sessions import in_onnxruntime, run_on, run_session
+from boxforge.graph.io.tensors import check_sizes
+from boxforge.native.staged_session import StagedSession
 from boxforge.ops.schema import USER_DOMAIN
 from boxforge.ops.user_nodes import adopted
-from boxforge.stages import StagedSession
 
 __all__ = [
     "RECORD_KEY",

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from boxforge._util.spelling import suggestion
 from boxforge.errors import InputError
-from boxforge.spelling import suggestion
 
 RESIZES = ("centred-letterbox", "top-left-letterbox", "stretch")
 LAYOUTS = ("nchw", "nhwc")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
+from boxforge.artifact.model import Record
 from boxforge.calib import PinnedNode, uses_fp16
+from boxforge.calib.default_limits import RaisedLimit
 from boxforge.calib.plan import Plan
-from boxforge.converted import Record
-from boxforge.default_limits import RaisedLimit
 from boxforge.feeding import Resolved
 from boxforge.graph_rewrite import Prepared, Recognition
-from boxforge.graph_rewrite.head_spec import ColumnSpec, SpecDecoded
+from boxforge.graph_rewrite.detector.heads.spec import ColumnSpec, SpecDecoded
 from boxforge.graph_rewrite.overlaps import OverlapSearch
 from boxforge.graph_rewrite.user_rules import RuleReport
 from boxforge.ops.nodes import function_for

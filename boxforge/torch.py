@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from boxforge._util.spelling import hint
 from boxforge.errors import InputError
-from boxforge.spelling import hint
 
 try:
     import torch
@@ -17,7 +17,7 @@ except ModuleNotFoundError:
         'boxforge.torch needs PyTorch: run `pip install ".[torch]"` in the boxforge folder'
     ) from None
 
-from boxforge.files import StrPath, check_output, write_atomically
+from boxforge.files.writing import StrPath, check_output, write_atomically
 from boxforge.native.far_pairs import localised, may_overlap
 from boxforge.native.tensors import TensorOp
 from boxforge.ops import DOMAIN, ROTATED_IOU, ROTATED_IOU_GRADIENT
@@ -85,7 +85,7 @@ def export(model: torch.nn.Module, inputs: tuple[Any, ...], path: StrPath, **opt
     """`torch.onnx.export`, and then the op's function, so that the file runs in any onnxruntime."""
     import onnx
 
-    from boxforge.onnx_files.variants import with_stored_names
+    from boxforge.graph.io.variants import with_stored_names
     from boxforge.ops.nodes import install_function
 
     check_output(Path(path))

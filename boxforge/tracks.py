@@ -10,8 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
+from boxforge._util.spelling import checks_keywords
 from boxforge.errors import InputError
-from boxforge.spelling import checks_keywords
 
 _QUARTER_TURN = math.pi / 2
 #: Sums of distances that differ by less than this share of the period are a tie.

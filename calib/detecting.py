@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import OpNode, op_nodes
 from boxforge.calib.batches import Batch
-from boxforge.converted import OpNode, op_nodes
 from boxforge.detections import Detections
+from boxforge.graph.extract import part_of
 from boxforge.models import open_session, run_on
 from boxforge.native.cpu import NativeOp
 from boxforge.ops import DECODE_NMS, NMS
-from boxforge.subgraphs import part_of
 
 #: The reference lists more, so that a candidate which has risen is still found in it.
 CANDIDATES, _REFERENCE_CANDIDATES = 1000, 3000

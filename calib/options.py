@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 
+from boxforge._util.spelling import hint
 from boxforge.calib.batches import Progress
-from boxforge.calib.cache import Calibration, read_calibration
-from boxforge.calib.histogram import METHODS
+from boxforge.calib.int8.cache import Calibration, read_calibration
+from boxforge.calib.int8.histogram import METHODS
 from boxforge.errors import InputError
 from boxforge.feeding import Sample
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.preprocessing import check_choice
-from boxforge.spelling import hint
 
 PRECISIONS = ("fp32", "fp16", "int8")
 AUTO = "auto"

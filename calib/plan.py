@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from boxforge.calib.cache import CLASSIC, Calibration
-from boxforge.calib.fp16 import GEOMETRY, PinnedNode
-from boxforge.calib.recall import LEAST_RECALL, Recall, ask_for_images
+from boxforge.calib.budget.recall import LEAST_RECALL, Recall, ask_for_images
+from boxforge.calib.fp16.lowering import GEOMETRY, PinnedNode
+from boxforge.calib.int8.cache import CLASSIC, Calibration
 from boxforge.feeding import Sample
 
 RETURNED = "the budget returned it"

@@ -8,23 +8,24 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from boxforge.calib import assurance, calibrating
 from boxforge.calib.batches import Batches
-from boxforge.calib.budget import Search, agreement_on, search
-from boxforge.calib.cache import CLASSIC, Calibration
+from boxforge.calib.budget import assurance
+from boxforge.calib.budget.search import Search, agreement_on, search
 from boxforge.calib.detecting import nms_op_of
-from boxforge.calib.fp16 import PinnedNode, to_fp16
-from boxforge.calib.int8 import to_int8
+from boxforge.calib.fp16.lowering import PinnedNode, to_fp16
+from boxforge.calib.fp16.ranges import pins_asked_for, pins_for_range
+from boxforge.calib.fp16.simulate import with_explicit_rounding
+from boxforge.calib.int8 import calibrating
+from boxforge.calib.int8.cache import CLASSIC, Calibration
+from boxforge.calib.int8.own_quantisers import warnings_about_quantisers
+from boxforge.calib.int8.placement import Layer, find_layers, multiply_adds, quantised_inputs
+from boxforge.calib.int8.quantising import to_int8
 from boxforge.calib.options import AUTO, NO_BUDGET, Data, Options
-from boxforge.calib.own_quantisers import warnings_about_quantisers
-from boxforge.calib.placement import Layer, find_layers, multiply_adds, quantised_inputs
 from boxforge.calib.plan import RETURNED, Budget, Plan, PlannedLayer
-from boxforge.calib.ranges import pins_asked_for, pins_for_range
-from boxforge.calib.simulate import with_explicit_rounding
+from boxforge.calib.structure import Structure, structure_of
 from boxforge.calib.typed_graph import from_inputs
 from boxforge.errors import InputError
 from boxforge.feeding import Sample
-from boxforge.graph_rewrite.structure import Structure, structure_of
 
 _NO_RANGE = "the calibration has no range for its input"
 #: How often a search that misses its budget on unseen images is repeated, with a stricter aim.

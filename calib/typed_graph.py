@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from boxforge.graph.extract import prune
+from boxforge.graph.protos import names_read
 from boxforge.models import fed_inputs
-from boxforge.subgraphs import names_read, prune
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 MEASURING = ("Shape", "Size")

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from boxforge.graph_rewrite import node_kinds as kinds
+from boxforge.graph import op_kinds as kinds
+from boxforge.graph.edit import to_graph
+from boxforge.graph.query import ancestors, data_tensors
 from boxforge.models import fed_inputs
 from boxforge.ops import DECODE_NMS, DOMAIN
-from boxforge.subgraphs import names_read
 
 #: A matrix no larger than this changes the form of a box. It is no layer.
 _LARGEST_BOX_MATRIX = 6
@@ -19,30 +20,6 @@ _AFFINE = (
     frozenset({"Add", "BatchNormalization", "Div", "Identity", "Mul", "Sub"}) | kinds.QUANTISING
 )
 _RECTIFYING = frozenset({"Abs", "Clip", "Exp", "Relu", "Softplus"})
-
-
-def linked_graph(model: onnx.ModelProto) -> gs.Graph:
-    """For reading only: a node with a subgraph lists what that reads among its inputs."""
-    graph = gs.import_onnx(model)
-    tensors = graph.tensors()
-    for node, stored in zip(graph.nodes, model.graph.node, strict=True):
-        for name in sorted(tensors.keys() & set(names_read(stored)).difference(stored.input)):
-            node.inputs.append(tensors[name])
-    # Sorting our functions too would recurse without end where the graph has a subgraph.
-    return graph.toposort(recurse_subgraphs=False, mode="nodes")
-
-
-def data_tensors(nodes: Sequence[gs.Node], sources: Collection[str]) -> set[str]:
-    """The tensors that depend on the values in `sources`, not just on their shapes."""
-    data, filtered = set(sources), set[str]()
-    for node in nodes:
-        inputs = {tensor.name for tensor in node.inputs}
-        outputs = {tensor.name for tensor in node.outputs if tensor.name}
-        if inputs & (filtered if node.op in kinds.MEASURING else data):
-            data |= outputs
-            if node.op in kinds.FILTERING or inputs & filtered:
-                filtered |= outputs
-    return data
 
 
 def is_learned(node: gs.Node, data: Collection[str]) -> bool:
@@ -102,11 +79,11 @@ def _chain(
 
 def geometry_tensors(converted: onnx.ModelProto) -> set[str]:
     """What lies between the last learned layers and our ops, or after those: it needs FP32."""
-    graph = linked_graph(converted)
+    graph = to_graph(converted)
     data = data_tensors(graph.nodes, [one.name for one in fed_inputs(converted)])
     ours = [node for node in graph.nodes if node.domain == DOMAIN]
     later = data_tensors(graph.nodes, [one.name for node in ours for one in node.outputs])
-    found = kinds.ancestors(
+    found = ancestors(
         [
             tensor
             for node in graph.nodes

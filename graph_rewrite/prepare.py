@@ -9,15 +9,22 @@ import numpy as np
 import onnx
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite import passes
-from boxforge.graph_rewrite.head_size import check_head_size, inferred_shapes
-from boxforge.graph_rewrite.head_spec import ColumnSpec, HeadSpec, Spec, SpecDecoded, with_decode
-from boxforge.graph_rewrite.node_kinds import CHOOSING, SUPPRESSING, UnrecognisedError
+from boxforge.graph.limits import LimitError
+from boxforge.graph.op_kinds import CHOOSING, SUPPRESSING
+from boxforge.graph_rewrite import normalise as passes
+from boxforge.graph_rewrite.detector.head_size import check_head_size, inferred_shapes
+from boxforge.graph_rewrite.detector.heads.spec import (
+    ColumnSpec,
+    HeadSpec,
+    Spec,
+    SpecDecoded,
+    with_decode,
+)
+from boxforge.graph_rewrite.detector.recognise import Recognition, recognise
+from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.graph_rewrite.overlaps import find_overlaps
-from boxforge.graph_rewrite.recognise import Recognition, recognise
-from boxforge.graph_rewrite.tail import Tail
+from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.graph_rewrite.user_rules import has_a_chain
-from boxforge.limits import LimitError
 from boxforge.models import ImageInput, fed_inputs, metadata, open_session, sample_feeds
 from boxforge.ops import DOMAIN
 from boxforge.ops.registry import user_ops

@@ -24,14 +24,16 @@ from tests.support.paths import ROOT
 
 SECONDS, SECONDS_TO_REPORT = 570, 5
 #: The other files' tests for a GPU need TensorRT.
-FILES = ("nms", "decode_nms", "head_codings", "crowds", "rotated_iou", "executor", "torch", "gpu")
+FILES = [f"ops/test_{name}" for name in ("nms", "decode_nms", "rotated_iou")]
+FILES += [f"plugins/test_{name}" for name in ("crowds", "executor", "gpu")]
+FILES += ["graph_rewrite/test_head_codings", "test_torch"]
 
 
 def steps(benchmark_arguments):
     """Each with its share of the time that is left, so that a slow one cannot starve the rest."""
     workers = min(len(os.sched_getaffinity(0)), 12)
     tests = ["pytest", "-v", "-m", "gpu", f"--numprocesses={workers}", "--dist=worksteal"]
-    tests += [f"tests/test_{name}.py" for name in FILES]
+    tests += [f"tests/{name}.py" for name in FILES]
     return {
         "benchmark": (0.45, ["benchmarks.gpu", *benchmark_arguments]),
         "conformance": (0.5, [*tests, "-k", "not compute_sanitizer and not graph_capture"]),

@@ -12,7 +12,7 @@ from boxforge.detections import Detections
 from boxforge.images import find_images, preprocess
 from boxforge.models import open_session, read_model, run_session
 from boxforge.native import toolchain
-from boxforge.runtime import Model
+from boxforge.runners.loaded import Model
 from boxforge.verify import verify
 from tests.support.builds import harness
 from tests.support.models import assert_same_detections, batches, case_from, command, converted

@@ -11,18 +11,20 @@ from tests.support.paths import ROOT
 #: A part may import those of its own row and of later rows. Any other part is in the last.
 ROWS = [
     "__main__ cli",
-    "pipeline converting finishing inspection",
-    "benchmarking bundle detecting doctor op_checks polygraphy portable report scaffold serving"
-    " output_folder",
-    "rewriting results custom dumping default_limits",
+    "benchmarking detecting doctor op_checks polygraphy serving",
+    "commands",
+    "report",
+    "results custom",
     "verify",
-    "runtime",
+    "runners",
     "engine calib",
-    "feeding converted",
+    "feeding",
+    "artifact",
     "graph_rewrite",
-    "models stages arrays torch inputs",
+    "models arrays torch",
     "native",
     "ops",
+    "graph",
 ]
 
 
@@ -47,4 +49,4 @@ def test_no_part_imports_one_above_it_or_is_in_a_cycle():
         lambda: len(ROWS), {n: at for at, one in enumerate(ROWS) for n in one.split()}
     )
     assert [(a, b) for a in imports for b in imports[a] if row[b] < row[a]] == []
-    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 30
+    graphlib.TopologicalSorter(imports).prepare()

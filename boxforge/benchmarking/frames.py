@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 from PIL import Image
 
+from boxforge.artifact.model import Record
 from boxforge.benchmarking.sides import Feeds, Side
-from boxforge.converted import Record
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Request, find_samples
 from boxforge.feeding.request import Source
 from boxforge.feeding.slots import Slots
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.models import ImageInput, sample_feeds
 
 _MOST_FRAMES, _MOST_BYTES = 64, 512 << 20

@@ -9,18 +9,18 @@ from json import dumps
 from numbers import Integral, Real
 from pathlib import Path
 
+from boxforge._util.spelling import checks_keywords
 from boxforge.benchmarking.frames import Frames, prepare_frames
 from boxforge.benchmarking.results import Benchmark, Timing
 from boxforge.benchmarking.sides import Side, as_plain_engine, open_side
 from boxforge.benchmarking.timing import interleaved
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, sample_files
-from boxforge.files import StrPath, write_atomically
-from boxforge.inputs import settings_files
+from boxforge.feeding.input_files import settings_files
+from boxforge.files.writing import StrPath, write_atomically
+from boxforge.graph.io.provenance import Kind, check_named_output
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
-from boxforge.provenance import Kind, check_named_output
-from boxforge.spelling import checks_keywords
 
 _DEFAULT_SECONDS = 5.0
 

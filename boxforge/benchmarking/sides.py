@@ -18,18 +18,18 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from boxforge.converted import default_thresholds, op_nodes
+from boxforge.artifact.model import default_thresholds, op_nodes
 from boxforge.engine import ENGINE_FILES, EnginePlan, build_engine
 from boxforge.engine.loading import described, is_engine, load_engine
 from boxforge.engine.plan import STANDARD
 from boxforge.engine.session import EngineSession
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
-from boxforge.files import recover
+from boxforge.files.writing import recover
 from boxforge.models import fed_inputs, open_session, read_model, run_session
 from boxforge.native import toolchain
 from boxforge.ops.nodes import function_for
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.runtime import Model
+from boxforge.runners.loaded import Model
 
 Feeds = dict[str, np.ndarray]
 

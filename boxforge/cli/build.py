@@ -27,7 +27,7 @@ def build(
     force: options.Force = False,
 ) -> None:
     """Build the engine of a converted folder on this machine, and check its detections."""
-    from boxforge import finishing
+    from boxforge.commands import finishing
 
     with progress_bar() as progress:
         result = finishing.build(**context.params, progress=progress, build_progress=progress)

@@ -73,7 +73,7 @@ def convert(
     force: options.Force = False,
 ) -> None:
     """Rewrite a model, build its engine, and check its detections against the original's."""
-    from boxforge import pipeline
+    from boxforge.commands import api as pipeline
 
     with progress_bar() as progress:
         result = pipeline.convert(**context.params, progress=progress, build_progress=progress)
@@ -98,7 +98,7 @@ def rewrite(
     force: options.Force = False,
 ) -> None:
     """Replace a model's decode and NMS with one op."""
-    from boxforge import pipeline
+    from boxforge.commands import api as pipeline
 
     with progress_bar() as progress:
         result = pipeline.rewrite(**context.params, progress=progress)
@@ -121,7 +121,7 @@ def calibrate(
     force: options.Force = False,
 ) -> None:
     """Make a calibration cache, for `convert --calibration` on any machine."""
-    from boxforge import pipeline
+    from boxforge.commands import api as pipeline
     from boxforge.results import preprocessing_section
 
     with progress_bar() as progress:
@@ -139,7 +139,7 @@ def inspect(
     force: options.Force = False,
 ) -> None:
     """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
-    from boxforge import inspection
+    from boxforge.commands import inspection
 
     show_sections(inspection.inspect(model, head=head, dump=dump, force=force))
 
@@ -159,11 +159,11 @@ def build_plugin(
     force: options.Force = False,
 ) -> None:
     """Compile the TensorRT plugin, with headers from the system or TENSORRT_ROOT."""
-    from boxforge.files import write_atomically
-    from boxforge.inputs import settings_files
+    from boxforge.feeding.input_files import settings_files
+    from boxforge.files.writing import write_atomically
+    from boxforge.graph.io.provenance import Kind, check_named_output
     from boxforge.native import plugin
     from boxforge.ops.registry import user_ops
-    from boxforge.provenance import Kind, check_named_output
 
     check_named_output(output, Kind.PLUGIN, settings_files(), force)
     ops = user_ops()

@@ -15,7 +15,7 @@ def new_op(
     force: options.Force = False,
 ) -> None:
     """Write a working op to edit into your own: its declaration, rule and CUDA kernel."""
-    from boxforge import scaffold
+    from boxforge.op_checks import scaffold
 
     op_name = scaffold.new_op(name, force=force)
     folder = shlex.quote(f"./{name}" if str(name).startswith("-") else str(name))

@@ -50,9 +50,9 @@ def verify(
     force: options.Force = False,
 ) -> None:
     """Check that two sides give the same detections, and say where they do not."""
-    from boxforge.bundle import json_bytes
-    from boxforge.files import check_outputs, write_atomically
-    from boxforge.provenance import Kind, check_named_output
+    from boxforge.commands.convert_folder import json_bytes
+    from boxforge.files.writing import check_outputs, write_atomically
+    from boxforge.graph.io.provenance import Kind, check_named_output
     from boxforge.report import html_page, junit_xml
     from boxforge.results import preprocessing_section, verdict_sections
     from boxforge.verify import Settings, verify_files

@@ -10,7 +10,7 @@ from boxforge.errors import InputError
 from boxforge.evaluation.coco_classes import coco_names
 from boxforge.evaluation.dataset import looks_like_yaml, read_yaml
 from boxforge.evaluation.text_files import MEBIBYTE, read_lines, read_start
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.models import class_names
 
 _LARGEST_FILE = 4 * MEBIBYTE

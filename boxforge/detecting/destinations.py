@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from boxforge.disk.basics import real_path
 from boxforge.errors import MALFORMED, InputError, NoSpaceError
 from boxforge.evaluation.dataset import labels_beside
 from boxforge.evaluation.pairing import absolute
-from boxforge.files import check_output, sha256_of, staged, staged_file
-from boxforge.provenance import Kind, check_replaceable
+from boxforge.files.basics import real_path
+from boxforge.files.writing import check_output, sha256_of, staged, staged_file
+from boxforge.graph.io.provenance import Kind, check_replaceable
 
 RECORD_FILE = ".written-by-boxforge.json"
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.converted import OVERRIDABLE, checked_overrides
+from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.manifest import failure_behind
+from boxforge.artifact.model import OVERRIDABLE, checked_overrides
 from boxforge.detecting.class_names import names_of_classes
 from boxforge.detecting.network import Arrays
 from boxforge.detecting.on_cpu import CpuBackend
@@ -19,16 +21,14 @@ from boxforge.detecting.results import ImageDetections
 from boxforge.detecting.sources import Places, named_images
 from boxforge.detecting.units import pixel_by_size, scale_by_constants
 from boxforge.detections import Detections
-from boxforge.engine.manifest import failure_behind
 from boxforge.engine.stored import is_engine
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.images import displayed_size
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.results import Section
 from boxforge.rules import NmsRules
-from boxforge.spelling import checks_keywords
 
 
 class Detector:

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from boxforge import images
 from boxforge.detecting.results import ImageDetections
-from boxforge.provenance import BMP_MARK, BMP_MARK_OFFSET, DRAWING_MARK
+from boxforge.graph.io.provenance import BMP_MARK, BMP_MARK_OFFSET, DRAWING_MARK
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 Colour = tuple[int, int, int]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from boxforge.converted import OVERRIDABLE
+from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.model import OVERRIDABLE
 from boxforge.detecting import destinations
 from boxforge.detecting.coco_ids import CocoIds
 from boxforge.detecting.detector import Detector
@@ -22,16 +23,15 @@ from boxforge.detecting.text_formats import DotaFiles, YoloFiles
 from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, Sample
-from boxforge.files import StrPath, check_output
-from boxforge.inputs import settings_files
+from boxforge.feeding.input_files import settings_files
+from boxforge.files.writing import StrPath, check_output
+from boxforge.graph.io.provenance import Kind, check_named_output, check_replaceable
 from boxforge.models import model_files
 from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.preprocessing import check_choice
-from boxforge.provenance import Kind, check_named_output, check_replaceable
 from boxforge.results import Section
-from boxforge.spelling import checks_keywords
 
 FORMATS = ("json", "coco", "yolo", "dota")
 _FOLDER_FORMATS = ("yolo", "dota")

@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import Record, op_nodes
 from boxforge.calib import with_explicit_rounding
-from boxforge.converted import Record, op_nodes
 from boxforge.errors import InputError
+from boxforge.graph.extract import part_of
 from boxforge.models import open_session, run_on
 from boxforge.ops import DECODE_NMS, NMS
 from boxforge.ops.head_checks import class_count, coding_of
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.runtime import Model
-from boxforge.subgraphs import part_of
+from boxforge.runners.loaded import Model
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import is_converted
 from boxforge.calib import uses_fp16
-from boxforge.converted import is_converted
+from boxforge.commands.rewriting import Choices, rewrite_model
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detecting.units import pixel_at_the_op
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, resolve_preprocessing
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.graph_rewrite import Interface
 from boxforge.models import ImageInput, fed_inputs, read_model, sample_feeds
 from boxforge.native.cpu import NativeOp
 from boxforge.ops.nms_common import rules_of
-from boxforge.rewriting import Choices, rewrite_model
 from boxforge.rules import NmsRules
 
 

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.converted import Record
+from boxforge.artifact.model import Record
+from boxforge.artifact.profiles import ShapeRange, image_sizes
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detecting.units import pixel_at_the_op, scale_after_the_op
-from boxforge.engine.profiles import ShapeRange, image_sizes
 from boxforge.engine.stored import StoredEngine
 from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.feeding import PreprocessingLike, Request, Resolved, resolve_preprocessing
 from boxforge.feeding.request import Source
-from boxforge.graph_rewrite.run_time_rules import Element, with_rules, with_values
+from boxforge.graph.extract import part_of
+from boxforge.graph_rewrite.detector.nms.run_time_rules import Element, with_rules, with_values
 from boxforge.models import ImageInput, class_names, open_session, run_on, sample_feeds
 from boxforge.ops.nms_common import DETECTIONS, THRESHOLD_INPUTS
 from boxforge.rules import NmsRules
-from boxforge.subgraphs import part_of
 
 _THRESHOLDS = [one.name for one in THRESHOLD_INPUTS]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from boxforge.errors import InputError
 from boxforge.evaluation.pairing import absolute
 from boxforge.feeding import Sample
-from boxforge.files import StrPath
-from boxforge.image_checks import check_images
+from boxforge.files.writing import StrPath
+from boxforge.image_io.checks import check_images
 from boxforge.images import list_images
 
 #: A folder, an image, or several of those.

@@ -12,10 +12,10 @@ import numpy as np
 
 from boxforge.detecting.network import Arrays, Network
 from boxforge.detections import Detections
-from boxforge.graph_rewrite.zoom import extent_of, own_zoom, zoom_of_boxes
+from boxforge.graph.extract import part_of
+from boxforge.graph_rewrite.detector.zoom import extent_of, own_zoom, zoom_of_boxes
 from boxforge.models import ImageInput, open_session, run_on
 from boxforge.ops import DECODE_NMS
-from boxforge.subgraphs import part_of
 
 #: Fractions of the image stay below this, and pixels lie far above it.
 _LARGEST_FRACTION = 2

@@ -16,27 +16,27 @@ import numpy as np
 import onnx
 from onnx import inliner
 
-from boxforge.disk.scratch import temporary_folder
+from boxforge.artifact.manifest import is_as_recorded, read_manifest
+from boxforge.artifact.profiles import Profile
 from boxforge.engine import builder_process, built_precision, tensorrt_calls
 from boxforge.engine.builder_process import BuildProgress
 from boxforge.engine.built_layout import layout_notes
-from boxforge.engine.manifest import is_as_recorded, read_manifest
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.plan import CPP, ENGINE_FILES, PYTHON, RTX, STANDARD, EnginePlan
-from boxforge.engine.profiles import Profile
 from boxforge.errors import BoxforgeError, InputError
-from boxforge.files import sha256_of, write_atomically
+from boxforge.files.scratch import temporary_folder
+from boxforge.files.writing import sha256_of, write_atomically
+from boxforge.graph.io.provenance import Kind, kind_of
+from boxforge.graph.io.saving import save_model
 from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
 from boxforge.native import toolchain
 from boxforge.native.cuda import build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
-from boxforge.onnx_files.saving import save_model
 from boxforge.ops import DOMAIN
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import function_for, has_capped_function, without_functions
 from boxforge.ops.registry import files_in_use, user_ops_in
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.provenance import Kind, kind_of
 
 _RTX_ARCHITECTURES = (86, 89, 120)
 _RTX_GPUS = "RTX 30, 40 and 50 series GPUs (sm_86, sm_89, sm_120)"

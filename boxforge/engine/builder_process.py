@@ -18,10 +18,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from boxforge._util.processes import tethered
 from boxforge.engine import tensorrt_calls
 from boxforge.engine.builder_log import explained
 from boxforge.errors import BoxforgeError, NoSpaceError
-from boxforge.processes import tethered
 
 #: Called with the percentage done, and 100.
 BuildProgress = Callable[[int, int], None]

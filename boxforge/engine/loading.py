@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.converted import default_thresholds
+from boxforge.artifact.model import default_thresholds
 from boxforge.engine import pycuda_calls, tensorrt_calls
 from boxforge.engine.plan import ENGINE_FILES, PYTHON, RTX, plan_engine
 from boxforge.engine.session import EngineSession

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 
-from boxforge.engine.profiles import AskedShapes, ShapesLike
+from boxforge.artifact.profiles import AskedShapes, ShapesLike
 from boxforge.errors import InputError
-from boxforge.files import StrPath, check_output
-from boxforge.provenance import Kind, check_named_output
+from boxforge.files.writing import StrPath, check_output
+from boxforge.graph.io.provenance import Kind, check_named_output
 
 _LEVELS = range(6)
 _MOST_MIB = 1 << 24

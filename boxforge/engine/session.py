@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from boxforge._util.spelling import hint
 from boxforge.engine import pycuda_calls
 from boxforge.engine.context_calls import EngineTensor
 from boxforge.engine.device_arrays import DeviceArray
 from boxforge.engine.execution import Array, Execution
 from boxforge.errors import InputError, reason_of
-from boxforge.spelling import hint
 
 _OUTPUTS = ("copy", "view", "device")
 

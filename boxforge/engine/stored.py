@@ -13,10 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.converted import Record, checked_overrides, checked_units
-from boxforge.engine import tensorrt_calls
-from boxforge.engine.by_hand import SCRIPT
-from boxforge.engine.manifest import (
+from boxforge.artifact.manifest import (
     MANIFEST_FILE,
     MANIFEST_FORMAT,
     damage_named,
@@ -24,15 +21,18 @@ from boxforge.engine.manifest import (
     profile_in,
     read_manifest,
 )
+from boxforge.artifact.model import Record, checked_overrides, checked_units
+from boxforge.artifact.profiles import Profile
+from boxforge.engine import tensorrt_calls
+from boxforge.engine.by_hand import SCRIPT
 from boxforge.engine.plan import PYTHON, RTX, STANDARD
-from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError, MissingCapabilityError
-from boxforge.files import recover, sha256_of
-from boxforge.graph_rewrite.head_spec import spec_from_dict
+from boxforge.files.writing import recover, sha256_of
+from boxforge.graph.io.parsing import ULTRALYTICS_HEADER
+from boxforge.graph_rewrite.detector.heads.spec import spec_from_dict
 from boxforge.models import read_model
 from boxforge.native import toolchain
 from boxforge.native.plugin import PLUGIN_FILE
-from boxforge.onnx_files.parsing import ULTRALYTICS_HEADER
 from boxforge.ops.registry import user_ops
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from boxforge._util.spelling import hint
 from boxforge.errors import InputError
 from boxforge.native.toolchain import OLDEST_TENSORRT, Gpu
-from boxforge.spelling import hint
 
 _GIB = 1024
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import yaml
 
+from boxforge._util.spelling import closest
 from boxforge.errors import InputError
 from boxforge.evaluation.text_files import quoted
-from boxforge.spelling import closest
 
 _SYNONYMS = {
     # Darknet's list of COCO's classes has VOC's words.

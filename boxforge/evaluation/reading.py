@@ -19,7 +19,7 @@ from boxforge.evaluation.pairing import Entry, absolute, pair
 from boxforge.evaluation.source import Labels, no_match
 from boxforge.evaluation.text_files import read_start
 from boxforge.evaluation.text_labels import read_text_labels
-from boxforge.folders import files_in
+from boxforge.files.finding import files_in
 
 
 def read_labels(

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from boxforge.errors import InputError
-from boxforge.text_encoding import encoding_of
+from boxforge.files.text_encoding import encoding_of
 
 MEBIBYTE = 1 << 20
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from boxforge.onnx_files.weights import values_of
+from boxforge.graph.io.weights import values_of
 
 _MOVING = (
     "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice",

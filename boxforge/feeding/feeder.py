@@ -15,7 +15,7 @@ from boxforge.feeding.resolving import resolve_preprocessing
 from boxforge.feeding.samples import Sample, entries, find_samples, is_tensor_file
 from boxforge.feeding.slots import Slots
 from boxforge.feeding.tensor_files import TensorReader
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.images import displayed_size, preprocess
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.preprocessing import Placement

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.errors import InputError
-from boxforge.files import StrPath
-from boxforge.graph_rewrite.head_spec import PRESETS, load_preprocessing
+from boxforge.files.writing import StrPath
+from boxforge.graph_rewrite.detector.heads.spec import PRESETS, load_preprocessing
 from boxforge.preprocessing import PIXEL_KEYS, PREPROCESSING_KEYS, Preprocessing, check_keys
 
 

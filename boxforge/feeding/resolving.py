@@ -8,15 +8,15 @@ from typing import Any
 
 import onnx
 
-from boxforge.converted import Record
+from boxforge._util.spelling import suggestion
+from boxforge.artifact.model import Record
 from boxforge.errors import InputError
 from boxforge.feeding.inference import DECLARED, RAW_PIXELS, declared_keys, inferred
 from boxforge.feeding.request import PreprocessingLike, Request, Source
 from boxforge.feeding.slots import Slots
-from boxforge.limits import check_image_input, check_values
+from boxforge.graph.limits import check_image_input, check_values
 from boxforge.models import ImageInput, copy_of, declared_shape, fed_inputs, takes_size
 from boxforge.preprocessing import PIXEL_KEYS, Preprocessing
-from boxforge.spelling import suggestion
 
 ASSUMED = "only assumed: the file does not say"
 _SHAPE_KEYS = ("size", "layout", "dtype")

@@ -17,8 +17,8 @@ from boxforge.errors import InputError
 from boxforge.feeding import tensor_files
 from boxforge.feeding.slots import Slots
 from boxforge.feeding.tensor_files import StoredArray, TensorReader, stored_arrays
-from boxforge.files import StrPath
-from boxforge.folders import files_below
+from boxforge.files.finding import files_below
+from boxforge.files.writing import StrPath
 from boxforge.models import ImageInput
 
 

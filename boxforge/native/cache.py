@@ -16,10 +16,10 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from boxforge.disk.scratch import temporary_folder
+from boxforge._util.processes import tethered
 from boxforge.errors import BoxforgeError, MissingCapabilityError, NoSpaceError
-from boxforge.files import sha256_of, staged
-from boxforge.processes import tethered
+from boxforge.files.scratch import temporary_folder
+from boxforge.files.writing import sha256_of, staged
 
 SOURCES = Path(__file__).parents[1] / "plugins"
 _ADVICE = "Set BOXFORGE_CACHE to a folder of yours"

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from boxforge._util.spelling import hint
 from boxforge.errors import InputError
 from boxforge.ops.schema import Attribute, Op, Values
-from boxforge.spelling import hint
 
 #: A bound beyond these only says "any", and is not tried.
 _WIDEST_FLOAT, _WIDEST_INT = 1e6, 2**31 - 2

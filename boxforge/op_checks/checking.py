@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from boxforge.errors import InputError, MissingCapabilityError
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.native.toolchain import find_gpu
 from boxforge.op_checks import compiling
 from boxforge.op_checks.attribute_values import fixed_values

@@ -17,7 +17,7 @@ from boxforge.op_checks.faults import Cause, Fault, counted
 from boxforge.op_checks.oracle import Oracle
 from boxforge.op_checks.reporting import Reporter
 from boxforge.ops.nodes import read_node, single_op_model
-from boxforge.runtime import load
+from boxforge.runners.loaded import load
 
 _OUTER, _SHAPES_RUN = "outer/", 4
 _ONNX_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)

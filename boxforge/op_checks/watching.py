@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import IO, Any
 
+from boxforge._util.processes import tethered
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.op_checks.faults import Cause, Fault
 from boxforge.op_checks.results import Failure, Subject
-from boxforge.processes import tethered
 
 WHOLE_MODEL = "the whole model"
 #: For starting, compiling and running a whole model.

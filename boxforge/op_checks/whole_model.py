@@ -21,7 +21,7 @@ from boxforge.op_checks.oracle import describe, largest, mismatches
 from boxforge.op_checks.reporting import Reporter
 from boxforge.ops.nodes import read_node
 from boxforge.ops.schema import Op
-from boxforge.runtime import Model
+from boxforge.runners.loaded import Model
 
 Tensors = dict[str, np.ndarray]
 _MOST_SAMPLES, _RANDOM_SAMPLES = 8, 2

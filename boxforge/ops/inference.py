@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.onnx_files.interface import declared_shape
+from boxforge.graph.io.interface import declared_shape
 from boxforge.ops.chains import Operand
 from boxforge.ops.schema import Shape
 

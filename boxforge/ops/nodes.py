@@ -12,9 +12,9 @@ import onnx
 from onnx import helper, inliner, version_converter
 
 from boxforge.errors import InputError, reason_of
-from boxforge.onnx_files.interface import copy_of, declared_shape
-from boxforge.onnx_files.variants import with_overloads
-from boxforge.onnx_files.weights import restore_locations
+from boxforge.graph.io.interface import copy_of, declared_shape
+from boxforge.graph.io.variants import with_overloads
+from boxforge.graph.io.weights import restore_locations
 from boxforge.ops import DECODE_NMS, NMS, OPS
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.builder import Builder, Value

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from boxforge.errors import InputError
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.ops.declaring import check_declaration
 from boxforge.ops.schema import Op
 

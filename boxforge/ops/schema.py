@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 
-from boxforge.domains import DOMAIN as DOMAIN
-from boxforge.domains import USER_DOMAIN as USER_DOMAIN
+from boxforge._util.spelling import hint
 from boxforge.errors import InputError
+from boxforge.graph.domains import DOMAIN as DOMAIN
+from boxforge.graph.domains import USER_DOMAIN as USER_DOMAIN
 from boxforge.ops.dimensions import LARGEST_SIZE, Expression, combined, evaluate, leaves
 from boxforge.ops.dimensions import ByChoice as ByChoice
 from boxforge.ops.dimensions import Dim as Dim
 from boxforge.ops.dimensions import Multiple as Multiple
 from boxforge.ops.dimensions import Symbol as Symbol
 from boxforge.rules import shortest_float32
-from boxforge.spelling import hint
 
 if TYPE_CHECKING:
     from boxforge.ops.builder import Builder, Value

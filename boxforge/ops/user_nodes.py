@@ -9,15 +9,15 @@ import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
-from boxforge.onnx_files.interface import copy_of, metadata
-from boxforge.onnx_files.variants import with_overloads
+from boxforge.graph.io.interface import copy_of, metadata
+from boxforge.graph.io.variants import with_overloads
+from boxforge.graph.protos import names_read
 from boxforge.ops import nodes
 from boxforge.ops.chains import Operand
 from boxforge.ops.inference import Placed, describe, nested, placed_nodes, tensor_info
 from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op
 from boxforge.ops.user_code import blaming
-from boxforge.subgraphs import names_read
 
 #: The metadata entry that names the users' ops of a converted model. An original may hold their
 #: nodes too, and lacks it.

@@ -8,7 +8,7 @@ from typing import Any
 
 from polygraphy.logger import G_LOGGER, LogMode
 
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.polygraphy.criteria import Criteria, ToleranceLike
 from boxforge.polygraphy.outputs import (
     REQUIRED,

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from boxforge.artifact.model import Record, checked_overrides
 from boxforge.calib import precision_of
 from boxforge.calib.detecting import nms_op_of
-from boxforge.converted import Record, checked_overrides
 from boxforge.ops.nms_common import rules_of
 from boxforge.polygraphy.sources import ModelLike, engine_at, model_from
 from boxforge.preprocessing import check_choice

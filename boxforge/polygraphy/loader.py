@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 from polygraphy.logger import G_LOGGER
 
-from boxforge.converted import default_thresholds
+from boxforge.artifact.model import default_thresholds
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, find_samples
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.polygraphy.sources import ModelLike, engine_at, model_from, reported
 
 

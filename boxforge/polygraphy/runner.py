@@ -14,10 +14,10 @@ from polygraphy.common import TensorMetadata
 
 from boxforge.calib import with_explicit_rounding
 from boxforge.calib.typed_graph import HALF
+from boxforge.graph.extract import part_of
 from boxforge.models import declared_shape, element_type, fed_inputs, open_session, run_on
 from boxforge.polygraphy.sources import ModelLike, model_from, reported
-from boxforge.runtime import Model
-from boxforge.subgraphs import part_of
+from boxforge.runners.loaded import Model
 
 
 class BoxforgeRunner(BaseRunner):

@@ -13,7 +13,7 @@ from polygraphy.logger import G_LOGGER
 
 from boxforge.engine.stored import StoredEngine, is_engine
 from boxforge.errors import InputError
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.models import read_model
 
 #: A file, a model, or one of Polygraphy's loaders.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from boxforge.image_files import opened_image
-from boxforge.pixels import as_displayed
+from boxforge.image_io.opening import opened_image
+from boxforge.image_io.pixels import as_displayed
 
 _LONGEST_SIDE, _MOST_BYTES = 640, 40_000
 #: A JPEG quality and a divisor of the size, tried in turn until the picture is small enough.

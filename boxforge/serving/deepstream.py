@@ -5,8 +5,9 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from boxforge._util.spelling import checks_keywords
 from boxforge.errors import InputError
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.native.cache import SOURCES
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.serving.destination import Content, Destination, sha256
@@ -14,7 +15,6 @@ from boxforge.serving.export import Export
 from boxforge.serving.labels import LABELS_FILE, labels_file
 from boxforge.serving.nvinfer_config import config_text
 from boxforge.serving.source import ENGINE_FILE, Source
-from boxforge.spelling import checks_keywords
 
 CONFIG_FILE = "config_infer.txt"
 _PARSER_SOURCES = ("CMakeLists.txt", "detections.hpp", "parser.cpp")

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.errors import MALFORMED, InputError
-from boxforge.files import check_output, recover, sha256_of, staged
-from boxforge.provenance import has_hash
+from boxforge.files.writing import check_output, recover, sha256_of, staged
+from boxforge.graph.io.provenance import has_hash
 
 RECORD_FILE = "boxforge-export.json"
 RECORD_FORMAT = 1

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from boxforge.converted import Record, checked_units
-from boxforge.engine.manifest import (
+from boxforge.artifact.manifest import (
     damage_named,
     describe_failure,
     has_its_model,
     is_as_recorded,
     read_manifest,
 )
+from boxforge.artifact.model import Record, checked_units
 from boxforge.errors import InputError
 from boxforge.models import element_type, read_model
 from boxforge.native.plugin import PLUGIN_FILE

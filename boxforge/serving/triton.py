@@ -8,8 +8,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from boxforge._util.spelling import checks_keywords
 from boxforge.errors import InputError
-from boxforge.files import StrPath, check_output
+from boxforge.files.writing import StrPath, check_output
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.preprocessing import check_integer
 from boxforge.serving.destination import RECORD_FILE, Content, Destination, sha256
@@ -17,7 +18,6 @@ from boxforge.serving.export import Export
 from boxforge.serving.labels import LABELS_FILE, labels_file
 from boxforge.serving.source import Source
 from boxforge.serving.triton_config import batch_limit, config_text
-from boxforge.spelling import checks_keywords
 
 CONFIG_FILE = "config.pbtxt"
 #: A name is also a folder, a part of a URL and a label of metrics.

@@ -14,7 +14,7 @@ from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.evaluation import Change, Labels, Scorer, Summary, paired_change, read_labels
 from boxforge.feeding import Sample
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.models import class_names
 from boxforge.preprocessing import Placement
 

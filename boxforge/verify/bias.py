@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from boxforge.calib.recall import ask_for_images
+from boxforge.calib.budget.recall import ask_for_images
 from boxforge.detections import Detections
 from boxforge.oracle.boxes import as_rotated
 from boxforge.verify.matching import Pair

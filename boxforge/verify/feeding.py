@@ -12,10 +12,10 @@ import onnx
 
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, Sample
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.graph_rewrite import Recognition
-from boxforge.graph_rewrite.scenes import SceneMaker
-from boxforge.graph_rewrite.tail import Arrays
+from boxforge.graph_rewrite.detector.nms.scenes import SceneMaker
+from boxforge.graph_rewrite.detector.tail import Arrays
 from boxforge.images import find_images
 from boxforge.models import ImageInput
 from boxforge.preprocessing import Preprocessing

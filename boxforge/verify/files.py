@@ -11,8 +11,9 @@ from typing import Any
 
 import onnx
 
-from boxforge.converted import Record
-from boxforge.engine.profiles import Profile
+from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.model import Record
+from boxforge.artifact.profiles import Profile
 from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.evaluation import Labels
@@ -24,16 +25,15 @@ from boxforge.feeding import (
     checked_samples,
     resolve_preprocessing,
 )
-from boxforge.files import StrPath, check_outputs
+from boxforge.feeding.input_files import label_files, settings_files
+from boxforge.files.writing import StrPath, check_outputs
+from boxforge.graph.io.provenance import Kind, check_named_output
 from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
-from boxforge.graph_rewrite.head_spec import load_head_spec
+from boxforge.graph_rewrite.detector.heads.spec import load_head_spec
 from boxforge.graph_rewrite.prepare import find_detector
-from boxforge.inputs import label_files, settings_files
 from boxforge.models import class_names, model_files
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.provenance import Kind, check_named_output
-from boxforge.spelling import checks_keywords
 from boxforge.verify.accuracy import labels_for
 from boxforge.verify.no_detector import verify_tensors
 from boxforge.verify.pairing import Given, paired

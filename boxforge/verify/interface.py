@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import OpNode, is_converted, op_nodes
 from boxforge.calib.typed_graph import HALF, from_inputs, tensor_types
-from boxforge.converted import OpNode, is_converted, op_nodes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
-from boxforge.graph_rewrite.passes.editing import nested_nodes
-from boxforge.graph_rewrite.replace import op_for
+from boxforge.graph_rewrite.detector.replace.tail import op_for
+from boxforge.graph_rewrite.normalise.editing import nested_nodes
 from boxforge.models import ImageInput
 from boxforge.ops import DECODE_NMS, NMS
 from boxforge.rules import NmsRules

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from boxforge.calib.recall import Recall
+from boxforge.calib.budget.recall import Recall
 from boxforge.rules import NmsRules
 from boxforge.verify.before_nms import AnchorTotals
 from boxforge.verify.compare import INVALID, Comparison, Difference, compare

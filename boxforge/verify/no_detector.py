@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import op_nodes
+from boxforge.artifact.profiles import Profile
 from boxforge.calib import precision_of
-from boxforge.converted import op_nodes
-from boxforge.engine.profiles import Profile
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, Sample
-from boxforge.graph_rewrite.overlaps import compare_on_random_boxes
-from boxforge.graph_rewrite.samples import Samples
+from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.models import open_session, run_on
 from boxforge.ops import ROTATED_IOU
 from boxforge.ops.user_nodes import user_nodes
@@ -24,6 +23,7 @@ from boxforge.preprocessing import Preprocessing
 from boxforge.verify import tensors
 from boxforge.verify.checks import Check
 from boxforge.verify.layers import trace_layers
+from boxforge.verify.overlap_models import compare_on_random_boxes
 from boxforge.verify.run import recorded_in
 from boxforge.verify.runners import Side, cpu_sides
 from boxforge.verify.settings import Settings

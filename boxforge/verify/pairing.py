@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from boxforge.converted import Record, default_thresholds, is_converted, op_nodes
+from boxforge.artifact.model import Record, default_thresholds, is_converted, op_nodes
 from boxforge.engine.stored import StoredEngine, is_engine
 from boxforge.errors import InputError
 from boxforge.feeding import (
@@ -19,9 +19,9 @@ from boxforge.feeding import (
     checked_samples,
     resolve_preprocessing,
 )
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
-from boxforge.graph_rewrite.head_spec import Spec
+from boxforge.graph_rewrite.detector.heads.spec import Spec
 from boxforge.models import ImageInput, read_model
 from boxforge.ops.nms_common import THRESHOLD_INPUTS
 from boxforge.verify.feeding import Feeder, ImageFeeder, SavedFeeder, feeder_for, keys_of

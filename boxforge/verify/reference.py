@@ -12,7 +12,7 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 from boxforge import arrays
 from boxforge.detections import Decoded, Detections
 from boxforge.graph_rewrite import Recognition
-from boxforge.graph_rewrite.levels import joined
+from boxforge.graph_rewrite.detector.levels import joined
 from boxforge.models import open_session, with_outputs
 from boxforge.oracle.nms import NO_QUIRKS, candidates, nms
 from boxforge.rules import ExportQuirks, NmsRules

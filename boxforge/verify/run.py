@@ -12,9 +12,9 @@ from typing import Any
 
 import onnx
 
+from boxforge.artifact.model import Record
+from boxforge.artifact.profiles import Profile
 from boxforge.calib import precision_of
-from boxforge.converted import Record
-from boxforge.engine.profiles import Profile
 from boxforge.errors import BoxforgeError, reason_of
 from boxforge.evaluation import Labels
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample, resolve_preprocessing

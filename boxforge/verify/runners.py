@@ -14,13 +14,13 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.backend.onnxrt import OnnxrtRunner
 from polygraphy.common import TensorMetadata
 
+from boxforge.artifact.model import op_nodes
 from boxforge.calib import with_explicit_rounding
-from boxforge.converted import op_nodes
 from boxforge.errors import BoxforgeError, reason_of
+from boxforge.graph.extract import part_of
 from boxforge.models import fed_inputs, open_session, with_outputs
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.runtime import Model
-from boxforge.subgraphs import part_of
+from boxforge.runners.loaded import Model
 
 
 @dataclass(frozen=True)

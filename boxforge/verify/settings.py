@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from boxforge.errors import InputError
-from boxforge.files import StrPath
+from boxforge.files.writing import StrPath
 from boxforge.preprocessing import Preprocessing, check_choice
 from boxforge.verify.sides.converted import RUNNERS
 from boxforge.verify.tolerance import TOLERANCES, Tolerance, changed, parse_tolerance

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from boxforge.graph_rewrite.overlaps import OutputComparison
+from boxforge.verify.overlap_models import OutputComparison
 from boxforge.verify.tolerance import Tolerance
 
 _MOST_SAVED = 1 << 14

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
-from boxforge.calib.recall import LEAST_RECALL
+from boxforge.calib.budget.recall import LEAST_RECALL
 from boxforge.errors import InputError
 from boxforge.preprocessing import check_choice, check_keys
 

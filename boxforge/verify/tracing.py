@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from boxforge.converted import default_thresholds
+from boxforge.artifact.model import default_thresholds
 from boxforge.verify.feeding import Feeder, group_of
 from boxforge.verify.layers import LayerTrace, trace_layers
 from boxforge.verify.sides import OriginalSource, Source

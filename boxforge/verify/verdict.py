@@ -10,9 +10,8 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from boxforge import __version__
+from boxforge.calib.budget.recall import Recall, ask_for_images
 from boxforge.calib.options import DEFAULT_MAX_DROP
-from boxforge.calib.recall import Recall, ask_for_images
-from boxforge.graph_rewrite.overlaps import OutputComparison
 from boxforge.rules import NmsRules
 from boxforge.verify.accuracy import Accuracy
 from boxforge.verify.before_nms import AnchorTotals
@@ -22,6 +21,7 @@ from boxforge.verify.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Compa
 from boxforge.verify.drift import Drift
 from boxforge.verify.evidence import Evidence
 from boxforge.verify.filled import Filled
+from boxforge.verify.overlap_models import OutputComparison
 from boxforge.verify.own_rules import WeakDetections
 from boxforge.verify.tensors import describe_output
 from boxforge.verify.tolerance import TOLERANCES, Tolerance

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from boxforge.graph.io.weights import weight_for
 from boxforge.graph_rewrite.backbone import chains, sums
 from boxforge.graph_rewrite.backbone.chains import NotFoldableError
 from boxforge.graph_rewrite.backbone.edits import (
@@ -19,7 +20,6 @@ from boxforge.graph_rewrite.backbone.edits import (
 )
 from boxforge.graph_rewrite.backbone.kernels import Kernel, add_up
 from boxforge.graph_rewrite.backbone.wiring import Wiring, op_of
-from boxforge.onnx_files.weights import weight_for
 
 _FLOAT32 = np.finfo(np.float32)
 

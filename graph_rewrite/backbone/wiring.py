@@ -15,8 +15,8 @@ import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
+from boxforge.graph.io.weights import is_at_hand, values_of
 from boxforge.models import open_session, run_session
-from boxforge.onnx_files.weights import is_at_hand, values_of
 
 #: What unsimplified exports put between a stored weight and its layer.
 _PREPARING = frozenset({

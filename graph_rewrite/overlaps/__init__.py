@@ -1,14 +1,11 @@
 """Recognises rotated overlaps written in plain tensor ops, and replaces them with the op."""
 
-from boxforge.graph_rewrite.overlaps.compare import OutputComparison, compare_on_random_boxes
 from boxforge.graph_rewrite.overlaps.replace import replace_overlaps
 from boxforge.graph_rewrite.overlaps.search import Overlap, OverlapSearch, find_overlaps
 
 __all__ = [
-    "OutputComparison",
     "Overlap",
     "OverlapSearch",
-    "compare_on_random_boxes",
     "find_overlaps",
     "replace_overlaps",
 ]

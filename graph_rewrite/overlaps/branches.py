@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxforge.graph_rewrite import node_kinds as kinds
+from boxforge.graph import op_kinds as kinds
 from boxforge.graph_rewrite.overlaps import scenes
 from boxforge.graph_rewrite.overlaps.layout import MEASURES
 from boxforge.graph_rewrite.overlaps.probe import runner

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from boxforge.graph_rewrite import node_kinds as kinds
+from boxforge.graph import op_kinds as kinds
 from boxforge.graph_rewrite.overlaps.samples import Sample
 from boxforge.graph_rewrite.overlaps.wiring import TURNING, Wiring, bodies, is_standard, nested
 

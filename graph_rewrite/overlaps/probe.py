@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.node_kinds import MEASURING
+from boxforge.graph.op_kinds import MEASURING
 from boxforge.graph_rewrite.overlaps.cuts import Cut
 from boxforge.graph_rewrite.overlaps.layout import Layout, Rows, Source
 from boxforge.graph_rewrite.overlaps.samples import (

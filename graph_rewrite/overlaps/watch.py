@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from boxforge.graph_rewrite.node_kinds import MEASURING
+from boxforge.graph.op_kinds import MEASURING
 from boxforge.graph_rewrite.overlaps.wiring import bodies, reads
 from boxforge.models import copy_of
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, inliner
 
-from boxforge.graph_rewrite.node_kinds import MEASURING
+from boxforge.graph.io.weights import values_of
+from boxforge.graph.op_kinds import MEASURING
 from boxforge.models import fed_inputs
-from boxforge.onnx_files.weights import values_of
 from boxforge.ops import DOMAIN
 
 TURNING = frozenset({"Sin", "Cos"})

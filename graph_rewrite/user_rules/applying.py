@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.layers import geometry_tensors
-from boxforge.graph_rewrite.passes.editing import Names, prune, set_nodes
+from boxforge.graph_rewrite.normalise.editing import Names, prune, set_nodes
 from boxforge.graph_rewrite.user_rules.comparison import Disproven
 from boxforge.graph_rewrite.user_rules.graph import Chain, Graph
 from boxforge.graph_rewrite.user_rules.matching import Match, match

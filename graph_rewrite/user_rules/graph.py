@@ -13,13 +13,13 @@ import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.passes.editing import STANDARD, is_op, reads
+from boxforge.graph.extract import needed_nodes, part_of, unused_prefix
+from boxforge.graph.io.weights import values_of
+from boxforge.graph_rewrite.normalise.editing import STANDARD, is_op, reads
 from boxforge.models import ImageInput, open_session, run_on, sample_feeds
-from boxforge.onnx_files.weights import values_of
 from boxforge.ops.chains import Node, Operand
 from boxforge.ops.inference import tensors_of
 from boxforge.ops.nodes import standard_opset
-from boxforge.subgraphs import needed_nodes, part_of, unused_prefix
 
 COMMUTATIVE = frozenset({"Add", "And", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor"})
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")

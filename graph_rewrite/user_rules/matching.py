@@ -11,10 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.passes.editing import reads, subgraphs
+from boxforge.graph.io.weights import values_of
+from boxforge.graph_rewrite.normalise.editing import reads, subgraphs
 from boxforge.graph_rewrite.user_rules.dynamic_sizes import limits_on
 from boxforge.graph_rewrite.user_rules.graph import COMMUTATIVE, Chain, Graph
-from boxforge.onnx_files.weights import values_of
 from boxforge.ops.chains import Decline, Operand, Rule
 from boxforge.ops.nodes import function_of, output_infos
 from boxforge.ops.schema import Op, Slot

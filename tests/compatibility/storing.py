@@ -102,7 +102,7 @@ def doctor_report():
 
 
 def read_spec(path):
-    from boxforge.graph_rewrite.head_spec import load_head_spec, load_preprocessing
+    from boxforge.graph_rewrite.detector.heads.spec import load_head_spec, load_preprocessing
 
     return (load_preprocessing if path.stem == "preprocessing" else load_head_spec)(path)
 

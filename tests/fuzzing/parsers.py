@@ -9,16 +9,20 @@ import numpy as np
 import onnx
 
 import boxforge
-from boxforge.calib.cache import read_calibration
+from boxforge.calib.int8.cache import read_calibration
+from boxforge.commands.output_folder import OutputFolder
 from boxforge.detecting.class_names import names_of_classes
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.stored import StoredEngine
 from boxforge.errors import InputError
 from boxforge.evaluation import read_labels
 from boxforge.feeding import ImageFeeder, find_samples
-from boxforge.graph_rewrite.head_spec import load_head_spec, load_preprocessing, spec_from_dict
+from boxforge.graph_rewrite.detector.heads.spec import (
+    load_head_spec,
+    load_preprocessing,
+    spec_from_dict,
+)
 from boxforge.models import RECORD_KEY, metadata
-from boxforge.output_folder import OutputFolder
 from boxforge.preprocessing import Preprocessing
 from boxforge.serving import export_deepstream, export_triton
 from boxforge.verify import verify

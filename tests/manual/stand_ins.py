@@ -12,10 +12,11 @@ from onnx import TensorProto, helper
 from polygraphy.tools._main import main as polygraphy_main
 
 import boxforge
-from boxforge import custom, scaffold
+from boxforge import custom
 from boxforge.detections import Detections
 from boxforge.engine import tensorrt_calls
 from boxforge.images import find_images
+from boxforge.op_checks import scaffold
 from boxforge.ops.builder import Builder, Value
 from tests.support import fake_tensorrt
 from tests.support.builder_double import Double

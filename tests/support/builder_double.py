@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
+from boxforge.artifact.profiles import ShapeRange
 from boxforge.engine import build, builder_process, tensorrt_calls
-from boxforge.engine.profiles import ShapeRange
 from boxforge.errors import MissingCapabilityError
 from boxforge.models import open_session
 from boxforge.native import toolchain

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.samples import Samples
-from boxforge.graph_rewrite.table import box_values
-from boxforge.graph_rewrite.tail import Span, Tail
+from boxforge.graph_rewrite.detector.samples import Samples
+from boxforge.graph_rewrite.detector.table import box_values
+from boxforge.graph_rewrite.detector.tail import Span, Tail
 from boxforge.oracle.decode import decode_boxes, decode_scores
 from boxforge.oracle.nms import candidates, nms
 

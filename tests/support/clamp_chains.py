@@ -5,7 +5,7 @@ import onnx
 
 from boxforge.custom import load_ops, using_ops
 from boxforge.models import open_session, run_on
-from boxforge.runtime import Model
+from boxforge.runners.loaded import Model
 from tests.support.user_ops import CLAMP
 
 (OP,) = load_ops(CLAMP)

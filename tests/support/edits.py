@@ -7,13 +7,13 @@ import onnx
 from onnx import numpy_helper
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.node_kinds import BRANCHING
-from boxforge.graph_rewrite.samples import Samples
-from boxforge.graph_rewrite.tail import Tail
+from boxforge.graph.extract import part_of
+from boxforge.graph.op_kinds import BRANCHING
+from boxforge.graph_rewrite.detector.samples import Samples
+from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.models import copy_of, open_session, run_on
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.nodes import standard_opset
-from boxforge.subgraphs import part_of
 
 _SWAPS = {"Add": "Sub", "Sub": "Add", "Mul": "Div", "Sin": "Cos", "Cos": "Sin", "Sigmoid": "Tanh"}
 _SWAPS |= {"Greater": "GreaterOrEqual", "ReduceMax": "ReduceMean", "ReduceMin": "ReduceMax"}

@@ -13,7 +13,7 @@ from boxforge.engine import tensorrt_calls
 from boxforge.errors import BoxforgeError
 from boxforge.models import declared_shape, element_type, fed_inputs
 from boxforge.native import toolchain
-from boxforge.runtime import Model
+from boxforge.runners.loaded import Model
 from tests.support.fake_pycuda import Gpu
 
 DataType = enum.Enum("DataType", "FLOAT HALF INT8 UINT8 INT32 INT64 BOOL")

@@ -27,7 +27,7 @@ class _Recent:
 
 def reuse_sessions(patch, threads):
     """Those that `open_session` makes. 0 threads is onnxruntime's own choice."""
-    sessions, recent = import_module("boxforge.onnx_files.sessions"), _Recent(40)
+    sessions, recent = import_module("boxforge.graph.io.sessions"), _Recent(40)
     load = sessions._load_session
 
     def load_once(content, optimise, fuse_quantisers):

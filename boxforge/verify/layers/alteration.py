@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from boxforge.calib.fp16 import LARGEST_HALF
+from boxforge.calib.fp16.lowering import LARGEST_HALF
 from boxforge.calib.typed_graph import FLOAT, HALF
-from boxforge.graph_rewrite.node_kinds import LEARNED
-from boxforge.onnx_files.weights import values_of
+from boxforge.graph.io.weights import values_of
+from boxforge.graph.op_kinds import LEARNED
 from boxforge.ops import DOMAIN
 from boxforge.verify.layers.measure import LIMIT, UNIT, error_of, percent
 from boxforge.verify.layers.opening import DEQUANTISE, QUANTISE

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from boxforge.calib.fp16 import LARGEST_HALF
-from boxforge.calib.histogram import LEVELS
+from boxforge.calib.fp16.lowering import LARGEST_HALF
+from boxforge.calib.int8.histogram import LEVELS
 from boxforge.calib.typed_graph import op_types
-from boxforge.onnx_files.weights import values_of
+from boxforge.graph.io.weights import values_of
 from boxforge.verify.layers.measure import percent, rms
 from boxforge.verify.layers.opening import QUANTISE
 from boxforge.verify.layers.routes import Route

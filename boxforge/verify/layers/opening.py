@@ -11,10 +11,11 @@ from onnx import helper
 
 from boxforge.calib import with_explicit_rounding
 from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, from_inputs, tensor_types
-from boxforge.graph_rewrite.node_kinds import CHOOSING
+from boxforge.graph.extract import rename
+from boxforge.graph.op_kinds import CHOOSING
+from boxforge.graph.protos import names_read
 from boxforge.models import copy_of, fed_inputs
 from boxforge.ops import DECODE_NMS
-from boxforge.subgraphs import names_read, rename
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 _TWIN = re.compile(r"(.*)_fp16_*", re.DOTALL)

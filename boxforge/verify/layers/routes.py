@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx
 
 from boxforge.calib.typed_graph import HALF
+from boxforge.graph.protos import names_read
 from boxforge.models import fed_inputs
-from boxforge.subgraphs import names_read
 from boxforge.verify.layers.opening import QUANTISE
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from boxforge.graph.extract import needed_nodes, unused_prefix
 from boxforge.models import open_session, run_on
 from boxforge.ops import DECODE_NMS, USER_DOMAIN
 from boxforge.ops.inference import nested
 from boxforge.ops.nodes import OVERLOAD_IR_VERSION, standard_opset, with_min_opset
-from boxforge.subgraphs import needed_nodes, unused_prefix
 from boxforge.verify.layers.opening import comparable, make_private, opened
 from boxforge.verify.layers.routes import Route, Router
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import Record, default_thresholds
+from boxforge.artifact.profiles import Profile, image_sizes
 from boxforge.calib import precision_of
-from boxforge.converted import Record, default_thresholds
 from boxforge.detections import Detections
-from boxforge.engine.profiles import Profile, image_sizes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
 from boxforge.models import ImageInput, declared_shape, fed_inputs

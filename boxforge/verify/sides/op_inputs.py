@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
+from boxforge.artifact.model import OpNode
 from boxforge.calib.detecting import Tail
-from boxforge.converted import OpNode
 from boxforge.detections import Decoded, Detections, scaled_boxes
 from boxforge.models import class_names, declared_shape
 from boxforge.ops import NMS

@@ -13,7 +13,7 @@ from boxforge.calib import precision_of, with_explicit_rounding
 from boxforge.detections import Decoded, Detections, scaled_boxes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
-from boxforge.graph_rewrite.levels import joined
+from boxforge.graph_rewrite.detector.levels import joined
 from boxforge.models import element_type, fed_inputs, open_session, with_outputs
 from boxforge.oracle.nms import candidates, nms
 from boxforge.rules import NmsRules

@@ -19,11 +19,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from boxforge import __version__
-from boxforge.converted import checked_overrides
+from boxforge.artifact.model import checked_overrides
 from boxforge.detections import Decoded, Detections
 from boxforge.errors import InputError
 from boxforge.feeding.tensor_files import DAMAGE
-from boxforge.files import staged_file
+from boxforge.files.writing import staged_file
 from boxforge.models import fed_inputs
 from boxforge.rules import NmsRules
 from boxforge.verify.before_nms import Anchors

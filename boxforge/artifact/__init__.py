@@ -1,0 +1,1 @@
+"""A converted model and its folder, as they are stored."""

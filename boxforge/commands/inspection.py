@@ -1,0 +1,106 @@
+"""Explains a model: what is recognised, where the cut falls, and why anything is left."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+
+from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.model import Record, is_converted, op_nodes
+from boxforge.commands.rewriting import Choices, rewrite_model
+from boxforge.feeding import resolve_preprocessing
+from boxforge.files.writing import StrPath
+from boxforge.graph_rewrite import Interface, Recognition
+from boxforge.graph_rewrite.unrecognised import UnrecognisedError
+from boxforge.models import declared_shape, fed_inputs, read_model
+from boxforge.ops import DECODE_NMS, ROTATED_IOU
+from boxforge.ops.head_checks import coding_of
+from boxforge.ops.nms_common import rules_of
+from boxforge.ops.nodes import standard_opset
+from boxforge.ops.user_nodes import user_nodes
+from boxforge.results import Section, preprocessing_section
+
+
+@checks_keywords()
+def inspect(
+    model: StrPath, *, head: StrPath | None = None, dump: StrPath | None = None, force: bool = False
+) -> list[Section]:
+    """Writes nothing but the graphs for `dump`. A refusal is part of the answer, not an error."""
+    choices = Choices.checked("fp32", {}, head, None, Interface(), dump, force)
+    original = read_model(Path(model))
+    sections = [
+        ("Model", [f"{len(original.graph.node)} nodes, opset {standard_opset(original)}"]),
+        ("Inputs", _listed(fed_inputs(original))),
+        ("Outputs", _listed(original.graph.output)),
+    ]
+    if is_converted(original):
+        return sections + _converted(original)
+    try:
+        result = rewrite_model(Path(model), original, choices)
+    except UnrecognisedError as miss:
+        return [*sections, ("Refused", miss.nearest_miss.splitlines())]
+    sections += [section for section in result.sections() if section[0] != "Precision"]
+    sections.append(("Backbone", list(result.backbone_misses)))
+    cut = _cut(result.found) if result.found else []
+    return [*sections, ("Cut", cut), ("Would give", _listed(result.model.graph.output))]
+
+
+def _listed(infos: Iterable[onnx.ValueInfoProto]) -> list[str]:
+    return [f"{one.name} {_shape(declared_shape(one))}" for one in infos]
+
+
+def _shape(dims: Iterable[int | str | None]) -> str:
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
+
+
+def _cut(found: Recognition) -> list[str]:
+    if not (head := found.head):
+        names = found.decoded.table.names
+        return ["after the decode, at", *(f"{name} {_shape(found.shapes[name])}" for name in names)]
+    roles: dict[str, list[str]] = {}
+    for index, name in enumerate(head.maps):
+        roles.setdefault(name, []).append(head.coding.roles[index // len(head.coding.strides)])
+    maps = [f"{name} {_shape(found.shapes[name])}: {', '.join(its)}" for name, its in roles.items()]
+    return ["after the head's last layers, at", *maps]
+
+
+def _user_node(node: onnx.NodeProto) -> str:
+    """From the node alone, since its op need not be loaded."""
+    values = {one.name: _shown(onnx.helper.get_attribute_value(one)) for one in node.attribute}
+    version, _ = values.pop("plugin_version", "1"), values.pop("plugin_namespace", None)
+    listed = ", ".join(f"{name} = {value}" for name, value in values.items())
+    return f"{node.op_type} version {version}" + f": {listed}" * bool(listed)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _converted(model: onnx.ModelProto) -> list[Section]:
+    record, lines = Record.of(model), ["this model is already converted by boxforge"]
+    for found in op_nodes(model):
+        if found.op is ROTATED_IOU:
+            lines.append(f"{found.op.name}: {found.values['overlap']}")
+            continue
+        if found.op is DECODE_NMS:
+            lines.append(f"{found.op.name}: {coding_of(found.values).describe()}")
+        lines.append(f"{found.op.name}: {rules_of(found.values).describe()}")
+    for described, count in Counter(map(_user_node, user_nodes(model))).items():
+        lines.append(described + f" ({count} nodes)" * (count > 1))
+    raised = dict.fromkeys(record.raised_limits, ", raised to hold the images")
+    chosen = [f"{name} = {value}{raised.get(name, '')}" for name, value in record.overrides.items()]
+    if record.head_spec:
+        chosen.append(f"head spec: {record.head_spec.describe()}")
+    chosen += ["dequantised"] * record.dequantised + ["its own outputs"] * record.keep_outputs
+    return [
+        ("Converted", lines),
+        ("Chosen", chosen),
+        preprocessing_section(resolve_preprocessing(model)),
+    ]

@@ -1,0 +1,1 @@
+"""Finds the user's files, and writes ours whole or not at all."""

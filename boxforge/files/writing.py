@@ -1,0 +1,115 @@
+"""Writing outputs whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from boxforge.errors import InputError, NoSpaceError
+from boxforge.files.basics import locked, real_path, sha256_of
+from boxforge.files.commit import (
+    NEW,
+    check_has_no_record,
+    commit,
+    recover,
+    recover_while_locked,
+    replace_file,
+)
+from boxforge.files.scratch import scratch_in
+
+__all__ = [
+    "StrPath", "check_output", "check_outputs", "recover", "sha256_of", "staged", "staged_file",
+    "write_atomically",
+]  # fmt: skip
+
+StrPath = str | os.PathLike[str]
+
+
+def check_output(path: Path, inputs: Iterable[Path] = (), is_folder: bool = False) -> None:
+    """Fails now, rather than after the work, if `path` cannot or must not be written."""
+    real = real_path(path)
+    recover(real if is_folder else real.parent)
+    if is_folder:
+        check_has_no_record(real)
+    if os.path.lexists(real) and not path.exists():
+        raise InputError(f"cannot write {path}: it leads through a missing folder, or in a loop")
+    if _is_our_own_stream(path):
+        raise InputError(f"{path} is not a file to write, as boxforge prints there: name another")
+    if path.exists() and not (path.is_dir() if is_folder else path.is_file()):
+        raise InputError(f"{path} exists and is not a {'folder' if is_folder else 'file'}")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path} is an input, and would be overwritten: choose another output")
+    folder = _nearest_existing(real if is_folder else real.parent)
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: {folder} is not a folder")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}: {folder} is not writable")
+
+
+def check_outputs(paths: Sequence[Path], inputs: Callable[[], Iterable[Path]]) -> None:
+    for index, path in enumerate(paths):
+        if real_path(path) in map(real_path, paths[:index]):
+            raise InputError(f"{path} is named for two outputs")
+        check_output(path, inputs())
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with staged_file(path) as new:
+        new.write_bytes(content)
+
+
+@contextlib.contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """A file to write, which replaces `path`, or what that links to, if all goes well."""
+    check_output(path)
+    target = real_path(path)
+    with NoSpaceError.naming(path), _staging_for(target.parent) as staging:
+        yield staging / target.name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(staging / target.name, target)
+
+
+@contextlib.contextmanager
+def staged(
+    folder: Path, names: Sequence[str], before_commit: Callable[[], None] | None = None
+) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder`, all or none, if all goes well.
+
+    Those of `names` that were not written are removed from `folder`, as they would be stale.
+    Any other file there is left alone. `names` is read at the end, and may lead into subfolders.
+    The last of them is the first to go and the last to appear. `before_commit` runs when no other
+    run can change the folder any more, and may still change `names` or refuse.
+    """
+    real = real_path(folder)
+    with NoSpaceError.naming(folder), _staging_for(real) as staging:
+        yield staging
+        real.mkdir(parents=True, exist_ok=True)
+        with locked(real):
+            recover_while_locked(real)
+            check_has_no_record(real)
+            if before_commit:
+                before_commit()
+            commit(staging.parent, real, names)
+
+
+@contextlib.contextmanager
+def _staging_for(folder: Path) -> Iterator[Path]:
+    """On the same file system, and without making the folder before there is anything for it."""
+    with scratch_in(_nearest_existing(folder)) as scratch:
+        (scratch / NEW).mkdir()
+        yield scratch / NEW
+
+
+def _is_our_own_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which passes for a file when the shell has redirected it to one."""
+    for stream in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(stream)):
+                return True
+    return False
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(one for one in (path, *path.parents) if os.path.lexists(one))

@@ -1,0 +1,1 @@
+"""Reading, editing and cutting ONNX graphs, on onnx-graphsurgeon."""

@@ -1,0 +1,69 @@
+"""The values of a graph's constants, worked out on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
+
+from boxforge.errors import InputError
+from boxforge.graph.edit import submodel
+from boxforge.graph.io.sessions import in_onnxruntime, run_session
+from boxforge.graph.io.weights import values_of
+from boxforge.graph.query import ancestors, graphs_in, is_op, is_standard, producer, reads, walk
+
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+
+
+def stored(constant: gs.Constant) -> onnx.TensorProto:
+    """Use this or `Constants`, since `constant.values` cannot read a large model's weights."""
+    return OnnxExporter.export_tensor_proto(constant)
+
+
+class Constants:
+    """Weights, and what nodes make of weights alone: any node, or only those in `through`."""
+
+    def __init__(
+        self, graph: gs.Graph, model: onnx.ModelProto, through: Collection[str] | None = None
+    ) -> None:
+        self._graph, self._model = graph, model
+        self._computed: dict[str, np.ndarray | None] = {}
+        self._made: set[str] = set()
+        for node in walk(graph.nodes):
+            is_fixed = node.op in through if through else not node.op.startswith(_RANDOM)
+            if is_fixed and is_standard(node) and all(tensor in self for tensor in reads(node)):
+                self._made.update(tensor.name for tensor in node.outputs)
+
+    def __contains__(self, tensor: gs.Tensor) -> bool:
+        return isinstance(tensor, gs.Constant) or tensor.name in self._made
+
+    def value(self, tensor: gs.Tensor) -> np.ndarray | None:
+        """None unless it is a constant tensor that can be worked out."""
+        if tensor not in self:
+            return None
+        while (node := producer(tensor)) and is_op(node, "Identity"):
+            tensor = node.inputs[0]
+        if node and is_op(node, "Constant"):
+            tensor = node.attrs.get("value", tensor)
+        if isinstance(tensor, gs.Constant):
+            proto = stored(tensor)
+            return values_of(proto) if isinstance(proto, onnx.TensorProto) else None
+        if tensor.name not in self._computed:
+            self._computed[tensor.name] = self._compute(tensor)
+        return self._computed[tensor.name]
+
+    def _compute(self, tensor: gs.Tensor) -> np.ndarray | None:
+        needed = ancestors([tensor])
+        nodes = [n for graph in graphs_in(self._graph) for n in graph.nodes if id(n) in needed]
+        like = onnx.ModelProto(
+            ir_version=self._model.ir_version, opset_import=self._model.opset_import
+        )
+        try:
+            session = in_onnxruntime(submodel(nodes, [], [tensor], like), optimise=False)
+            value = run_session(session, {})[tensor.name]
+        except InputError:
+            return None
+        return value if isinstance(value, np.ndarray) else None

@@ -1,0 +1,78 @@
+"""Running a model in onnxruntime, with errors that name the cause."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from boxforge.errors import InputError, reason_of
+from boxforge.graph.io import weights
+from boxforge.graph.io.refusals import why_refused
+from boxforge.graph.protos import names_read
+
+_PROVIDERS = ["CPUExecutionProvider"]
+
+
+def in_onnxruntime(
+    model: onnx.ModelProto, optimise: bool = True, fuse_quantisers: bool = True
+) -> onnxruntime.InferenceSession:
+    try:
+        if weights.is_large(model.graph):
+            return _load_large(model, _options(optimise, fuse_quantisers))
+        return _load_session(model.SerializeToString(), optimise, fuse_quantisers)
+    except Exception as error:  # onnxruntime's errors have no common base.
+        reason = why_refused(model, error)
+        raise InputError(f"onnxruntime cannot load the model: {reason}") from None
+
+
+def _load_session(
+    content: bytes, optimise: bool, fuse_quantisers: bool, threads: int = 0
+) -> onnxruntime.InferenceSession:
+    options = _options(optimise, fuse_quantisers, threads)
+    return onnxruntime.InferenceSession(content, options, providers=_PROVIDERS)
+
+
+def _load_large(model: onnx.ModelProto, options: Any) -> onnxruntime.InferenceSession:
+    graph = model.graph
+    # It drops a weight that nothing mentions, and then refuses to be given it.
+    used = {name for node in graph.node for name in names_read(node)}
+    used.update(one.name for one in (*graph.input, *graph.output))
+    lent = {
+        one.name: onnxruntime.OrtValue.ortvalue_from_numpy(weights.values_of(one))
+        for one in weights.held_tensors(graph)
+        if one.name in used
+    }
+    if lent:
+        options.add_external_initializers(list(lent), list(lent.values()))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=_PROVIDERS)
+    session.lent_weights = lent  # They must live as long as it does.
+    return session
+
+
+def _options(optimise: bool, fuse_quantisers: bool, threads: int = 0) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    # Several sessions take turns, and an idle one should not keep a core busy.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not fuse_quantisers:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    try:
+        values = session.run(None, feeds)
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot run the model: {reason_of(error)}") from None
+    return dict(zip((output.name for output in session.get_outputs()), values, strict=True))
+
+
+def run_on(session: Any, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Feeds it those of `tensors` that it takes."""
+    return run_session(session, {one.name: tensors[one.name] for one in session.get_inputs()})

@@ -1,0 +1,66 @@
+"""The stored names of an op's functions, where its nodes have different ones.
+
+In memory those are ONNX overloads. TensorRT's parser knows a function by its name alone, and would
+build every node from the first, so in a file each further one has a name of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import onnx
+
+from boxforge.graph.domains import DOMAIN, USER_DOMAIN
+from boxforge.graph.io.structure import subgraphs
+
+_VARIANT = "variant_"
+_MARK = f"__{_VARIANT}"
+#: A domain, a name and an overload.
+_Key = tuple[str, str, str]
+
+
+def with_stored_names(model: onnx.ModelProto) -> onnx.ModelProto:
+    """One variant keeps the op's name, so that an op with only one still finds its plugin."""
+    defined = _defined(model)
+    if not any(overload for _, _, overload in defined):
+        return model
+    used = {*defined, *((one.domain, one.op_type, one.overload) for one in _nodes(model))}
+    first = {key[:2]: key for key in sorted(used, reverse=True)}
+    further = set(defined) - set(first.values())
+    return _renamed(
+        model, {key: (key[1] + _MARK + key[2].removeprefix(_VARIANT), "") for key in further}
+    )
+
+
+def with_overloads(model: onnx.ModelProto) -> onnx.ModelProto:
+    parts = {key: key[1].partition(_MARK) for key in _defined(model) if _MARK in key[1]}
+    return _renamed(model, {key: (name, _VARIANT + end) for key, (name, _, end) in parts.items()})
+
+
+def _defined(model: onnx.ModelProto) -> list[_Key]:
+    ours = (one for one in model.functions if one.domain in (DOMAIN, USER_DOMAIN))
+    return [(one.domain, one.name, one.overload) for one in ours]
+
+
+def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        for node in nodes:
+            yield node
+            yield from (one for graph in subgraphs(node.attribute) for one in within(graph.node))
+
+    return within([*model.graph.node, *(node for one in model.functions for node in one.node)])
+
+
+def _renamed(model: onnx.ModelProto, names: Mapping[_Key, tuple[str, str]]) -> onnx.ModelProto:
+    if not names:
+        return model
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    for field, parts in ("op_type", list(_nodes(result))), ("name", list(result.functions)):
+        for part in parts:
+            if new := names.get((part.domain, getattr(part, field), part.overload)):
+                setattr(part, field, new[0])
+                part.ClearField("overload")
+                if new[1]:
+                    part.overload = new[1]
+    return result

@@ -1,0 +1,1 @@
+"""Opens image files as pixels."""

@@ -1,0 +1,1 @@
+"""Runs an original, a converted model or an engine."""

@@ -1,0 +1,1 @@
+"""Holds INT8 to a budget of AP."""

@@ -1,0 +1,94 @@
+"""What a lowered model costs in AP, estimated without labels from how it agrees with FP32.
+
+Each FP32 candidate stands for an object with a probability of its squared score, and for a box
+with the errors usual among detectors. Both models get the AP that they can expect against those
+objects. docs/precision.md compares the estimate with labelled AP.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from boxforge.arrays import rotated_iou
+from boxforge.calib.budget.recall import Recall
+from boxforge.calib.detecting import CANDIDATES, Findings
+from boxforge.detections import Detections
+from boxforge.oracle.boxes import as_rotated
+
+#: One minus the IoU of a detector's boxes with their labels, from the best fifth to the worst.
+_BOX_ERRORS = np.array([0.05, 0.1, 0.16, 0.25, 0.4])
+#: Labels also hold objects that FP32 misses, and some of INT8's changes are for the better.
+_TO_LABELLED_AP = 0.5
+_SCORE_STEPS, _RESAMPLES = 256, 200
+
+
+class Agreement:
+    def __init__(self) -> None:
+        self.recall = Recall()
+        #: For each image and side, by score: the candidates, and the objects that they find.
+        self._tables: list[np.ndarray] = []
+        self._distortion = self._objects = 0.0
+
+    def add(self, reference: Findings, found: Findings) -> None:
+        self.recall.add(reference.detections, found.detections)
+        known, listed = reference.candidates, found.candidates
+        _, theirs, ours = np.intersect1d(_keys(known), _keys(listed), return_indices=True)
+        boxes = as_rotated(known.boxes[theirs]), as_rotated(listed.boxes[ours])
+        overlaps = np.where((boxes[0] == boxes[1]).all(1), 1, rotated_iou(*boxes, aligned=True))
+        truth, claimed = _chance(known), _chance(listed)
+        due, hits = np.zeros((2, len(listed)))
+        due[ours], hits[ours] = truth[theirs], truth[theirs] * _thresholds_met(overlaps)
+
+        best = slice(0, CANDIDATES)
+        sides = (known.scores[best], truth[best]), (listed.scores, hits)
+        self._tables.append(np.array([_by_score(*side) for side in sides], np.float32))
+        missed = np.delete(truth[best], theirs[theirs < CANDIDATES])
+        rescoring = np.square(claimed - due).sum() + np.square(missed).sum()
+        self._distortion += float(2 * rescoring + (due - hits).sum())
+        self._objects += float(truth[best].sum())
+
+    @property
+    def distortion(self) -> float:
+        """A smooth stand-in for the drop, which tells small effects apart on a few images."""
+        return self._distortion / max(self._objects, 1e-9)
+
+    @property
+    def drop(self) -> float:
+        return _drop(np.array(self._tables).sum(axis=0, dtype=np.float64))
+
+    @property
+    def drop_error(self) -> float:
+        """Its standard error over the choice of images."""
+        tables, rng = np.array(self._tables), np.random.default_rng(0)
+        weights = rng.multinomial(len(tables), np.full(len(tables), 1 / len(tables)), _RESAMPLES)
+        totals = np.tensordot(weights.astype(np.float32), tables, 1)
+        return float(np.std([_drop(one) for one in totals]))
+
+
+def _keys(found: Detections) -> np.ndarray:
+    return np.asarray(found.anchors, np.int64) << 32 | found.classes
+
+
+def _chance(found: Detections) -> np.ndarray:
+    return np.square(found.scores.clip(0, 1), dtype=np.float64)
+
+
+def _thresholds_met(overlaps: np.ndarray) -> np.ndarray:
+    """The share of its hits at COCO's IoU thresholds that a box keeps if it moves so far."""
+
+    def met(moved: np.ndarray) -> np.ndarray:
+        return (1.05 - 2 * np.hypot(_BOX_ERRORS, moved[:, None])).clip(0, 1).mean(axis=1)
+
+    return met(1 - overlaps) / met(np.zeros(1))
+
+
+def _by_score(scores: np.ndarray, hits: np.ndarray) -> list[np.ndarray]:
+    steps = ((1 - scores.clip(0, 1)) * _SCORE_STEPS).astype(int).clip(0, _SCORE_STEPS - 1)
+    return [np.bincount(steps, weights, _SCORE_STEPS) for weights in (None, hits)]
+
+
+def _drop(table: np.ndarray) -> float:
+    counts, hits = table[:, 0], table[:, 1]
+    precision = hits.cumsum(axis=1) / np.maximum(counts.cumsum(axis=1), 1)
+    before, after = (precision * hits).sum(axis=1) / max(hits[0].sum(), 1e-9)
+    return max(float(before - after), 0) * _TO_LABELLED_AP

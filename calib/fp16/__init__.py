@@ -1,0 +1,1 @@
+"""Lowers the layers to FP16, and simulates that."""

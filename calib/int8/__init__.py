@@ -1,0 +1,1 @@
+"""Calibrates INT8, and writes its Q/DQ nodes."""

@@ -1,0 +1,1 @@
+"""Recognises a detector's decode and selection, and replaces them with our op."""

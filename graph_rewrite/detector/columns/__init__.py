@@ -1,0 +1,1 @@
+"""Finds which columns of the table hold the box, the scores and the rest."""

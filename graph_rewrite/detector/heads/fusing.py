@@ -1,0 +1,70 @@
+"""Decides whether the op can take over a model's decode, or the decode must stay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from boxforge.errors import InputError
+from boxforge.graph_rewrite.detector.heads.fit import Head, fit_head
+from boxforge.graph_rewrite.detector.heads.probe import DecodeProbe
+from boxforge.graph_rewrite.detector.heads.proof import check_analytic, prove_decode, with_rescaling
+from boxforge.graph_rewrite.detector.samples import Samples
+from boxforge.graph_rewrite.detector.table import AnchorTable, DecodedView
+from boxforge.graph_rewrite.detector.tail import Arrays, Span, Tail
+from boxforge.graph_rewrite.layers import head_map_choices
+from boxforge.graph_rewrite.unrecognised import UnrecognisedError
+from boxforge.ops.decode_nms import to_attributes
+from boxforge.rules import NmsRules
+
+
+def decode_probe(
+    tail: Tail, blank: Arrays, table: AnchorTable, maps: Sequence[str] = ()
+) -> DecodeProbe:
+    """By default from the last layers themselves, or from where their results are dequantised."""
+    maps = maps or _map_choices(tail, blank, table)[-1]
+    return DecodeProbe(Span(tail, maps, table.names), blank, table)
+
+
+def _map_choices(tail: Tail, blank: Arrays, table: AnchorTable) -> list[tuple[str, ...]]:
+    layers = [tail.tensors[name] for name in tail.last_layers(table.names)]
+    return head_map_choices(layers, tail.data, blank)
+
+
+def fused_head(
+    tail: Tail, samples: Samples, blanks: Sequence[Arrays], view: DecodedView, keep_order: bool
+) -> Head:
+    """A head proven at each of the blank runs' shapes. Raises UnrecognisedError with the reason.
+
+    With `keep_order`, the op's source indices must be the table's rows.
+    """
+    if not samples.image:
+        raise UnrecognisedError("the model is given decoded boxes")
+    if view.class_cap:
+        raise UnrecognisedError(f"only the best {view.class_cap} of each class enter its NMS")
+    misses = []
+    for maps in _map_choices(tail, blanks[0], view.table):
+        try:
+            head = _proven(decode_probe(tail, blanks[0], view.table, maps), samples, blanks, view)
+        except UnrecognisedError as miss:
+            misses.append(miss)
+            continue
+        if head.cell_major and keep_order:
+            raise UnrecognisedError("its extras are listed cell by cell, and the op's anchors not")
+        return head
+    raise misses[0]
+
+
+def _proven(
+    probe: DecodeProbe, samples: Samples, blanks: Sequence[Arrays], view: DecodedView
+) -> Head:
+    check_analytic(probe.span)
+    head = fit_head(probe, view.columns, samples.size(probe.blank))
+    head = with_rescaling(head, probe.span, samples.side_inputs)
+    try:
+        to_attributes(head.coding, NmsRules())
+    except InputError as error:
+        raise UnrecognisedError(f"its head is out of the op's range: {error}") from None
+    for blank in blanks:
+        other = DecodeProbe(probe.span, blank, view.table)
+        prove_decode(other, view.columns, head, samples.side_inputs)
+    return head

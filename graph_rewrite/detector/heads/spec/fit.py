@@ -1,0 +1,211 @@
+"""Matches a spec to a model's outputs, and takes from their shapes what it leaves out."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from boxforge._util.spelling import suggestion
+from boxforge.errors import InputError
+from boxforge.graph_rewrite.detector.heads.spec.evidence import Evidence
+from boxforge.graph_rewrite.detector.heads.spec.layouts import Layout, Level, Placed
+from boxforge.graph_rewrite.detector.heads.spec.spec import HeadSpec
+
+
+@dataclass(frozen=True)
+class Part:
+    """The values `start` to `stop` that an output has for each anchor."""
+
+    output: Placed
+    start: int
+    stop: int
+
+
+#: Where each field is, for one level or for all the levels of a flat output.
+Block = dict[str, Part]
+
+
+@dataclass(frozen=True)
+class Fit:
+    layout: Layout
+    blocks: list[Block]
+
+    @property
+    def levels(self) -> list[Level]:
+        return [level for block in self.blocks for level in block["box"].output.levels]
+
+    @property
+    def outputs(self) -> list[str]:
+        names = (part.output.name for block in self.blocks for part in block.values())
+        return list(dict.fromkeys(names))
+
+    @property
+    def classes(self) -> int:
+        return _classes(self.blocks[0])
+
+    def completed(self, spec: HeadSpec) -> HeadSpec:
+        strides = spec.strides or tuple(level.stride for level in self.levels)
+        return dataclasses.replace(
+            spec, strides=strides, classes=self.classes, layout=self.layout.name
+        )
+
+    def values(self, part: Part, evidence: Evidence) -> np.ndarray:
+        shape, permutation = self.layout.regrouping(part.output.width)
+        output = evidence.outputs[part.output.name].reshape(evidence.batch, *shape[1:])
+        return output.transpose(permutation)[..., part.start : part.stop]
+
+
+def fit(spec: HeadSpec, evidence: Evidence) -> Fit:
+    for name in spec.outputs:
+        if name not in evidence.outputs:
+            raise InputError(
+                f"the model has no output {name!r}: {suggestion(name, evidence.outputs)}"
+            )
+    evidence.check_undecoded(spec.outputs or evidence.outputs)
+    slots = spec.anchors_per_cell
+    layouts = [Layout(spec.layout, slots)] if spec.layout else Layout.distinct(slots)
+    placings = {layout: place_outputs(layout, evidence, spec) for layout in layouts}
+    most = max(len(placed) for placed in placings.values())
+    if not most:
+        height, width = evidence.image_size
+        raise InputError(
+            f"no output is a float grid over the {width}x{height} input with {slots} anchor"
+            f"{'s' * (slots > 1)} a cell{f' in layout {spec.layout}' * bool(spec.layout)}: "
+            f"the model has {_shapes(evidence, spec.outputs or list(evidence.outputs))}"
+        )
+    # A layout that explains fewer outputs does so by chance, as where 80 classes meet 80 rows.
+    fits, errors = [], []
+    for layout in (layout for layout in layouts if len(placings[layout]) == most):
+        try:
+            fits.append(Fit(layout, _blocks(spec, placings[layout], evidence)))
+        except InputError as error:
+            errors.append(error)
+    if not fits:
+        raise errors[0]
+    if len(fits) > 1:
+        choices = " or ".join(f'"{one.layout.name}"' for one in fits)
+        joined = len(fits[0].levels) > len(fits[0].blocks)
+        raise InputError(
+            f"the shapes do not show the outputs' layout: set layout to {choices}"
+            + ", and list strides in the order of the output's levels" * joined
+        )
+    if not spec.classes and evidence.named_classes not in (0, fits[0].classes):
+        raise InputError(
+            f"the spec leaves {fits[0].classes} values for the classes, but the model's metadata "
+            f"names {evidence.named_classes}: correct fields and bins, or set classes"
+        )
+    return fits[0]
+
+
+def place_outputs(layout: Layout, evidence: Evidence, spec: HeadSpec | None = None) -> list[Placed]:
+    names, strides = (spec.outputs, spec.strides) if spec else ((), ())
+    arrays = {name: evidence.outputs[name] for name in names or evidence.outputs}
+    placed = (
+        layout.place(name, array.shape, evidence.image_size, strides)
+        for name, array in arrays.items()
+        if array.dtype.kind == "f" and array.shape[:1] == (evidence.batch,)
+    )
+    return [one for one in placed if one]
+
+
+def _blocks(spec: HeadSpec, placed: list[Placed], evidence: Evidence) -> list[Block]:
+    groups: dict[tuple[Level, ...], list[Placed]] = {}
+    for output in sorted(placed, key=lambda one: one.levels[0].stride):
+        groups.setdefault(output.levels, []).append(output)
+
+    # The head's levels are alike. A group unlike them, such as mask prototypes, is no level.
+    families: dict[tuple[int, ...], list[list[Placed]]] = {}
+    for group in groups.values():
+        if any(_assignments(spec, group)):
+            families.setdefault(tuple(sorted(one.width for one in group)), []).append(group)
+    if not families:
+        raise _mismatch(spec, list(groups.values())[-1], evidence)
+    ranked = sorted(families.values(), key=lambda family: -len(_strides(family)))
+    if len(ranked) > 1 and len(_strides(ranked[0])) == len(_strides(ranked[1])):
+        names = [family[0][0].name for family in ranked[:2]]
+        raise InputError(
+            f"the outputs {_shapes(evidence, names)} are not levels of one head: "
+            "list the head's in outputs"
+        )
+    blocks = [_only_assignment(spec, group, evidence) for group in ranked[0]]
+
+    strides, box_width = _strides(ranked[0]), blocks[0]["box"].output.width
+    used = {output.name for group in ranked[0] for output in group}
+    strays = [name for name in spec.outputs if name not in used] or [
+        output.name
+        for output in placed
+        if output.name not in used
+        and (output.levels[0].stride >= min(strides) or output.width == box_width)
+    ]
+    if strays:
+        raise InputError(
+            f"the outputs {_shapes(evidence, strays)} do not match the levels at strides "
+            f"{strides}: list just the head's in outputs"
+        )
+    if len(set(strides)) < len(strides):
+        raise InputError("several outputs hold the same level: list just the head's in outputs")
+    if spec.strides and sorted(spec.strides) != sorted(strides):
+        raise InputError(
+            f"the spec has strides {list(spec.strides)}, but the outputs have {strides}: "
+            f"{_shapes(evidence, [block['box'].output.name for block in blocks])}"
+        )
+    return blocks
+
+
+def _assignments(spec: HeadSpec, group: Sequence[Placed]) -> Iterator[Block]:
+    """Each way to deal the fields, in their order, to these outputs."""
+    classes = sum(output.width for output in group) - sum(spec.widths(0).values())
+    if classes < 1 or spec.classes not in (None, classes) or len(group) > len(spec.fields):
+        return
+    for order in [group] if spec.outputs else itertools.permutations(group):
+        block, waiting, start = {}, list(order), 0
+        for field, width in spec.widths(classes).items():
+            if start + width > waiting[0].width:
+                break
+            block[field] = Part(waiting[0], start, start + width)
+            start += width
+            if start == waiting[0].width:
+                waiting, start = waiting[1:], 0
+        else:
+            yield block
+
+
+def _only_assignment(spec: HeadSpec, group: Sequence[Placed], evidence: Evidence) -> Block:
+    first, *others = _assignments(spec, group)
+    unsure = [field for field in first if any(one[field] != first[field] for one in others)]
+    # One class and its objectness give the same product either way round.
+    alike = spec.class_power == spec.objectness_power and spec.class_activation == "sigmoid"
+    if unsure and not (alike and set(unsure) == {"class", "objectness"} and _classes(first) == 1):
+        raise InputError(
+            f"the shapes do not show which of {_shapes(evidence, [one.name for one in group])} "
+            f"holds {' and which '.join(unsure)}: list the names in outputs, each level's in the "
+            f"order {', '.join(spec.fields)}"
+        )
+    return first
+
+
+def _mismatch(spec: HeadSpec, group: Sequence[Placed], evidence: Evidence) -> InputError:
+    needed = ", ".join(
+        f"{field} {width or '1 or more'}" for field, width in spec.widths(spec.classes or 0).items()
+    )
+    return InputError(
+        f"the spec's values for each anchor ({needed}) do not fit the "
+        f"{' + '.join(str(output.width) for output in group)} of "
+        f"{_shapes(evidence, [output.name for output in group])}"
+    )
+
+
+def _strides(family: Sequence[Sequence[Placed]]) -> list[int]:
+    return [level.stride for group in family for level in group[0].levels]
+
+
+def _classes(block: Block) -> int:
+    return block["class"].stop - block["class"].start
+
+
+def _shapes(evidence: Evidence, names: Sequence[str]) -> str:
+    return ", ".join(f"{name!r} {list(evidence.outputs[name].shape)}" for name in names)

@@ -1,0 +1,247 @@
+"""What a head spec can say. The keys are explained in docs/head-specs.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from boxforge.errors import InputError
+from boxforge.graph_rewrite.detector.heads.spec.layouts import LAYOUTS
+from boxforge.preprocessing import (
+    Preprocessing,
+    check_choice,
+    check_integer,
+    check_keys,
+    check_number,
+    check_numbers,
+)
+
+FORMAT = 1
+#: What the template holds where only the user knows the value.
+BLANK = "?"
+FIELDS = ("box", "objectness", "class", "angle", "extras")
+CHOICES = {
+    "box_coding": ("distances", "offsets"),
+    "centre_activation": ("sigmoid", "tanh", "none"),
+    "size_activation": ("exp", "squared_sigmoid", "image_sigmoid"),
+    "class_activation": ("sigmoid", "softmax"),
+    "angle_activation": ("sigmoid", "none"),
+    "scores": ("logits", "probabilities"),
+    "layout": LAYOUTS,
+}
+#: Keys that mean something only with this box coding or field.
+_OWNED = {
+    "distances": ("bins",),
+    "offsets": ("centre_activation", "scale_x_y", "size_activation", "anchors"),
+    "objectness": ("objectness_power",),
+    "angle": ("angle_activation", "angle_scale", "angle_offset"),
+    "extras": ("extras",),
+}
+_MOST_VALUES = 1_000_000
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """How a raw head's outputs decode. What is None or empty is taken from the model."""
+
+    fields: tuple[str, ...]
+    box_coding: str
+    bins: int = 1
+    centre_activation: str | None = None
+    scale_x_y: tuple[float, ...] = (1.0,)
+    size_activation: str | None = None
+    #: Widths and heights in turn, a row for each stride, or "stride" for one square cell.
+    anchors: tuple[tuple[float, ...], ...] | str = ()
+    cell_offset: float | None = None
+    pixel_offset: float = 0.0
+    class_activation: str = "sigmoid"
+    class_power: float = 1.0
+    objectness_power: float = 1.0
+    angle_activation: str | None = None
+    angle_scale: float = 1.0
+    angle_offset: float = 0.0
+    extras: int = 0
+    strides: tuple[int, ...] = ()
+    classes: int | None = None
+    scores: str | None = None
+    layout: str | None = None
+    outputs: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not field.default and value != ():
+                object.__setattr__(self, field.name, _checked(field.name, value))
+        if not {"box", "class"} <= set(self.fields):
+            raise InputError(f"fields must hold 'box' and 'class', not just {list(self.fields)}")
+        self._check_owners()
+        for key, rows in (("anchors", self.anchor_rows), ("scale_x_y", self.scale_x_y)):
+            shared = not rows or (key == "scale_x_y" and len(rows) == 1)
+            if not shared and len(rows) != len(self.strides):
+                raise InputError(
+                    f"{key} has {len(rows)} entries, one for each stride, "
+                    f"but strides is {list(self.strides) or 'not given'}"
+                )
+
+    def _check_owners(self) -> None:
+        given, present = self.to_dict(), (self.box_coding, *self.fields)
+        for owner, keys in _OWNED.items():
+            for key in keys:
+                if key in given and owner not in present:
+                    place = "box_coding" if owner in CHOICES["box_coding"] else "fields"
+                    raise InputError(f"{key} has no effect without {owner!r} in {place}")
+                if key.endswith("_activation") and owner in present and key not in given:
+                    raise InputError(f"{key} is missing: choose from {', '.join(CHOICES[key])}")
+        if "extras" in self.fields and not self.extras:
+            raise InputError("extras is missing: give the number of extra values for each anchor")
+        if self.size_activation == "image_sigmoid" and self.anchors:
+            raise InputError("anchors has no effect where sizes are fractions of the image")
+        if self.size_activation in ("exp", "squared_sigmoid") and not self.anchors:
+            raise InputError('anchors is missing: give a row for each stride, or "stride"')
+
+    @property
+    def rotated(self) -> bool:
+        return "angle" in self.fields
+
+    @property
+    def anchor_rows(self) -> tuple[tuple[float, ...], ...]:
+        return () if isinstance(self.anchors, str) else self.anchors
+
+    @property
+    def anchors_per_cell(self) -> int:
+        return len(self.anchor_rows[0]) // 2 if self.anchor_rows else 1
+
+    @property
+    def point_in_cell(self) -> float:
+        if self.cell_offset is not None:
+            return self.cell_offset
+        return 0.0 if self.centre_activation in ("none", "tanh") else 0.5
+
+    def widths(self, classes: int) -> dict[str, int]:
+        """How many values each field has, in the order of `fields`."""
+        widths = {"box": 4 * self.bins, "class": classes, "extras": self.extras}
+        return {field: widths.get(field, 1) for field in self.fields}
+
+    @classmethod
+    def from_dict(cls, table: Any) -> HeadSpec:
+        check_format(table)
+        check_keys("a head spec", table, KEYS)
+        if blanks := [key for key, value in table.items() if _is_blank(value)]:
+            raise InputError(f'fill in {", ".join(blanks)}: "{BLANK}" is a placeholder')
+        if missing := [key for key in ("fields", "box_coding") if table.get(key) is None]:
+            raise InputError(f"a head spec needs {' and '.join(missing)}, or a preset")
+        return cls(**{key: value for key, value in table.items() if key != "format"})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, as JSON would hold them."""
+        table = {"format": FORMAT} | {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        }
+        return json.loads(json.dumps(table, default=Preprocessing.to_dict))
+
+    def describe(self) -> str:
+        parts = [f"{'rotated' if self.rotated else 'upright'} boxes"]
+        if self.strides:
+            parts.append(f"strides {_listed(self.strides)}")
+        if self.box_coding == "distances":
+            parts.append(f"{self.bins} DFL bins" if self.bins > 1 else "plain distances")
+        else:
+            centres = "linear" if self.centre_activation == "none" else self.centre_activation
+            scales = f" x {_listed(self.scale_x_y)}" * (self.scale_x_y != (1,))
+            sizes = f"{self.size_activation} sizes".replace("_", " ")
+            anchors = " ".join(
+                f"{width:g}x{height:g}"
+                for row in self.anchor_rows
+                for width, height in zip(row[::2], row[1::2], strict=True)
+            )
+            parts += [
+                f"{centres} centres{scales}",
+                sizes + f" on anchors {anchors}" * bool(anchors),
+            ]
+        powers = {"objectness": self.objectness_power, "class": self.class_power}
+        factors = [
+            field + f"^{power:g}" * (power != 1)
+            for field, power in powers.items()
+            if field in self.fields
+        ]
+        parts.append(f"score = {' x '.join(factors)}")
+        if self.classes:
+            parts.append(f"{self.classes} class{'es' * (self.classes > 1)}")
+        if self.extras:
+            parts.append(f"{self.extras} extras")
+        return ", ".join(parts)
+
+
+KEYS = ("format", *(field.name for field in dataclasses.fields(HeadSpec)))
+
+
+def check_format(table: Any) -> None:
+    """Comes before the other checks, since a newer format has keys that are unknown here."""
+    version = table.get("format", FORMAT) if isinstance(table, Mapping) else FORMAT
+    if type(version) is int and version > FORMAT:
+        raise InputError(f"the spec has format {version}: it needs a newer boxforge")
+    check_integer("format", version, 1, FORMAT)
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in CHOICES:
+        return check_choice(key, value, CHOICES[key])
+    if key in ("bins", "classes", "extras"):
+        return check_integer(key, value, int(key != "extras"), _MOST_VALUES)
+    if key in ("fields", "strides", "outputs"):
+        return _checked_list(key, value)
+    if key == "scale_x_y":
+        return check_numbers(key, value, positive=True)
+    if key == "anchors":
+        return _checked_anchors(value)
+    if key == "preprocessing":
+        return value if isinstance(value, Preprocessing) else Preprocessing.from_dict(value)
+    return check_number(key, value, positive=key.endswith("_power"))
+
+
+def _checked_list(key: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, (list, tuple)):
+        raise InputError(f"{key} must be a list, not {value!r}")
+    for index, one in enumerate(value):
+        if key == "fields":
+            check_choice("a field", one, FIELDS)
+        elif key == "strides":
+            check_integer("each of strides", one, 1, 4096)
+        elif not isinstance(one, str):
+            raise InputError(f"each of {key} must be a name in quotes, not {one!r}")
+        if one in value[:index]:
+            raise InputError(f"{key} holds {one!r} twice")
+    return tuple(value)
+
+
+def _checked_anchors(value: Any) -> tuple[tuple[float, ...], ...] | str:
+    if value == "stride":
+        return "stride"
+    lists = list, tuple
+    if not (isinstance(value, lists) and all(isinstance(row, lists) for row in value)):
+        raise InputError(
+            f'anchors must be "stride" or a row for each stride, '
+            f"such as [[10, 14, 23, 27], [81, 82, 135, 169]], not {value!r}"
+        )
+    rows = []
+    for row in value:
+        paired = all(isinstance(pair, lists) and len(pair) == 2 for pair in row)
+        numbers = [side for pair in row for side in pair] if paired else row
+        rows.append(check_numbers("anchors", numbers, positive=True))
+    if any(len(row) % 2 or len(row) != len(rows[0]) for row in rows):
+        raise InputError("each row of anchors must hold the same number of width, height pairs")
+    return tuple(rows)
+
+
+def _is_blank(value: Any) -> bool:
+    return any(map(_is_blank, value)) if isinstance(value, list) else value == BLANK
+
+
+def _listed(numbers: tuple[float, ...]) -> str:
+    return "/".join(f"{number:g}" for number in numbers)

@@ -1,0 +1,1 @@
+"""Recovers the rules of a model's own selection, and proves them."""

@@ -1,0 +1,135 @@
+"""Recognises a model's own thresholds and NMS, at every shape that the model takes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from boxforge.errors import InputError
+from boxforge.graph_rewrite.detector.columns.boxes import ColumnReader
+from boxforge.graph_rewrite.detector.columns.selected import column_guesses
+from boxforge.graph_rewrite.detector.cut import tables_ahead_of_selection
+from boxforge.graph_rewrite.detector.heads.fusing import decode_probe
+from boxforge.graph_rewrite.detector.nms.accounting import check_known
+from boxforge.graph_rewrite.detector.nms.fit import SourceNms, fit_nms, prove_at_another_shape
+from boxforge.graph_rewrite.detector.nms.probe import NmsProbe
+from boxforge.graph_rewrite.detector.nms.proof import beyond
+from boxforge.graph_rewrite.detector.nms.run_time_rules import marked_elements, with_values
+from boxforge.graph_rewrite.detector.samples import Samples
+from boxforge.graph_rewrite.detector.table import AnchorTable, DecodedView
+from boxforge.graph_rewrite.detector.tail import Arrays, Span, Tail
+from boxforge.graph_rewrite.unrecognised import UnrecognisedError
+
+
+def unrolled_batch(tail: Tail, blank: Arrays) -> int:
+    """An export that unrolled a dynamic batch pads a smaller one to the size that it had."""
+    table = tables_ahead_of_selection(tail, blank)[0]
+    nodes = Span(tail, table.names, tail.detections).nodes
+    shapes = [
+        (blank[node.inputs[0].name].shape, blank[node.outputs[0].name].shape)
+        for node in nodes
+        if node.op in ("Concat", "Pad") and {node.inputs[0].name, node.outputs[0].name} <= {*blank}
+    ]
+    return max((new[0] for old, new in shapes if len(old) > 2 and old[0] == 1), default=1)
+
+
+def fit_selection(tail: Tail, samples: Samples, blank: Arrays) -> tuple[DecodedView, SourceNms]:
+    misses = []
+    for table in tables_ahead_of_selection(tail, blank):
+        try:
+            return _fit_from(table, tail, samples, blank)
+        except UnrecognisedError as miss:
+            misses.append(miss)
+    raise misses[0]
+
+
+def _fit_from(
+    table: AnchorTable, tail: Tail, samples: Samples, blank: Arrays
+) -> tuple[DecodedView, SourceNms]:
+    extent = max(samples.size(blank))
+    span, reader = Span(tail, table.names, tail.detections), None
+    check_known(span)
+    # A decode that ranks its anchors does not keep them in their places.
+    if samples.image and not any(node.op == "TopK" for node in tail.leading_to(table.names)):
+        with contextlib.suppress(UnrecognisedError):
+            reader = ColumnReader(decode_probe(tail, blank, table), extent)
+    marked = marked_elements(span, blank, samples.side_inputs, table.read(blank).shape[1])
+    blank, misses = with_values(blank, marked), []
+    for guess in column_guesses(span, blank, table, reader, extent if samples.image else 1):
+        probe = NmsProbe(span, blank, table, guess, extent)
+        try:
+            source = fit_nms(probe, marked)
+        except UnrecognisedError as miss:
+            misses.append(miss)
+            continue
+        columns = replace(probe.maker.columns, extras=tuple(source.view.copied))
+        return DecodedView(table, columns, source.proven.class_cap), source
+    raise misses[0] if misses else UnrecognisedError("no column of its boxes is their angle")
+
+
+def prove_at_other_sizes(
+    tail: Tail, samples: Samples, blanks: Sequence[Arrays], view: DecodedView, source: SourceNms
+) -> DecodedView:
+    for blank in blanks:
+        if not samples.has_open_columns:
+            prove_at_another_shape(_probe(tail, samples, blank, view), source)
+            continue
+        other, its = fit_selection(tail, samples, blank)
+        same_rules = replace(its.rules, max_det=1) == replace(source.rules, max_det=1)
+        if not (_layout(view) == _layout(other) and same_rules):
+            raise UnrecognisedError("it treats inputs with another number of classes differently")
+        view = replace(view, open_ended=view.columns.classes != other.columns.classes)
+    return view
+
+
+def with_unreached_limits(
+    tail: Tail, samples: Samples, blank: Arrays, view: DecodedView, source: SourceNms
+) -> tuple[DecodedView, SourceNms]:
+    """A limit that the usual input is too small for acts on a larger one, so it is fitted there."""
+    batch, anchors, _ = view.table.read(blank).shape
+    needed = beyond(source.unreached_limit)
+    if not source.unreached_limit or not (feeds := samples.with_anchors(needed, anchors, batch)):
+        return view, source
+    _, larger = fit_selection(tail, samples, tail.blank_run(feeds))
+    limits = ("max_det", "max_candidates", "max_per_class")
+    rules = replace(source.rules, **{name: getattr(larger.rules, name) for name in limits})
+    if rules != larger.rules:
+        raise UnrecognisedError("its NMS follows other rules on a larger input")
+    quirks = replace(
+        source.proven.quirks,
+        candidate_cap=larger.proven.quirks.candidate_cap,
+        anchor_cap=larger.proven.quirks.anchor_cap,
+    )
+    source = replace(larger, proven=replace(larger.proven, quirks=quirks), view=source.view)
+    return replace(view, class_cap=source.proven.class_cap), source
+
+
+def _layout(view: DecodedView) -> object:
+    """What does not change with the number of classes, if they run to the end of their tensor."""
+    columns, places = view.columns, view.table.places
+    first, *_, last = columns.score_columns * 2
+    starts = [(places[one][0].name, places[one][1]) for one in (*columns.box, first)]
+    to_the_end = places[last][1] == places[last][0].width - 1
+    return columns.form, starts, to_the_end or len(columns.classes), len(columns.extras)
+
+
+def batch_departures(
+    tail: Tail, samples: Samples, view: DecodedView, source: SourceNms
+) -> list[str]:
+    """With a dynamic batch, an export may have an NMS only for the images it was traced with."""
+
+    def prove(batch: int) -> None:
+        blank = tail.blank_run(samples.usual(batch))
+        prove_at_another_shape(_probe(tail, samples, blank, view), source)
+
+    try:
+        prove(source.lanes + 1)
+    except (InputError, IndexError, ValueError):
+        return [f"the export is wrong beyond image {source.lanes} of a batch; we serve every image"]
+    return []
+
+
+def _probe(tail: Tail, samples: Samples, blank: Arrays, view: DecodedView) -> NmsProbe:
+    span = Span(tail, view.table.names, tail.detections)
+    return NmsProbe(span, blank, view.table, view.columns, max(samples.size(blank)))

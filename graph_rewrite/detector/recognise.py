@@ -1,0 +1,248 @@
+"""Recognition from start to end: cut, fit, prove."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from boxforge.detections import Detections
+from boxforge.errors import InputError
+from boxforge.graph.extract import part_of
+from boxforge.graph.limits import LimitError
+from boxforge.graph_rewrite.detector.columns.raw_outputs import (
+    Carried,
+    asking_for_a_spec,
+    carried_extras,
+    read_raw_outputs,
+)
+from boxforge.graph_rewrite.detector.head_size import check_head_size, inferred_shapes
+from boxforge.graph_rewrite.detector.heads.fit import Head
+from boxforge.graph_rewrite.detector.heads.fusing import fused_head
+from boxforge.graph_rewrite.detector.heads.spec import ColumnSpec, SpecDecoded
+from boxforge.graph_rewrite.detector.levels import Join, find_joins, joined
+from boxforge.graph_rewrite.detector.nms import selection
+from boxforge.graph_rewrite.detector.nms.fit import SourceNms
+from boxforge.graph_rewrite.detector.nms.run_time_rules import with_rules
+from boxforge.graph_rewrite.detector.samples import Samples
+from boxforge.graph_rewrite.detector.table import DecodedView
+from boxforge.graph_rewrite.detector.tail import Arrays, Tail
+from boxforge.graph_rewrite.detector.zoom import extent_of, own_zoom, zoom_of_boxes
+from boxforge.graph_rewrite.layers import is_learned
+from boxforge.graph_rewrite.unrecognised import UndecodedError, UnrecognisedError
+from boxforge.models import ImageInput, metadata, open_session, run_on
+from boxforge.rules import NmsRules
+
+
+@dataclass(frozen=True)
+class Recognition:
+    #: None for a model that is only post-processing.
+    image: ImageInput | None
+    #: A value for each input, at the shape that is checked and built.
+    feeds: Mapping[str, np.ndarray]
+    decoded: DecodedView
+    #: The decode, if the op can do it. Otherwise it stays, for the reason in `unfused_because`.
+    head: Head | None
+    unfused_because: str | None
+    #: The shapes of the head maps and of the table's tensors, with None where they may vary.
+    shapes: Mapping[str, tuple[int | None, ...]]
+    batch: int | str | None
+    extras: Carried | None
+    #: The outputs that hold no detections, and stay as they are.
+    other_outputs: tuple[str, ...]
+    #: The model's own NMS, if it has one.
+    source_nms: SourceNms | None
+    rules: NmsRules
+    rules_origin: str
+    #: Where the replacement deliberately differs from the export.
+    departures: tuple[str, ...]
+    #: What the file does not say about a raw model's outputs.
+    assumptions: tuple[str, ...]
+    #: Outputs to join first, for the table to exist.
+    joins: tuple[Join, ...] = ()
+    #: Not 1 where the boxes are in the pixels of an image that the graph has resized.
+    zoom: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def class_count(self) -> int:
+        return len(self.decoded.columns.classes)
+
+    @property
+    def box_units(self) -> tuple[float, float]:
+        """One pixel along x and along y, in the units of the model's outputs."""
+        if not self.source_nms:
+            return (1 / self.decoded.columns.pixels_per_unit,) * 2
+        view = self.source_nms.view
+        return view.units[view.form[0]], view.units[view.form[1]]
+
+    @property
+    def stretch(self) -> tuple[float, float]:
+        """To the input's own pixels. Normalised boxes are read in pixels of its longer side."""
+        columns = self.decoded.columns
+        if columns.pixels_per_unit == 1 or columns.rotated or not self.image:
+            return 1 / self.zoom[0], 1 / self.zoom[1]
+        height, width = self.image.shape[2:]
+        return width / columns.pixels_per_unit, height / columns.pixels_per_unit
+
+    @property
+    def input_pixel(self) -> tuple[float, float]:
+        """One pixel of the input along x and along y, in the units of the model's outputs."""
+        (x, y), (across, down) = self.box_units, self.stretch
+        return float(x / across), float(y / down)
+
+    def in_pixels(self, found: Detections) -> Detections:
+        units = (*self.box_units * 2, 1)[: found.boxes.shape[1]]
+        return replace(found, boxes=found.boxes / np.array(units))
+
+    def with_rules(self, feeds: Arrays, rules: NmsRules) -> dict[str, np.ndarray]:
+        """The feeds, with these rules in the inputs that set them."""
+        return with_rules(feeds, self.source_nms.fed if self.source_nms else {}, rules)
+
+
+def recognise(
+    model: onnx.ModelProto, described: SpecDecoded | ColumnSpec | None = None
+) -> Recognition:
+    """Raises InputError, naming the nearest miss, unless all that would go is accounted for."""
+    open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
+    misses: list[InputError] = []
+    for samples in Samples.choices(model):
+        for late in (False, True):
+            tail = Tail(model, samples.data_inputs, late)
+            try:
+                return _with_zoom(model, _recognise(tail, samples, described))
+            except LimitError:
+                raise
+            except UndecodedError as miss:
+                misses.append(asking_for_a_spec(miss, samples))
+            except InputError as miss:
+                misses.append(miss)
+            if not tail.early_rankings:
+                break
+    # Inputs of the wrong layout do not even run.
+    raise next((miss for miss in misses if isinstance(miss, UnrecognisedError)), misses[0])
+
+
+def _with_zoom(model: onnx.ModelProto, found: Recognition) -> Recognition:
+    image, view = found.image, found.decoded
+    if not image or view.columns.pixels_per_unit != 1:
+        return found
+    if ((zoom := own_zoom(model, image, found.feeds)) == 1).all():
+        return found
+    table = run_on(open_session(part_of(joined(model, found.joins), view.table.names)), found.feeds)
+    x, y = zoom_of_boxes(zoom, image, extent_of(view.read(table, 0).boxes))
+    return replace(found, zoom=(float(x), float(y)))
+
+
+def _recognise(
+    tail: Tail, samples: Samples, described: SpecDecoded | ColumnSpec | None
+) -> Recognition:
+    feeds = samples.usual()
+    layered = any(is_learned(node, tail.data) for node in tail.graph.nodes)
+    if not samples.image and (layered or not tail.detections):
+        ImageInput.of(samples.model)
+    check_head_size(tail, inferred_shapes(tail.model, feeds))
+    blank = tail.blank_run(feeds)
+    check_head_size(tail, {name: one.shape for name, one in blank.items()})
+    _check_is_a_detector(tail, blank, samples)
+    outputs = {name: blank[name] for name in tail.other_outputs if name in tail.data}
+    if tail.detections and described:
+        raise InputError("the model has its own NMS: convert it without a head spec")
+    is_spec_decoded = isinstance(described, SpecDecoded)
+    if not (tail.detections or is_spec_decoded) and (joins := find_joins(outputs)):
+        whole = replace(samples, model=joined(samples.model, joins))
+        found = _recognise(Tail(whole.model, whole.data_inputs), whole, described)
+        if found.joins:
+            raise UnrecognisedError("its outputs can be joined in several ways")
+        return replace(found, joins=joins)
+    batch, traced = samples.declared_batch, None
+    if tail.detections and not isinstance(batch, int):
+        traced = selection.unrolled_batch(tail, blank)
+        blank = tail.blank_run(samples.usual(traced)) if traced > 1 else blank
+    others = [tail.blank_run(one) for one in samples.other_sizes(traced)]
+
+    source, assumptions, departures = None, list[str](), list[str]()
+    if tail.detections:
+        view, source = selection.fit_selection(tail, samples, blank)
+        view = selection.prove_at_other_sizes(tail, samples, others, view, source)
+        view, source = selection.with_unreached_limits(tail, samples, blank, view, source)
+        other_outputs, departures = tail.other_outputs, list(source.departures)
+    else:
+        view, other_outputs, assumptions = read_raw_outputs(tail, samples, blank, described)
+    if not view.open_ended:
+        _check_table_holds(view, others)
+
+    if not isinstance(batch, int):
+        if (pair := _pair_of_images(tail, samples, view)) is None:
+            batch = 1
+        else:
+            others.append(pair)
+            departures += selection.batch_departures(tail, samples, view, source) if source else []
+
+    head, unfused_because = None, None
+    try:
+        keep_order = bool(view.columns.extras or (source and source.view.needs_anchors))
+        head = fused_head(tail, samples, [blank, *others], view, keep_order)
+    except UnrecognisedError as miss:
+        unfused_because = miss.nearest_miss
+    extras = carried_extras(tail, blank, view, trace_back=head is not None)
+    names = [
+        *view.table.names,
+        *(head.maps if head else ()),
+        *(extras.table.names if extras else ()),
+    ]
+    rules, origin = (source.rules, "the graph") if source else _default_rules(samples.model, view)
+    return Recognition(
+        samples.image, feeds, view, head, unfused_because, _shapes(names, [blank, *others]), batch,
+        extras, tuple(other_outputs), source, rules, origin, tuple(departures), tuple(assumptions),
+    )  # fmt: skip
+
+
+def _check_is_a_detector(tail: Tail, blank: Arrays, samples: Samples) -> None:
+    maps = [blank[name] for name in tail.last_layers([one.name for one in tail.graph.outputs])]
+    batch = samples.image.shape[0] if samples.image else 0
+    if maps and all(one.size == batch * max(one.shape[1:], default=1) for one in maps):
+        raise InputError(
+            "this looks like an image classifier, not a detector: its last layer gives one vector "
+            f"{list(maps[0].shape)} for each image, and no boxes"
+        )
+
+
+def _check_table_holds(view: DecodedView, blanks: Sequence[Arrays]) -> None:
+    for blank in blanks:
+        shapes = [part.read(blank[part.name]).shape for part in view.table.parts]
+        widths = [part.width for part in view.table.parts]
+        if len({shape[:2] for shape in shapes}) > 1 or [shape[2] for shape in shapes] != widths:
+            raise UnrecognisedError("at another input shape, its boxes and scores do not line up")
+
+
+def _pair_of_images(
+    tail: Tail, samples: Samples, view: DecodedView
+) -> dict[str, np.ndarray] | None:
+    """A blank run of two, unless the model only claims to have a dynamic batch."""
+    try:
+        blank = tail.blank_run(samples.usual(2))
+        _check_table_holds(view, [blank])
+    except InputError:
+        return None
+    return blank if len(view.table.read(blank)) == 2 else None
+
+
+def _shapes(names: Sequence[str], blanks: Sequence[Arrays]) -> dict[str, tuple[int | None, ...]]:
+    return {
+        name: tuple(
+            sizes[0] if len(set(sizes)) == 1 else None
+            for sizes in zip(*(blank[name].shape for blank in blanks), strict=True)
+        )
+        for name in names
+    }
+
+
+def _default_rules(model: onnx.ModelProto, view: DecodedView) -> tuple[NmsRules, str]:
+    entries = metadata(model)
+    if "ultralytics" not in (entries.get("author", "") + entries.get("description", "")).lower():
+        return NmsRules(), "boxforge's defaults"
+    rotated = view.columns.rotated
+    rules = NmsRules(overlap="probiou", suppression="fast") if rotated else NmsRules()
+    return rules, "Ultralytics' predict()"

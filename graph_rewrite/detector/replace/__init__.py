@@ -1,0 +1,1 @@
+"""Writes our op, and the nodes around it."""

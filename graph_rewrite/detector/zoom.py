@@ -1,0 +1,41 @@
+"""A graph that resizes its image may give boxes in the pixels of either size."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+
+from boxforge.graph.extract import part_of
+from boxforge.models import ImageInput, open_session, run_on
+from boxforge.oracle.boxes import as_rotated
+
+_NO_LONGER_PIXELS = ("Conv", "ConvInteger", "QLinearConv", "MatMul", "Gemm", "Shape")
+
+
+def own_zoom(
+    model: onnx.ModelProto, image: ImageInput, feeds: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """By how much the graph resizes the image ahead of its first layer, along x and y."""
+    pixels, zoom = {image.name}, np.ones(2)
+    for node in model.graph.node:
+        if node.op_type in _NO_LONGER_PIXELS or pixels.isdisjoint(node.input):
+            continue
+        pixels.update(node.output)
+        if node.op_type in ("Resize", "Upsample"):
+            ends = node.input[0], node.output[0]
+            tensors = run_on(open_session(part_of(model, ends)), feeds)
+            before, after = (np.array(tensors[name].shape) for name in ends)
+            zoom *= (after / before)[[-2, -3] if before[-1] in (1, 3) else [-1, -2]]
+    return zoom
+
+
+def extent_of(boxes: np.ndarray) -> np.ndarray:
+    """The width and height that the boxes of every anchor are spread over."""
+    return 2 * np.nanmedian(as_rotated(boxes)[..., :2].reshape(-1, 2), axis=0)
+
+
+def zoom_of_boxes(zoom: np.ndarray, image: ImageInput, extent: np.ndarray) -> np.ndarray:
+    """`zoom` or 1, whichever suits the extent of the anchors."""
+    return min((np.ones(2), zoom), key=lambda one: np.abs(one * image.shape[:1:-1] - extent).sum())

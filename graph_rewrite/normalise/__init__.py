@@ -1,0 +1,11 @@
+"""Passes that bring a model to the form that the recogniser reads.
+
+Each takes a model and returns a new one, with notes for the user. With nothing to do, it returns
+its argument and no notes.
+"""
+
+from boxforge.graph_rewrite.normalise.foreign_nms import lower_foreign_nms
+from boxforge.graph_rewrite.normalise.quantised import dequantise
+from boxforge.graph_rewrite.normalise.widen import widen_fp16
+
+__all__ = ["dequantise", "lower_foreign_nms", "widen_fp16"]
