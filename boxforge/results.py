@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Section = tuple[str, list[str]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rewrite:
     source: Path
     model: onnx.ModelProto
@@ -41,7 +41,8 @@ class Rewrite:
     rules: NmsRules | None
     overrides: dict[str, Any]
     precision: str
-    pinned: tuple[PinnedNode, ...]
+    #: The names of those that changed the model, in their order.
+    passes: tuple[str, ...]
     #: The nodes between the last learned layers and the detections, before and after.
     tail_nodes: tuple[int, int]
     overlaps: OverlapSearch
@@ -68,6 +69,10 @@ class Rewrite:
     @property
     def passed(self) -> bool:
         return not self.failures
+
+    @property
+    def pinned(self) -> tuple[PinnedNode, ...]:
+        return self.plan.pinned
 
     @property
     def departures(self) -> tuple[str, ...]:

@@ -66,19 +66,21 @@ def prepare(
             if after_pass:
                 after_pass(step.__name__, model)
     if isinstance(spec, HeadSpec):
-        open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
-        image = ImageInput.of(model)
-        feeds = sample_feeds(model, image)
-        check_head_size(Tail(model, [image.name]), inferred_shapes(model, feeds))
-        noise = np.random.default_rng(0).random(image.shape) * (
-            255 if image.dtype == "uint8" else 1
-        )
-        feeds[image.name] = image.tensor(noise)
-        described = with_decode(model, spec, feeds, image.name, image.size_axes)
+        described = decoded_by_spec(model, spec)
         model = described.model
         if after_pass:
             after_pass("head_spec", model)
     return Prepared(model, described, tuple(changed), tuple(notes))
+
+
+def decoded_by_spec(model: onnx.ModelProto, spec: HeadSpec) -> SpecDecoded:
+    open_session(model, optimise=False)  # A broken graph is best explained by onnxruntime.
+    image = ImageInput.of(model)
+    feeds = sample_feeds(model, image)
+    check_head_size(Tail(model, [image.name]), inferred_shapes(model, feeds))
+    brightest = 255 if image.dtype == "uint8" else 1
+    feeds[image.name] = image.tensor(np.random.default_rng(0).random(image.shape) * brightest)
+    return with_decode(model, spec, feeds, image.name, image.size_axes)
 
 
 def find_detector(

@@ -10,10 +10,9 @@ import onnx
 
 from boxforge._util.spelling import checks_keywords
 from boxforge.artifact.model import Record, is_converted, op_nodes
-from boxforge.commands.rewriting import Choices, rewrite_model
 from boxforge.feeding import resolve_preprocessing
 from boxforge.files.writing import StrPath
-from boxforge.graph_rewrite import Interface, Recognition
+from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.models import declared_shape, fed_inputs, read_model
 from boxforge.ops import DECODE_NMS, ROTATED_IOU
@@ -22,6 +21,7 @@ from boxforge.ops.nms_common import rules_of
 from boxforge.ops.nodes import standard_opset
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.results import Section, preprocessing_section
+from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
 
 
 @checks_keywords()
@@ -29,7 +29,7 @@ def inspect(
     model: StrPath, *, head: StrPath | None = None, dump: StrPath | None = None, force: bool = False
 ) -> list[Section]:
     """Writes nothing but the graphs for `dump`. A refusal is part of the answer, not an error."""
-    choices = Choices.checked("fp32", {}, head, None, Interface(), dump, force)
+    options = RewriteOptions.checked(head=head, dump=dump, force=force)
     original = read_model(Path(model))
     sections = [
         ("Model", [f"{len(original.graph.node)} nodes, opset {standard_opset(original)}"]),
@@ -39,17 +39,22 @@ def inspect(
     if is_converted(original):
         return sections + _converted(original)
     try:
-        result = rewrite_model(Path(model), original, choices)
+        result = finish_model(recognise_model(Path(model), original, options))
     except UnrecognisedError as miss:
         return [*sections, ("Refused", miss.nearest_miss.splitlines())]
     sections += [section for section in result.sections() if section[0] != "Precision"]
     sections.append(("Backbone", list(result.backbone_misses)))
     cut = _cut(result.found) if result.found else []
-    return [*sections, ("Cut", cut), ("Would give", _listed(result.model.graph.output))]
+    return [
+        *sections,
+        ("Passes", [", ".join(result.passes)]),
+        ("Cut", cut),
+        ("Would give", _listed(result.model.graph.output)),
+    ]
 
 
 def _listed(infos: Iterable[onnx.ValueInfoProto]) -> list[str]:
-    return [f"{one.name} {_shape(declared_shape(one))}" for one in infos]
+    return [f"{info.name} {_shape(declared_shape(info))}" for info in infos]
 
 
 def _shape(dims: Iterable[int | str | None]) -> str:
@@ -69,10 +74,10 @@ def _cut(found: Recognition) -> list[str]:
 
 def _user_node(node: onnx.NodeProto) -> str:
     """From the node alone, since its op need not be loaded."""
-    values = {one.name: _shown(onnx.helper.get_attribute_value(one)) for one in node.attribute}
+    values = {attr.name: _shown(onnx.helper.get_attribute_value(attr)) for attr in node.attribute}
     version, _ = values.pop("plugin_version", "1"), values.pop("plugin_namespace", None)
     listed = ", ".join(f"{name} = {value}" for name, value in values.items())
-    return f"{node.op_type} version {version}" + f": {listed}" * bool(listed)
+    return ": ".join(filter(None, [f"{node.op_type} version {version}", listed]))
 
 
 def _shown(value: object) -> str:
@@ -93,12 +98,15 @@ def _converted(model: onnx.ModelProto) -> list[Section]:
             lines.append(f"{found.op.name}: {coding_of(found.values).describe()}")
         lines.append(f"{found.op.name}: {rules_of(found.values).describe()}")
     for described, count in Counter(map(_user_node, user_nodes(model))).items():
-        lines.append(described + f" ({count} nodes)" * (count > 1))
+        lines.append(f"{described} ({count} nodes)" if count > 1 else described)
     raised = dict.fromkeys(record.raised_limits, ", raised to hold the images")
     chosen = [f"{name} = {value}{raised.get(name, '')}" for name, value in record.overrides.items()]
     if record.head_spec:
         chosen.append(f"head spec: {record.head_spec.describe()}")
-    chosen += ["dequantised"] * record.dequantised + ["its own outputs"] * record.keep_outputs
+    if record.dequantised:
+        chosen.append("dequantised")
+    if record.keep_outputs:
+        chosen.append("its own outputs")
     return [
         ("Converted", lines),
         ("Chosen", chosen),
