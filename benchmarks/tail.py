@@ -33,13 +33,13 @@ def time_tail(model_path: Path, images: Path) -> dict[str, Times]:
         sys.exit("the model has no decode and NMS of its own to compare with")
     tail = Tail(model, [found.image.name])
     span = Span(tail, found.head.maps, tail.detections)
-    exported = one_thread_session(span.extract(span.ends, tail.blank_run(found.feeds)))
+    exported = one_thread_session(span.extract(span.ends, tail.zero_trace(found.feeds)))
     native = NativeOp(DECODE_NMS, to_attributes(found.head.coding, found.rules))
 
     feeds, maps = [], []
     for path in find_images(images)[:_IMAGES]:
         batch = np.stack([preprocess(path, *found.image.shape[1:])] * found.image.shape[0])
-        tensors = tail.blank_run({**found.feeds, found.image.name: found.image.tensor(batch)})
+        tensors = tail.zero_trace({**found.feeds, found.image.name: found.image.tensor(batch)})
         feeds.append({one.name: tensors[one.name] for one in exported.get_inputs()})
         maps.append([tensors[name] for name in found.head.maps])
         theirs = found.source_nms.view.read(run_session(exported, feeds[-1]), 0)

@@ -79,7 +79,7 @@ class Rewrite:
         return self.found.departures if self.found else ()
 
     def sections(self) -> list[Section]:
-        overlaps = [one.describe() for one in self.overlaps.found]
+        overlaps = [overlap.describe() for overlap in self.overlaps.found]
         left = [*filter(None, [self.unrecognised_because]), *self.overlaps.misses]
         return [
             ("Prepared", list(self.prepared.notes)),
@@ -106,7 +106,7 @@ class Rewrite:
         if not (found := self.found) or not self.rules:
             return []
         columns, described = found.decoded.columns, self.prepared.described
-        classes = f"{len(columns.labels)} class{'es' * (len(columns.labels) > 1)}"
+        classes = f"{len(columns.labels)} classes" if len(columns.labels) > 1 else "1 class"
         if found.head:
             head = [f"{classes}, {found.head.coding.describe()}"]
         else:
@@ -120,9 +120,8 @@ class Rewrite:
             head.append(f"from the head spec: {described.spec.describe()}")
         elif not found.source_nms:
             head.append(ColumnSpec.of(columns, found.decoded.table.width).describe())
-            assumed += ["to correct that, give --head a file with another `columns` line"] * bool(
-                assumed
-            )
+            if assumed:
+                assumed.append("to correct that, give --head a file with another `columns` line")
         if found.box_units != (1, 1):
             head.append("the boxes keep the model's own units, which are not pixels")
         if columns.extras:
@@ -197,22 +196,24 @@ def preprocessing_section(resolved: Resolved | None) -> Section:
 
 
 def verdict_sections(verdict: Verdict) -> list[Section]:
-    reference = [
-        verdict.reference + f": {verdict.reference_detections} detections" * bool(verdict.rules)
-    ]
+    reference = [verdict.reference]
+    if verdict.rules:
+        reference[0] += f": {verdict.reference_detections} detections"
     if verdict.export_faults:
         reference.append(f"{verdict.export_faults} corrected for faults of the export's own NMS")
     compared = [_totals(side) for side in verdict.sides if verdict.rules or side.error]
     compared += [
-        f"output {one.name}: {one.compared} values, within {one.largest_difference:.2g}"
-        for one in verdict.tensors
+        f"output {output.name}: {output.compared} values, within {output.largest_difference:.2g}"
+        for output in verdict.tensors
     ]
     compared += [
         f"{s.name}: {s.anchors.describe(verdict.limit)}"
         for s in verdict.sides
         if s.anchors and not s.anchors.failure(verdict.limit)
     ]
-    compared += [f"{one.side}: {one.detail}" for one in verdict.probes if one.status == "passed"]
+    compared += [
+        f"{probe.side}: {probe.detail}" for probe in verdict.probes if probe.status == "passed"
+    ]
     compared += dict.fromkeys(
         n.detail for n in verdict.probes if n.status == "skipped" and not n.side
     )
@@ -246,4 +247,5 @@ def _totals(side: SideTotals) -> str:
     if side.recall:
         counts.insert(0, f"finds {side.recall.describe()}")
     drift = f"{side.largest_box_drift:.2g} px and {side.largest_score_drift:.2g} in score"
-    return f"{side.name}: {', '.join(counts)}" + (f"; matches within {drift}" * bool(side.matched))
+    totals = f"{side.name}: {', '.join(counts)}"
+    return f"{totals}; matches within {drift}" if side.matched else totals

@@ -25,9 +25,13 @@ _RECTIFYING = frozenset({"Abs", "Clip", "Exp", "Relu", "Softplus"})
 def is_learned(node: gs.Node, data: Collection[str]) -> bool:
     """A layer with weights, but for the fixed one that takes the mean of a softmax."""
     if node.op == "Mul":  # An integer layer ends in a Cast, and a scale taken from its input.
-        casts = [one.inputs[0] for one in node.inputs if one.inputs and one.inputs[0].op == "Cast"]
+        casts = [
+            tensor.inputs[0]
+            for tensor in node.inputs
+            if tensor.inputs and tensor.inputs[0].op == "Cast"
+        ]
         layers = [maker for cast in casts for maker in cast.inputs[0].inputs]
-        return any(one.op.endswith("Integer") and is_learned(one, data) for one in layers)
+        return any(layer.op.endswith("Integer") and is_learned(layer, data) for layer in layers)
     weights = [tensor for tensor in node.inputs if tensor.name not in data]
     if node.op not in kinds.LEARNED or not 0 < len(weights) < len(node.inputs):
         return False
@@ -46,32 +50,34 @@ def _shape_of(weight: gs.Tensor) -> Sequence[int]:
 
 
 def head_map_choices(
-    layers: Sequence[gs.Tensor], data: Collection[str], blank: Mapping[str, np.ndarray]
+    layers: Sequence[gs.Tensor], data: Collection[str], traced: Mapping[str, np.ndarray]
 ) -> list[tuple[str, ...]]:
     """What follows a last layer in a row, value by value, may belong to it or to the decode."""
-    chains = [_chain(tensor, data, blank) for tensor in layers]
+    chains = [_chain(tensor, data, traced) for tensor in layers]
 
     def ends(last_ops: Collection[str]) -> tuple[str, ...]:
         return tuple(
-            [chain[0], *(one for one in chain[1:] if one.inputs[0].op in last_ops)][-1].name
+            [chain[0], *(tensor for tensor in chain[1:] if tensor.inputs[0].op in last_ops)][
+                -1
+            ].name
             for chain in chains
         )
 
     every = _AFFINE | _RECTIFYING
     choices = [ends(every), ends(every - {"Mul", "Div"}), ends(kinds.QUANTISING)]
-    return [one for index, one in enumerate(choices) if one not in choices[index + 1 :]]
+    return [choice for index, choice in enumerate(choices) if choice not in choices[index + 1 :]]
 
 
 def _chain(
-    tensor: gs.Tensor, data: Collection[str], blank: Mapping[str, np.ndarray]
+    tensor: gs.Tensor, data: Collection[str], traced: Mapping[str, np.ndarray]
 ) -> list[gs.Tensor]:
     chain = [tensor]
     while len(readers := [n for n in chain[-1].outputs if n.op not in kinds.MEASURING]) == 1:
         node, result = readers[0], readers[0].outputs[0]
-        alone = sum(one.name in data for one in node.inputs) == 1 and len(node.outputs) == 1
-        if not (node.op in _AFFINE | _RECTIFYING and alone and result.name in blank):
+        alone = sum(tensor.name in data for tensor in node.inputs) == 1 and len(node.outputs) == 1
+        if not (node.op in _AFFINE | _RECTIFYING and alone and result.name in traced):
             break
-        if blank[result.name].shape != blank[tensor.name].shape:
+        if traced[result.name].shape != traced[tensor.name].shape:
             break
         chain.append(result)
     return chain
@@ -80,19 +86,20 @@ def _chain(
 def geometry_tensors(converted: onnx.ModelProto) -> set[str]:
     """What lies between the last learned layers and our ops, or after those: it needs FP32."""
     graph = to_graph(converted)
-    data = data_tensors(graph.nodes, [one.name for one in fed_inputs(converted)])
+    data = data_tensors(graph.nodes, [info.name for info in fed_inputs(converted)])
     ours = [node for node in graph.nodes if node.domain == DOMAIN]
-    later = data_tensors(graph.nodes, [one.name for node in ours for one in node.outputs])
+    later = data_tensors(graph.nodes, [tensor.name for node in ours for tensor in node.outputs])
     found = ancestors(
         [
             tensor
             for node in graph.nodes
-            if later.intersection(one.name for one in node.outputs) and not is_learned(node, data)
+            if later.intersection(tensor.name for tensor in node.outputs)
+            and not is_learned(node, data)
             for tensor in (_beside_maps(node) if node.op == DECODE_NMS.name else node.outputs)
         ],
         lambda node: not is_learned(node, data) and node.op not in (DECODE_NMS.name, "Shape"),
     )
-    return {one.name for node in graph.nodes if id(node) in found for one in node.outputs}
+    return {tensor.name for node in graph.nodes if id(node) in found for tensor in node.outputs}
 
 
 def _beside_maps(node: gs.Node) -> list[gs.Tensor]:

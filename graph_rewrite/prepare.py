@@ -54,7 +54,7 @@ def prepare(
     dequantise: bool = False,
     after_pass: AfterPass | None = None,
 ) -> Prepared:
-    if CONVERTED_KEY in metadata(model) or any(one.domain == DOMAIN for one in model.graph.node):
+    if CONVERTED_KEY in metadata(model) or any(node.domain == DOMAIN for node in model.graph.node):
         raise InputError("this model is already converted: give the original")
     notes, changed = list[str](), list[str]()
     described: SpecDecoded | ColumnSpec | None = spec if isinstance(spec, ColumnSpec) else None

@@ -15,6 +15,7 @@ from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.feeding import resolve_preprocessing
 from boxforge.graph_rewrite.detector.heads.spec import Spec
 from boxforge.graph_rewrite.prepare import Prepared, find_detector
+from boxforge.models import copy_of
 from boxforge.ops.user_nodes import mark_converted
 from boxforge.results import Rewrite
 from boxforge.rewriting.dumping import check_dump, dump
@@ -27,9 +28,8 @@ _log = logging.getLogger(__name__)
 def prepare(model: onnx.ModelProto, spec: Spec | None = None, dequantise: bool = False) -> Prepared:
     """Only the normalising passes."""
     options = RewriteOptions(head_spec=spec)
-    return _normalised(Draft(model=model, original=model, options=options, dequantises=dequantise))[
-        1
-    ]
+    draft = Draft(model=model, original=model, options=options, dequantises=dequantise)
+    return _normalised(draft)[1]
 
 
 def recognise_model(
@@ -56,6 +56,8 @@ def finish_model(draft: Draft, data: Data | None = None) -> Rewrite:
     """The other passes, for what `recognise_model` returned."""
     draft = _run(PASSES[len(NORMALISING) :], replace(draft, data=data or Data()))
     model, options, plan = draft.model, draft.options, draft.plan
+    if draft.prepared and model is draft.prepared.model:  # That must not get our record.
+        model = copy_of(model)
     assert draft.prepared and draft.preprocessing and draft.overlaps
     overrides = options.overrides | {limit.rule: limit.value for limit in draft.raised_limits}
     search = plan.calibration and plan.calibration.search  # It tells a budget that is off.

@@ -27,12 +27,12 @@ _LABELLING = (
 )
 
 
-def tables_ahead_of_selection(tail: Tail, blank: Arrays) -> list[AnchorTable]:
+def tables_ahead_of_selection(tail: Tail, traced: Arrays) -> list[AnchorTable]:
     """The earliest first."""
     entering = tail.entering(tail.selecting)
-    tables = _earliest_tables(tail, blank, entering)
+    tables = _earliest_tables(tail, traced, entering)
     if not tables:
-        shapes = ", ".join(dict.fromkeys(str(list(blank[name].shape)) for name in entering))
+        shapes = ", ".join(dict.fromkeys(str(list(traced[name].shape)) for name in entering))
         raise UnrecognisedError(
             f"from {describe(tail.selecting[0])} on, it chooses among tensors that do not all "
             f"hold every anchor: {shapes}"
@@ -40,70 +40,70 @@ def tables_ahead_of_selection(tail: Tail, blank: Arrays) -> list[AnchorTable]:
     return tables
 
 
-def table_of_outputs(tail: Tail, blank: Arrays) -> tuple[AnchorTable, list[str]]:
+def table_of_outputs(tail: Tail, traced: Arrays) -> tuple[AnchorTable, list[str]]:
     """A raw model's table, and the outputs that it stands for."""
     outputs = [name for name in tail.other_outputs if name in tail.data]
-    listed = [name for name in outputs if blank[name].ndim < 4 or 1 in blank[name].shape[1:]]
-    sizes = {size for name in listed for size in blank[name].shape[1:] or blank[name].shape}
+    listed = [name for name in outputs if traced[name].ndim < 4 or 1 in traced[name].shape[1:]]
+    sizes = {size for name in listed for size in traced[name].shape[1:] or traced[name].shape}
     if max(sizes, default=0) < _FEWEST_ANCHORS:
         raise UndecodedError("its outputs are maps, not lists of boxes and scores")
-    anchors = _anchor_count(tail, blank, listed, sizes)
-    outputs = [name for name in listed if anchors in blank[name].shape]
+    anchors = _anchor_count(tail, traced, listed, sizes)
+    outputs = [name for name in listed if anchors in traced[name].shape]
     nodes = tail.leading_to(outputs)
     if not any(node.op == "ArgMax" for node in nodes):
-        return AnchorTable.of(outputs, blank, anchors, tail.batch_of(blank)), outputs
+        return AnchorTable.of(outputs, traced, anchors, tail.batch_of(traced)), outputs
 
     # It gives each anchor's best class and its score. The op wants every class's.
     reducing = tail.following(nodes, [n for n in nodes if decides(n) and n.op in kinds.RANKING])
     for node in reducing:
-        by_objectness = node.op == "Mul" and all(one.name in tail.data for one in node.inputs)
+        by_objectness = node.op == "Mul" and all(tensor.name in tail.data for tensor in node.inputs)
         if node.op not in _LABELLING and not by_objectness:
             raise UnrecognisedError(f"{describe(node)} works on each anchor's best class")
     names = tail.entering(reducing, outputs)
     ranked = {node.inputs[0].name for node in reducing if node.op in kinds.RANKING}
-    if len(ranked) > 1 or any(anchors not in blank[name].shape for name in names):
+    if len(ranked) > 1 or any(anchors not in traced[name].shape for name in names):
         raise UnrecognisedError("its best classes do not come from one table of scores")
-    return AnchorTable.of(names, blank, anchors, tail.batch_of(blank)), outputs
+    return AnchorTable.of(names, traced, anchors, tail.batch_of(traced)), outputs
 
 
-def earlier_copy(tail: Tail, blank: Arrays, table: AnchorTable) -> AnchorTable:
+def earlier_copy(tail: Tail, traced: Arrays, table: AnchorTable) -> AnchorTable:
     """The tensors that the table is only put together from."""
-    batch, anchors, _ = table.read(blank).shape
-    names = _traced_back(tail, blank, table.names, anchors) or table.names
-    return AnchorTable.of(names, blank, anchors, batch)
+    batch, anchors, _ = table.read(traced).shape
+    names = _traced_back(tail, traced, table.names, anchors) or table.names
+    return AnchorTable.of(names, traced, anchors, batch)
 
 
-def _earliest_tables(tail: Tail, blank: Arrays, names: Sequence[str]) -> list[AnchorTable]:
-    moves = ancestors([tail.tensors[one] for one in names], lambda n: n.op in kinds.MOVING)
-    nearby = {one.name for node in tail.nodes if id(node) in moves for one in node.inputs}
-    sizes = {size for name in nearby.union(names) if name in blank for size in blank[name].shape}
-    traced = {
+def _earliest_tables(tail: Tail, traced: Arrays, names: Sequence[str]) -> list[AnchorTable]:
+    moves = ancestors([tail.tensors[name] for name in names], lambda n: n.op in kinds.MOVING)
+    nearby = {tensor.name for node in tail.nodes if id(node) in moves for tensor in node.inputs}
+    sizes = {size for name in nearby.union(names) if name in traced for size in traced[name].shape}
+    by_size = {
         size: found
         for size in sizes
-        if size >= _FEWEST_ANCHORS and (found := _traced_back(tail, blank, names, size))
+        if size >= _FEWEST_ANCHORS and (found := _traced_back(tail, traced, names, size))
     }
-    if not traced:
+    if not by_size:
         return []
-    anchors = _anchor_count(tail, blank, names, set(traced))
+    anchors = _anchor_count(tail, traced, names, set(by_size))
     # Made-up values must not contradict each other. Either what follows from the others is left
     # out, or, if that has a decode of its own, the others are taken later.
-    derived = [name for name in traced[anchors] if _follows_from(tail, name, traced[anchors])]
-    choices = [[name for name in traced[anchors] if name not in derived]]
-    sources = {one.name for node in tail.leading_to(derived) for one in node.inputs}
-    if derived and (later := _traced_back(tail, blank, names, anchors, sources)):
+    derived = [name for name in by_size[anchors] if _follows_from(tail, name, by_size[anchors])]
+    choices = [[name for name in by_size[anchors] if name not in derived]]
+    sources = {tensor.name for node in tail.leading_to(derived) for tensor in node.inputs}
+    if derived and (later := _traced_back(tail, traced, names, anchors, sources)):
         choices.append(later)
-    return [AnchorTable.of(one, blank, anchors, tail.batch_of(blank)) for one in choices]
+    return [AnchorTable.of(choice, traced, anchors, tail.batch_of(traced)) for choice in choices]
 
 
-def _anchor_count(tail: Tail, blank: Arrays, names: Sequence[str], sizes: set[int]) -> int:
+def _anchor_count(tail: Tail, traced: Arrays, names: Sequence[str], sizes: set[int]) -> int:
     """An export may pad its anchors, or have fewer of them than classes."""
-    grids = {blank[name].shape[2:] for name in tail.last_layers(names) if blank[name].ndim == 4}
+    grids = {traced[name].shape[2:] for name in tail.last_layers(names) if traced[name].ndim == 4}
     cells = sum(int(np.prod(grid)) for grid in grids)
     return min((size for size in sizes if cells and size % cells == 0), default=max(sizes))
 
 
 def _traced_back(
-    tail: Tail, blank: Arrays, names: Sequence[str], anchors: int, shunned: Collection[str] = ()
+    tail: Tail, traced: Arrays, names: Sequence[str], anchors: int, shunned: Collection[str] = ()
 ) -> list[str] | None:
     inner = outputs_of(tail.nodes)
 
@@ -117,10 +117,12 @@ def _traced_back(
             return None
         maker = tail.tensors[name].inputs[0] if name in inner else None
         moves = maker and maker.op in kinds.MOVING and not kinds.rounds(maker)
-        sources = [one.name for one in maker.inputs if one.name in tail.data] if maker else []
+        sources = (
+            [tensor.name for tensor in maker.inputs if tensor.name in tail.data] if maker else []
+        )
         if moves and (found := of_all(sources)):
             return found
-        holds_all = anchors in blank[name].shape and blank[name].dtype == np.float32
+        holds_all = anchors in traced[name].shape and traced[name].dtype == np.float32
         return [name] if holds_all and name in tail.stored else None
 
     return of_all(names)

@@ -26,17 +26,15 @@ _LARGEST_SETTING = 64
 
 def check_head_size(tail: Tail, shapes: Shapes) -> None:
     """A tensor that `shapes` lacks is let through."""
-    outputs = [one.name for one in tail.graph.outputs]
+    outputs = [tensor.name for tensor in tail.graph.outputs]
     maps = {name: shapes[name] for name in tail.last_layers(outputs) if shapes.get(name)}
     for name, shape in maps.items():
         for layer in tail.tensors[name].inputs:
             channels = least_values(shape[1:2] if "Conv" in layer.op else shape[-1:])
             unit = "channels (classes and box values)"
             check_limit(f"the head's map {name}", channels, MOST_CHANNELS, unit)
-    check_limit(
-        "the head", sum(map(least_values, maps.values())), MOST_VALUES,
-        "values (batch x anchors x channels)", "export a smaller batch or size",
-    )  # fmt: skip
+    values, unit = sum(map(least_values, maps.values())), "values (batch x anchors x channels)"
+    check_limit("the head", values, MOST_VALUES, unit, "export a smaller batch or size")
     for name in outputs:
         check_values(f"output {name}", shapes.get(name, ()))
 

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from boxforge.graph.extract import unused_prefix
-from boxforge.models import copy_of
+from boxforge.graph.edit import Names, import_nodes, to_graph, to_model
 from boxforge.ops.builder import Builder, Value
-from boxforge.ops.nodes import standard_opset
 
 
 @dataclass(frozen=True)
@@ -38,26 +36,37 @@ def find_joins(outputs: Mapping[str, np.ndarray]) -> tuple[Join, ...]:
             for (_, columns, _), names in groups.items()
             if len(names) > 1
         ]
-        counts = [{outputs[name][0].size // one.columns for name in one.names} for one in joins]
+        counts = [{outputs[name][0].size // join.columns for name in join.names} for join in joins]
         # Outputs that only share their anchors would pass for levels with that many columns.
-        are_levels = all(max(sizes) > one.columns for sizes, one in zip(counts, joins, strict=True))
-        if joins and are_levels and all(one == counts[0] for one in counts) and len(counts[0]) > 1:
+        are_levels = all(
+            max(sizes) > join.columns for sizes, join in zip(counts, joins, strict=True)
+        )
+        if (
+            joins
+            and are_levels
+            and all(sizes == counts[0] for sizes in counts)
+            and len(counts[0]) > 1
+        ):
             # YOLOv5 may return its levels' maps beside the table that already joins them.
-            return () if any(sum(counts[0]) in one.shape for one in outputs.values()) else (*joins,)
+            return (
+                ()
+                if any(sum(counts[0]) in array.shape for array in outputs.values())
+                else (*joins,)
+            )
     return ()
 
 
 def joined(model: onnx.ModelProto, joins: Sequence[Join]) -> onnx.ModelProto:
     if not joins:
         return model
-    result = copy_of(model)
-    g = Builder(standard_opset(model), unused_prefix(model.graph, "levels_"))
-    used = {name for join in joins for name in join.names}
-    del result.graph.output[:]
-    result.graph.output.extend(one for one in model.graph.output if one.name not in used)
+    graph = to_graph(model)
+    g, results = Builder(graph.opset, Names(graph).prefix("levels_")), []
     for join in joins:
         shape, axis = ((0, -1, join.columns), 1) if join.columns_last else ((0, 0, -1), 2)
         parts = [Value(g, name).reshape(*shape) for name in join.names]
-        result.graph.output.add(name=g.op("Concat", *parts, axis=axis).name)
-    result.graph.node.extend(g.nodes)
-    return result
+        results.append(g.op("Concat", *parts, axis=axis).name)
+    graph.nodes += import_nodes(graph, g.nodes)
+    tensors, used = graph.tensors(), {name for join in joins for name in join.names}
+    graph.outputs = [tensor for tensor in graph.outputs if tensor.name not in used]
+    graph.outputs += [tensors[name] for name in results]
+    return to_model(graph, model)

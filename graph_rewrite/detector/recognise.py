@@ -36,7 +36,7 @@ from boxforge.models import ImageInput, metadata, open_session, run_on
 from boxforge.rules import NmsRules
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recognition:
     #: None for a model that is only post-processing.
     image: ImageInput | None
@@ -111,7 +111,7 @@ def recognise(
         for late in (False, True):
             tail = Tail(model, samples.data_inputs, late)
             try:
-                return _with_zoom(model, _recognise(tail, samples, described))
+                return _with_zoom(model, tail, _recognise(tail, samples, described))
             except LimitError:
                 raise
             except UndecodedError as miss:
@@ -124,11 +124,11 @@ def recognise(
     raise next((miss for miss in misses if isinstance(miss, UnrecognisedError)), misses[0])
 
 
-def _with_zoom(model: onnx.ModelProto, found: Recognition) -> Recognition:
+def _with_zoom(model: onnx.ModelProto, tail: Tail, found: Recognition) -> Recognition:
     image, view = found.image, found.decoded
     if not image or view.columns.pixels_per_unit != 1:
         return found
-    if ((zoom := own_zoom(model, image, found.feeds)) == 1).all():
+    if ((zoom := own_zoom(tail, image, found.feeds)) == 1).all():
         return found
     table = run_on(open_session(part_of(joined(model, found.joins), view.table.names)), found.feeds)
     x, y = zoom_of_boxes(zoom, image, extent_of(view.read(table, 0).boxes))
@@ -143,10 +143,10 @@ def _recognise(
     if not samples.image and (layered or not tail.detections):
         ImageInput.of(samples.model)
     check_head_size(tail, inferred_shapes(tail.model, feeds))
-    blank = tail.blank_run(feeds)
-    check_head_size(tail, {name: one.shape for name, one in blank.items()})
-    _check_is_a_detector(tail, blank, samples)
-    outputs = {name: blank[name] for name in tail.other_outputs if name in tail.data}
+    traced = tail.zero_trace(feeds)
+    check_head_size(tail, {name: array.shape for name, array in traced.items()})
+    _check_is_a_detector(tail, traced, samples)
+    outputs = {name: traced[name] for name in tail.other_outputs if name in tail.data}
     if tail.detections and described:
         raise InputError("the model has its own NMS: convert it without a head spec")
     is_spec_decoded = isinstance(described, SpecDecoded)
@@ -156,20 +156,20 @@ def _recognise(
         if found.joins:
             raise UnrecognisedError("its outputs can be joined in several ways")
         return replace(found, joins=joins)
-    batch, traced = samples.declared_batch, None
+    batch, unrolled = samples.declared_batch, None
     if tail.detections and not isinstance(batch, int):
-        traced = selection.unrolled_batch(tail, blank)
-        blank = tail.blank_run(samples.usual(traced)) if traced > 1 else blank
-    others = [tail.blank_run(one) for one in samples.other_sizes(traced)]
+        unrolled = selection.unrolled_batch(tail, traced)
+        traced = tail.zero_trace(samples.usual(unrolled)) if unrolled > 1 else traced
+    others = [tail.zero_trace(other) for other in samples.other_sizes(unrolled)]
 
     source, assumptions, departures = None, list[str](), list[str]()
     if tail.detections:
-        view, source = selection.fit_selection(tail, samples, blank)
+        view, source = selection.fit_selection(tail, samples, traced)
         view = selection.prove_at_other_sizes(tail, samples, others, view, source)
-        view, source = selection.with_unreached_limits(tail, samples, blank, view, source)
+        view, source = selection.with_unreached_limits(tail, samples, traced, view, source)
         other_outputs, departures = tail.other_outputs, list(source.departures)
     else:
-        view, other_outputs, assumptions = read_raw_outputs(tail, samples, blank, described)
+        view, other_outputs, assumptions = read_raw_outputs(tail, samples, traced, described)
     if not view.open_ended:
         _check_table_holds(view, others)
 
@@ -183,10 +183,10 @@ def _recognise(
     head, unfused_because = None, None
     try:
         keep_order = bool(view.columns.extras or (source and source.view.needs_anchors))
-        head = fused_head(tail, samples, [blank, *others], view, keep_order)
+        head = fused_head(tail, samples, [traced, *others], view, keep_order)
     except UnrecognisedError as miss:
         unfused_because = miss.nearest_miss
-    extras = carried_extras(tail, blank, view, trace_back=head is not None)
+    extras = carried_extras(tail, traced, view, trace_back=head is not None)
     names = [
         *view.table.names,
         *(head.maps if head else ()),
@@ -194,24 +194,38 @@ def _recognise(
     ]
     rules, origin = (source.rules, "the graph") if source else _default_rules(samples.model, view)
     return Recognition(
-        samples.image, feeds, view, head, unfused_because, _shapes(names, [blank, *others]), batch,
-        extras, tuple(other_outputs), source, rules, origin, tuple(departures), tuple(assumptions),
-    )  # fmt: skip
+        image=samples.image,
+        feeds=feeds,
+        decoded=view,
+        head=head,
+        unfused_because=unfused_because,
+        shapes=_shapes(names, [traced, *others]),
+        batch=batch,
+        extras=extras,
+        other_outputs=tuple(other_outputs),
+        source_nms=source,
+        rules=rules,
+        rules_origin=origin,
+        departures=tuple(departures),
+        assumptions=tuple(assumptions),
+    )
 
 
-def _check_is_a_detector(tail: Tail, blank: Arrays, samples: Samples) -> None:
-    maps = [blank[name] for name in tail.last_layers([one.name for one in tail.graph.outputs])]
+def _check_is_a_detector(tail: Tail, traced: Arrays, samples: Samples) -> None:
+    maps = [
+        traced[name] for name in tail.last_layers([tensor.name for tensor in tail.graph.outputs])
+    ]
     batch = samples.image.shape[0] if samples.image else 0
-    if maps and all(one.size == batch * max(one.shape[1:], default=1) for one in maps):
+    if maps and all(array.size == batch * max(array.shape[1:], default=1) for array in maps):
         raise InputError(
             "this looks like an image classifier, not a detector: its last layer gives one vector "
             f"{list(maps[0].shape)} for each image, and no boxes"
         )
 
 
-def _check_table_holds(view: DecodedView, blanks: Sequence[Arrays]) -> None:
-    for blank in blanks:
-        shapes = [part.read(blank[part.name]).shape for part in view.table.parts]
+def _check_table_holds(view: DecodedView, traces: Sequence[Arrays]) -> None:
+    for traced in traces:
+        shapes = [part.read(traced[part.name]).shape for part in view.table.parts]
         widths = [part.width for part in view.table.parts]
         if len({shape[:2] for shape in shapes}) > 1 or [shape[2] for shape in shapes] != widths:
             raise UnrecognisedError("at another input shape, its boxes and scores do not line up")
@@ -220,20 +234,20 @@ def _check_table_holds(view: DecodedView, blanks: Sequence[Arrays]) -> None:
 def _pair_of_images(
     tail: Tail, samples: Samples, view: DecodedView
 ) -> dict[str, np.ndarray] | None:
-    """A blank run of two, unless the model only claims to have a dynamic batch."""
+    """A zero-input trace of two, unless the model only claims to have a dynamic batch."""
     try:
-        blank = tail.blank_run(samples.usual(2))
-        _check_table_holds(view, [blank])
+        traced = tail.zero_trace(samples.usual(2))
+        _check_table_holds(view, [traced])
     except InputError:
         return None
-    return blank if len(view.table.read(blank)) == 2 else None
+    return traced if len(view.table.read(traced)) == 2 else None
 
 
-def _shapes(names: Sequence[str], blanks: Sequence[Arrays]) -> dict[str, tuple[int | None, ...]]:
+def _shapes(names: Sequence[str], traces: Sequence[Arrays]) -> dict[str, tuple[int | None, ...]]:
     return {
         name: tuple(
             sizes[0] if len(set(sizes)) == 1 else None
-            for sizes in zip(*(blank[name].shape for blank in blanks), strict=True)
+            for sizes in zip(*(traced[name].shape for traced in traces), strict=True)
         )
         for name in names
     }

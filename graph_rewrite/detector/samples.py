@@ -42,7 +42,7 @@ class Samples:
 
     @property
     def side_inputs(self) -> list[str]:
-        return [one.name for one in fed_inputs(self.model) if one.name not in self.data_inputs]
+        return [info.name for info in fed_inputs(self.model) if info.name not in self.data_inputs]
 
     @property
     def declared_batch(self) -> int | str | None:
@@ -52,7 +52,7 @@ class Samples:
 
     @property
     def has_open_columns(self) -> bool:
-        return not self.image and any(len(_open_axes(one)) > 1 for one in self._tables.values())
+        return not self.image and any(len(_open_axes(shape)) > 1 for shape in self._tables.values())
 
     def size(self, feeds: Arrays) -> tuple[int, int]:
         """The image's height and width."""
@@ -82,7 +82,7 @@ class Samples:
             (batch, channels, changed(2, height, down), changed(3, width, across))
             for down, across in [(-2, -1), (2, 1)]
         )
-        return [sample_feeds(self.model, image, one) for one in shapes if one != usual]
+        return [sample_feeds(self.model, image, shape) for shape in shapes if shape != usual]
 
     def with_anchors(
         self, anchors: int, usual: int, batch: int | None = None
@@ -105,7 +105,7 @@ class Samples:
 
     @property
     def _tables(self) -> dict[str, list[int | str | None]]:
-        shapes = {one.name: declared_shape(one) for one in fed_inputs(self.model)}
+        shapes = {info.name: declared_shape(info) for info in fed_inputs(self.model)}
         return {
             name: shape
             for name, shape in shapes.items()

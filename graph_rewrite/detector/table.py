@@ -134,7 +134,7 @@ class Columns:
 
     @property
     def units(self) -> np.ndarray:
-        return np.array([self.pixels_per_unit] * 4 + [self.radians_per_unit] * self.rotated)
+        return np.array([*[self.pixels_per_unit] * 4, self.radians_per_unit][: len(self.form)])
 
     def boxes(self, rows: np.ndarray) -> np.ndarray:
         """In pixels and radians."""

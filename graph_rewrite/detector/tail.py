@@ -55,7 +55,9 @@ class Tail:
         )
 
         nodes = self.leading_to(outputs, with_constants=True)
-        names = [one.name for node in nodes for one in (*reads(node), *node.outputs)] + outputs
+        names = [
+            tensor.name for node in nodes for tensor in (*reads(node), *node.outputs)
+        ] + outputs
         hidden = outputs_of(self.selecting)
         self._shown = [name for name in names if name in self.data and name not in hidden]
         self._session: Any = None
@@ -73,14 +75,14 @@ class Tail:
         """Those of `nodes` that are among `starts` or depend on one."""
         reached, found = outputs_of(starts), []
         for node in nodes:
-            if any(one.name in reached for one in (*reads(node), *node.outputs)):
+            if any(tensor.name in reached for tensor in (*reads(node), *node.outputs)):
                 found.append(node)
                 reached |= outputs_of([node])
         return found
 
     def entering(self, nodes: Sequence[gs.Node], ends: Sequence[str] = ()) -> list[str]:
         """The data that `nodes` and `ends` take from elsewhere."""
-        names = dict.fromkeys([*(one.name for node in nodes for one in reads(node)), *ends])
+        names = dict.fromkeys([*(tensor.name for node in nodes for tensor in reads(node)), *ends])
         inner = outputs_of(nodes)
         return [name for name in names if name in self.data and name not in inner]
 
@@ -90,17 +92,17 @@ class Tail:
     def reads_data(self, node: gs.Node) -> bool:
         return any(tensor.name in self.data for tensor in node.outputs)
 
-    def batch_of(self, blank: Arrays) -> int:
-        return next((len(blank[name]) for name in self._data_inputs if blank[name].ndim > 2), 1)
+    def batch_of(self, traced: Arrays) -> int:
+        return next((len(traced[name]) for name in self._data_inputs if traced[name].ndim > 2), 1)
 
-    def blank_run(self, feeds: Arrays) -> dict[str, np.ndarray]:
+    def zero_trace(self, feeds: Arrays) -> dict[str, np.ndarray]:
         """The inputs, and the tail's tensors as far as selection."""
         wanted = [name for name in self._shown if name not in feeds]
         if not wanted:
             return dict(feeds)
         self._session = self._session or open_session(part_of(self.model, wanted), optimise=False)
         values = run_on(self._session, feeds)
-        if not all(isinstance(one, np.ndarray) for one in values.values()):
+        if not all(isinstance(array, np.ndarray) for array in values.values()):
             raise UnrecognisedError("its outputs are not tensors")
         return {**feeds, **values}
 
@@ -123,7 +125,9 @@ class Span:
         self.nodes = [n for n in tail.nodes if id(n) in inside and outputs_of([n]) & reached]
         self._computed = outputs_of(self.nodes).difference(starts)
         bounded = {
-            node.outputs[0].name: [one.name for one in node.inputs if one.name in tail.data]
+            node.outputs[0].name: [
+                tensor.name for tensor in node.inputs if tensor.name in tail.data
+            ]
             for node in self.nodes
             if unclipped and node.op in kinds.BOUNDING - {"Abs"}
         }
@@ -131,7 +135,7 @@ class Span:
         self._sessions: dict[tuple[str, ...], Any] = {}
 
     def run(self, wanted: Sequence[str], feeds: Arrays) -> dict[str, np.ndarray]:
-        """`feeds` is a blank run, with the starts and perhaps some inputs replaced."""
+        """`feeds` is a zero-input trace, with the starts and perhaps some inputs replaced."""
         key = tuple(dict.fromkeys(name for name in wanted if name not in self.starts))
         if key and key not in self._sessions:
             self._sessions[key] = open_session(self.extract(key, feeds), optimise=False)
@@ -139,7 +143,7 @@ class Span:
         return given | run_on(self._sessions[key], feeds) if key else given
 
     def extract(self, wanted: Sequence[str], feeds: Arrays) -> onnx.ModelProto:
-        given = {name: one for name, one in feeds.items() if name not in self._computed}
+        given = {name: array for name, array in feeds.items() if name not in self._computed}
         part = part_of(self.tail.model, wanted, given)
         for node in part.graph.node:
             if read := self._unclipped.get(node.output[0]):
@@ -149,13 +153,13 @@ class Span:
 
 def count_tail_nodes(model: onnx.ModelProto, left_out: Collection[str] = ()) -> int:
     """The nodes from the last learned layers to the outputs, but for those `left_out`."""
-    tail = Tail(model, [one.name for one in fed_inputs(model)])
-    outputs = [one.name for one in model.graph.output if one.name not in left_out]
+    tail = Tail(model, [info.name for info in fed_inputs(model)])
+    outputs = [info.name for info in model.graph.output if info.name not in left_out]
     return sum(node.op != "Constant" for node in tail.leading_to(outputs, with_constants=True))
 
 
 def decides(node: gs.Node) -> bool:
     """Whether it compares or ranks, other than to steady a softmax that was written out."""
-    if node.op == "ReduceMax" and all(one.op == "Sub" for one in node.outputs[0].outputs):
+    if node.op == "ReduceMax" and all(reader.op == "Sub" for reader in node.outputs[0].outputs):
         return not node.outputs[0].outputs
     return node.op in kinds.COMPARING | kinds.RANKING | kinds.CHOOSING

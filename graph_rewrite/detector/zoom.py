@@ -5,27 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
-import onnx
 
 from boxforge.graph.extract import part_of
+from boxforge.graph.query import outputs_of
+from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.models import ImageInput, open_session, run_on
 from boxforge.oracle.boxes import as_rotated
 
 _NO_LONGER_PIXELS = ("Conv", "ConvInteger", "QLinearConv", "MatMul", "Gemm", "Shape")
 
 
-def own_zoom(
-    model: onnx.ModelProto, image: ImageInput, feeds: Mapping[str, np.ndarray]
-) -> np.ndarray:
+def own_zoom(tail: Tail, image: ImageInput, feeds: Mapping[str, np.ndarray]) -> np.ndarray:
     """By how much the graph resizes the image ahead of its first layer, along x and y."""
     pixels, zoom = {image.name}, np.ones(2)
-    for node in model.graph.node:
-        if node.op_type in _NO_LONGER_PIXELS or pixels.isdisjoint(node.input):
+    for node in tail.graph.nodes:
+        if node.op in _NO_LONGER_PIXELS or pixels.isdisjoint(t.name for t in node.inputs):
             continue
-        pixels.update(node.output)
-        if node.op_type in ("Resize", "Upsample"):
-            ends = node.input[0], node.output[0]
-            tensors = run_on(open_session(part_of(model, ends)), feeds)
+        pixels |= outputs_of([node])
+        if node.op in ("Resize", "Upsample"):
+            ends = node.inputs[0].name, node.outputs[0].name
+            tensors = run_on(open_session(part_of(tail.model, ends)), feeds)
             before, after = (np.array(tensors[name].shape) for name in ends)
             zoom *= (after / before)[[-2, -3] if before[-1] in (1, 3) else [-1, -2]]
     return zoom
@@ -38,4 +37,6 @@ def extent_of(boxes: np.ndarray) -> np.ndarray:
 
 def zoom_of_boxes(zoom: np.ndarray, image: ImageInput, extent: np.ndarray) -> np.ndarray:
     """`zoom` or 1, whichever suits the extent of the anchors."""
-    return min((np.ones(2), zoom), key=lambda one: np.abs(one * image.shape[:1:-1] - extent).sum())
+    return min(
+        (np.ones(2), zoom), key=lambda factors: np.abs(factors * image.shape[:1:-1] - extent).sum()
+    )

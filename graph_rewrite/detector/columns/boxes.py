@@ -24,7 +24,9 @@ class ColumnReader:
         #: The table for maps of extreme values.
         self.wild = probe.run(probe.random_maps(16))[0]
         self.low, self.high = self.wild.min(axis=0), self.wild.max(axis=0)
-        probe = DecodeProbe(Span(span.tail, span.starts, span.ends, True), probe.blank, probe.table)
+        probe = DecodeProbe(
+            Span(span.tail, span.starts, span.ends, True), probe.traced, probe.table
+        )
         self._probe, self._longer_side = probe, longer_side
         height, width = grid = probe.finest
         level = probe.level(grid)
@@ -66,9 +68,11 @@ class ColumnReader:
         if len(placed) in (2, 4):
             groups.append((placed + [column for column in free if column not in placed])[:4])
         for group in dict.fromkeys(map(tuple, groups)):
-            xs, ys, sizes = ([one for one in group if self.axes[one] == axis] for axis in "xy.")
+            xs, ys, sizes = (
+                [member for member in group if self.axes[member] == axis] for axis in "xy."
+            )
             if len(xs) == len(ys) == 2:
-                xs, ys = (sorted(one, key=self._typical.__getitem__) for one in (xs, ys))
+                xs, ys = (sorted(pair, key=self._typical.__getitem__) for pair in (xs, ys))
                 box: tuple[int, ...] = xs[0], ys[0], xs[1], ys[1]
                 candidates: list[tuple[str, ...]] = [forms.CORNER_FORM]
                 if not self._are_corners(box):
@@ -98,9 +102,9 @@ class ColumnReader:
             return None if self.low[rest[0]] >= 0 and self.high[rest[0]] > 1e6 else rest[0]
         probe = self._probe
         names = [node.inputs[0].name for node in probe.span.nodes if node.op in ("Sin", "Cos")]
-        values = probe.span.run(names + probe.table.names, {**probe.blank, **probe.random_maps()})
+        values = probe.span.run(names + probe.table.names, {**probe.traced, **probe.random_maps()})
         angles, table = np.concatenate([values[n].ravel() for n in names]), probe.table.read(values)
-        return next((one for one in rest if np.isin(table[..., one], angles).all()), None)
+        return next((column for column in rest if np.isin(table[..., column], angles).all()), None)
 
     def with_angle(self, columns: Columns, angle: int) -> Columns:
         span = np.ptp(self.wild[:, angle])
@@ -109,7 +113,7 @@ class ColumnReader:
             columns,
             form=forms.ROTATED_FORM,
             box=(*columns.box, angle),
-            extras=tuple(one for one in columns.extras if one != angle),
+            extras=tuple(column for column in columns.extras if column != angle),
             radians_per_unit=np.pi / 180 if in_degrees else 1.0,
         )
 

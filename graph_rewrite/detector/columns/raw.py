@@ -23,7 +23,11 @@ def read_columns(reader: ColumnReader, on_black: np.ndarray) -> tuple[Columns, l
         raise UnrecognisedError("no four of its output columns behave like a box")
     # YOLOv6 fills the place of objectness with ones.
     ones = (reader.low == 1) & (reader.high == 1)
-    free = [one for one in range(len(reader.axes)) if one not in columns.box and not ones[one]]
+    free = [
+        column
+        for column in range(len(reader.axes))
+        if column not in columns.box and not ones[column]
+    ]
     scores, apart = _score_columns(reader, free)
     rest = sorted(set(free).difference(scores))
     if _is_multiplied_in(reader, scores, columns):
@@ -56,8 +60,12 @@ def read_columns(reader: ColumnReader, on_black: np.ndarray) -> tuple[Columns, l
 
 def _score_columns(reader: ColumnReader, free: list[int]) -> tuple[list[int], bool]:
     """Those from 0 to 1 but for keypoints' confidences, and whether the first stands apart."""
-    still = [one for one in free if reader.axes[one] == "."]
-    unit = [one for one in still if reader.is_unit(one) and reader.low[one] < reader.high[one]]
+    still = [column for column in free if reader.axes[column] == "."]
+    unit = [
+        column
+        for column in still
+        if reader.is_unit(column) and reader.low[column] < reader.high[column]
+    ]
     if not unit:
         raise UnrecognisedError("its outputs hold boxes, but no scores from 0 to 1")
     for column in set(still).difference(unit):
@@ -67,7 +75,7 @@ def _score_columns(reader: ColumnReader, free: list[int]) -> tuple[list[int], bo
                 f"output column {column} is like a score, but runs from {low:.3g} to {high:.3g}"
             )
     unit_marks = dict.fromkeys(unit, "u")
-    marks = "".join(unit_marks.get(one, reader.axes[one]) for one in free)
+    marks = "".join(unit_marks.get(column, reader.axes[column]) for column in free)
     if keypoints := re.fullmatch(r"[^u]*(u+)[^uxy]*(xyu)+[^u]*", marks):
         return unit[: len(keypoints[1])], False
     if re.fullmatch(r"[^u]*u+[^u]*", marks) or marks.count("u") == len(marks) - 1:

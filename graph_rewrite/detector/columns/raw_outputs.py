@@ -25,15 +25,15 @@ class Carried:
 
 
 def read_raw_outputs(
-    tail: Tail, samples: Samples, blank: Arrays, described: SpecDecoded | ColumnSpec | None
+    tail: Tail, samples: Samples, traced: Arrays, described: SpecDecoded | ColumnSpec | None
 ) -> tuple[DecodedView, list[str], list[str]]:
     """The view, the outputs that it leaves out, and what had to be assumed."""
     assumptions: list[str] = []
     if isinstance(described, SpecDecoded):
-        view = _as_described(described, blank)
+        view = _as_described(described, traced)
         return view, [name for name in tail.other_outputs if name not in view.table.names], []
-    table, used = table_of_outputs(tail, blank)
-    rows, extent = table.read(blank)[0], max(samples.size(blank))
+    table, used = table_of_outputs(tail, traced)
+    rows, extent = table.read(traced)[0], max(samples.size(traced))
     if described:
         columns = described.applied(table.width)
         columns = replace(
@@ -41,7 +41,7 @@ def read_raw_outputs(
         )
     else:
         try:
-            reader = ColumnReader(decode_probe(tail, blank, table), extent)
+            reader = ColumnReader(decode_probe(tail, traced, table), extent)
             columns, assumptions = read_columns(reader, rows)
         except UndecodedError:
             raise
@@ -55,17 +55,17 @@ def read_raw_outputs(
 
 
 def carried_extras(
-    tail: Tail, blank: Arrays, view: DecodedView, trace_back: bool
+    tail: Tail, traced: Arrays, view: DecodedView, trace_back: bool
 ) -> Carried | None:
     """Taken from ahead of the Concat that joins them to the boxes, they let the decode go."""
     table, extras = view.table, view.columns.extras
     if not extras:
         return None
     if trace_back:
-        probe, earlier = decode_probe(tail, blank, table), earlier_copy(tail, blank, table)
-        values = probe.span.run(table.names + earlier.names, {**blank, **probe.random_maps()})
-        places = {one.tobytes(): index for index, one in enumerate(earlier.read(values)[0].T)}
-        found = [places.get(one.tobytes()) for one in table.read(values)[0].T[list(extras)]]
+        probe, earlier = decode_probe(tail, traced, table), earlier_copy(tail, traced, table)
+        values = probe.span.run(table.names + earlier.names, {**traced, **probe.random_maps()})
+        places = {column.tobytes(): index for index, column in enumerate(earlier.read(values)[0].T)}
+        found = [places.get(column.tobytes()) for column in table.read(values)[0].T[list(extras)]]
         if None not in found:
             return Carried(earlier, tuple(index or 0 for index in found))
     return Carried(table, extras)
@@ -77,10 +77,10 @@ def _advice(tail: Tail, table: AnchorTable) -> str:
     return f". To name the {table.width} columns of its outputs, give --head a spec with `columns`"
 
 
-def _as_described(described: SpecDecoded, blank: Arrays) -> DecodedView:
-    batch, anchors, _ = blank[described.boxes].shape
+def _as_described(described: SpecDecoded, traced: Arrays) -> DecodedView:
+    batch, anchors, _ = traced[described.boxes].shape
     names = [described.boxes, described.scores, *filter(None, [described.extras])]
-    table = AnchorTable.of(names, blank, anchors, batch)
+    table = AnchorTable.of(names, traced, anchors, batch)
     form = forms.ROTATED_FORM if described.rotated else forms.CORNER_FORM
     every, end = tuple(range(table.width)), len(form) + table.parts[1].width
     return DecodedView(

@@ -20,15 +20,15 @@ _MARKED_ANCHORS = 3
 
 
 def column_guesses(
-    span: Span, blank: Arrays, table: AnchorTable, reader: ColumnReader | None, extent: int
+    span: Span, traced: Arrays, table: AnchorTable, reader: ColumnReader | None, extent: int
 ) -> Iterator[Columns]:
     """The likeliest first. `reader` has watched the decode, where the model has one."""
-    scores, objectness = _score_columns(span, blank, table, reader)
+    scores, objectness = _score_columns(span, traced, table, reader)
     taken = [*scores, *([] if objectness is None else [objectness])]
     free = sorted(set(range(table.width)).difference(taken))
     if len(free) < 4:
         raise UnrecognisedError("the tensors that it selects from hold no boxes")
-    pixels = forms.pixels_per_unit(table.read(blank)[..., free[:4]], extent)
+    pixels = forms.pixels_per_unit(table.read(traced)[..., free[:4]], extent)
     in_order = [
         Columns(form, tuple(free[:4]), (), pixels_per_unit=pixels) for form in forms.UPRIGHT_FORMS
     ]
@@ -55,12 +55,12 @@ def column_guesses(
 
 
 def _score_columns(
-    span: Span, blank: Arrays, table: AnchorTable, reader: ColumnReader | None
+    span: Span, traced: Arrays, table: AnchorTable, reader: ColumnReader | None
 ) -> tuple[list[int], int | None]:
     """Gives each column a value of its own, and sees which values get ranked."""
     markers = np.sort(np.random.default_rng(0).uniform(0, 0.5, table.width))
     markers = (0.995 + 0.005 * (np.arange(table.width) + markers) / table.width).astype(np.float32)
-    marked = np.zeros(table.read(blank).shape, np.float32)
+    marked = np.zeros(table.read(traced).shape, np.float32)
     marked[:, :_MARKED_ANCHORS] = markers
 
     def columns_of(values: np.ndarray) -> set[int]:
@@ -73,7 +73,7 @@ def _score_columns(
     nodes = ranking or [node for node in span.nodes if node.op in kinds.COMPARING]
     operands = {id(node): node.inputs[node.op in kinds.SUPPRESSING].name for node in nodes}
     reductions = [node.outputs[0].name for node in nodes if node.op.startswith("Reduce")]
-    values = span.run([*operands.values(), *reductions], {**blank, **table.write(marked, blank)})
+    values = span.run([*operands.values(), *reductions], {**traced, **table.write(marked, traced)})
     ranked = [
         values[operands[id(node)]]
         for node in nodes
@@ -83,7 +83,7 @@ def _score_columns(
         and 0.99 < values[operands[id(node)]].max(initial=0) <= 1
     ]
     scores = set[int]().union(*map(columns_of, ranked))
-    for products in (np.unique(one) for one in ranked if not columns_of(one)):
+    for products in (np.unique(array) for array in ranked if not columns_of(array)):
         factors = sorted(range(table.width), key=scores.__contains__)
         for factor in factors if len(products) <= table.width + 1 else []:
             if found := columns_of(products / markers[factor]) - {factor}:

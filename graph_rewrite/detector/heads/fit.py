@@ -67,13 +67,15 @@ def fit_head(probe: DecodeProbe, columns: Columns, image_size: Sequence[int]) ->
         raise UnrecognisedError("it has a background class")
     levels = sorted(map(probe.level, probe.grids), key=lambda level: level.rows[0, 0])
     slots = len(levels[0].rows)
-    if {len(one.rows) for one in levels} != {slots} or min(min(one.grid) for one in levels) < 2:
+    if {len(level.rows) for level in levels} != {slots} or min(
+        min(level.grid) for level in levels
+    ) < 2:
         raise UnrecognisedError("its levels differ in their anchors per cell, or have one cell")
     if sum(level.rows.size for level in levels) != len(probe.flat):
         raise UnrecognisedError("its anchors are not the cells of its maps")
     sources = [_sources(probe.responses(level), level, columns) for level in levels]
     channels = {role: source[1:] for role, source in sources[0].items()}
-    if any({role: one[1:] for role, one in level.items()} != channels for level in sources):
+    if any({role: source[1:] for role, source in level.items()} != channels for level in sources):
         raise UnrecognisedError("its levels lay their channels out in different ways")
 
     unit = HeadCoding(
@@ -85,13 +87,13 @@ def fit_head(probe: DecodeProbe, columns: Columns, image_size: Sequence[int]) ->
         objectness="sigmoid" if "objectness" in channels else "none",
         **{f"{role}_channel": first for role, (first, _) in channels.items()},  # type: ignore[arg-type]
     )
-    if sum(channels["class"]) < probe.blank[sources[0]["class"][0]].shape[1] // slots:
+    if sum(channels["class"]) < probe.traced[sources[0]["class"][0]].shape[1] // slots:
         unit = replace(unit, class_count=channels["class"][1])
     maps = tuple(level[role][0] for role in unit.roles for level in sources)
     head = Head(
         maps, unit, cell_major=slots > 1 and levels[0].rows[1, 0] - levels[0].rows[0, 0] == 1
     )
-    if any(probe.blank[name].shape[1] % slots for name in maps):
+    if any(probe.traced[name].shape[1] % slots for name in maps):
         raise UnrecognisedError("its maps do not have the same channels for each anchor of a cell")
 
     feeds = probe.random_maps()
@@ -105,13 +107,15 @@ def fit_head(probe: DecodeProbe, columns: Columns, image_size: Sequence[int]) ->
     if unit.bins > 1:
         first_rows = (probe.flat[level.rows[0, : level.grid[1]]] for level in levels)
         strides = [
-            _snap(np.diff(_in_pixels(one, columns, scale)[:, 0]).mean()) for one in first_rows
+            _snap(np.diff(_in_pixels(rows, columns, scale)[:, 0]).mean()) for rows in first_rows
         ]
         each = np.repeat(strides, [level.rows.size for level in levels])
         unit = _with_bin_values(unit, logits, boxes[:, 2] / np.where(each, each, 1))
     coding = min(
         _box_codings(unit, logits, boxes),
-        key=lambda one: np.median(np.abs(_centre_form(decode_boxes(logits, one)) - boxes).sum(1)),
+        key=lambda coding: np.median(
+            np.abs(_centre_form(decode_boxes(logits, coding)) - boxes).sum(1)
+        ),
     )
     return replace(head, coding=coding, scale=(scale[0], scale[1]))
 
@@ -174,7 +178,7 @@ def _with_angle(unit: HeadCoding, logits: Logits, boxes: np.ndarray) -> HeadCodi
         for name, feature in features.items()
     }
     activation = min(fits, key=lambda name: fits[name][1])
-    scale, offset = (_snap(one, np.pi, 1) for one in fits[activation][0])
+    scale, offset = (_snap(factor, np.pi, 1) for factor in fits[activation][0])
     return replace(unit, angle_activation=activation, angle_scale=scale, angle_offset=offset)
 
 
@@ -185,7 +189,9 @@ def _box_codings(unit: HeadCoding, logits: Logits, boxes: np.ndarray) -> Iterato
     def fit_centres(*features: np.ndarray) -> np.ndarray:
         """For each level, a factor for each feature, then the first cell's place."""
         every = [*features, np.ones_like(features[0])]
-        fits = (_fit([one[at].ravel() for one in every], boxes[at, :2].ravel()) for at in levels)
+        fits = (
+            _fit([feature[at].ravel() for feature in every], boxes[at, :2].ravel()) for at in levels
+        )
         return np.array([factors for factors, _ in fits])
 
     strides, firsts = fit_centres(_centre_form(decode_boxes(logits, unit))[:, :2]).T

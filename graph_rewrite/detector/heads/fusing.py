@@ -18,22 +18,22 @@ from boxforge.rules import NmsRules
 
 
 def decode_probe(
-    tail: Tail, blank: Arrays, table: AnchorTable, maps: Sequence[str] = ()
+    tail: Tail, traced: Arrays, table: AnchorTable, maps: Sequence[str] = ()
 ) -> DecodeProbe:
     """By default from the last layers themselves, or from where their results are dequantised."""
-    maps = maps or _map_choices(tail, blank, table)[-1]
-    return DecodeProbe(Span(tail, maps, table.names), blank, table)
+    maps = maps or _map_choices(tail, traced, table)[-1]
+    return DecodeProbe(Span(tail, maps, table.names), traced, table)
 
 
-def _map_choices(tail: Tail, blank: Arrays, table: AnchorTable) -> list[tuple[str, ...]]:
+def _map_choices(tail: Tail, traced: Arrays, table: AnchorTable) -> list[tuple[str, ...]]:
     layers = [tail.tensors[name] for name in tail.last_layers(table.names)]
-    return head_map_choices(layers, tail.data, blank)
+    return head_map_choices(layers, tail.data, traced)
 
 
 def fused_head(
-    tail: Tail, samples: Samples, blanks: Sequence[Arrays], view: DecodedView, keep_order: bool
+    tail: Tail, samples: Samples, traces: Sequence[Arrays], view: DecodedView, keep_order: bool
 ) -> Head:
-    """A head proven at each of the blank runs' shapes. Raises UnrecognisedError with the reason.
+    """A head proven at the shapes of each trace. Raises UnrecognisedError with the reason.
 
     With `keep_order`, the op's source indices must be the table's rows.
     """
@@ -42,9 +42,9 @@ def fused_head(
     if view.class_cap:
         raise UnrecognisedError(f"only the best {view.class_cap} of each class enter its NMS")
     misses = []
-    for maps in _map_choices(tail, blanks[0], view.table):
+    for maps in _map_choices(tail, traces[0], view.table):
         try:
-            head = _proven(decode_probe(tail, blanks[0], view.table, maps), samples, blanks, view)
+            head = _proven(decode_probe(tail, traces[0], view.table, maps), samples, traces, view)
         except UnrecognisedError as miss:
             misses.append(miss)
             continue
@@ -55,16 +55,16 @@ def fused_head(
 
 
 def _proven(
-    probe: DecodeProbe, samples: Samples, blanks: Sequence[Arrays], view: DecodedView
+    probe: DecodeProbe, samples: Samples, traces: Sequence[Arrays], view: DecodedView
 ) -> Head:
     check_analytic(probe.span)
-    head = fit_head(probe, view.columns, samples.size(probe.blank))
+    head = fit_head(probe, view.columns, samples.size(probe.traced))
     head = with_rescaling(head, probe.span, samples.side_inputs)
     try:
         to_attributes(head.coding, NmsRules())
     except InputError as error:
         raise UnrecognisedError(f"its head is out of the op's range: {error}") from None
-    for blank in blanks:
-        other = DecodeProbe(probe.span, blank, view.table)
+    for traced in traces:
+        other = DecodeProbe(probe.span, traced, view.table)
         prove_decode(other, view.columns, head, samples.side_inputs)
     return head

@@ -35,21 +35,21 @@ class Responses:
 
 
 class DecodeProbe:
-    def __init__(self, span: Span, blank: Arrays, table: AnchorTable) -> None:
-        self.span, self.blank, self.table = span, blank, table
+    def __init__(self, span: Span, traced: Arrays, table: AnchorTable) -> None:
+        self.span, self.traced, self.table = span, traced, table
         self.rng = np.random.default_rng(0)
-        shapes = {name: blank[name].shape for name in span.starts}
-        if any(len(shape) != 4 or blank[name].dtype != "f4" for name, shape in shapes.items()):
+        shapes = {name: traced[name].shape for name in span.starts}
+        if any(len(shape) != 4 or traced[name].dtype != "f4" for name, shape in shapes.items()):
             raise UnrecognisedError(f"its last layers give {shown(shapes.values())}, not maps")
         #: The maps of each grid, the finest first.
         self.grids = {
             grid: tuple(name for name, shape in shapes.items() if shape[2:] == grid)
-            for grid in sorted({one[2:] for one in shapes.values()}, key=np.prod, reverse=True)
+            for grid in sorted({shape[2:] for shape in shapes.values()}, key=np.prod, reverse=True)
         }
         self.finest = next(iter(self.grids))
 
     def run(self, maps: Arrays) -> np.ndarray:
-        return self.table.read(self.span.run(self.table.names, {**self.blank, **maps}))
+        return self.table.read(self.span.run(self.table.names, {**self.traced, **maps}))
 
     def random_maps(self, spread: float = 1.0) -> dict[str, np.ndarray]:
         def noise(shape: Sequence[int]) -> np.ndarray:
@@ -57,11 +57,11 @@ class DecodeProbe:
             values *= np.float32(spread)
             return values.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT, out=values)
 
-        return {name: noise(self.blank[name].shape) for name in self.span.starts}
+        return {name: noise(self.traced[name].shape) for name in self.span.starts}
 
     @cached_property
     def _flat_maps(self) -> dict[str, np.ndarray]:
-        maps = {name: np.ones_like(self.blank[name]) for name in self.span.starts}
+        maps = {name: np.ones_like(self.traced[name]) for name in self.span.starts}
         # One extreme cell fixes the range of a decode that quantises at run time.
         for name in self.grids[self.finest]:
             maps[name][0, :, -1, -1] = np.resize([30] + [-30] * 6, maps[name].shape[1])
@@ -74,8 +74,8 @@ class DecodeProbe:
 
     def rows_of_cell(self, grid: Grid, row: int, column: int) -> np.ndarray:
         maps = self._copies(grid)
-        for one in maps.values():
-            one[0, :, row, column] += self.rng.uniform(-2, 2, one.shape[1])
+        for array in maps.values():
+            array[0, :, row, column] += self.rng.uniform(-2, 2, array.shape[1])
         table = self.run(self._flat_maps | maps)[0]
         rows = np.flatnonzero((table != self.flat).any(axis=1))
         return rows[differs(table[rows], self.flat[rows]).any(axis=1)]
@@ -93,7 +93,7 @@ class DecodeProbe:
 
     def responses(self, level: Level) -> Responses:
         slots, cells = level.rows.shape
-        channels = [(n, k) for n in level.maps for k in range(self.blank[n].shape[1] // slots)]
+        channels = [(n, k) for n in level.maps for k in range(self.traced[n].shape[1] // slots)]
         at_once, before, after = max(cells - 1, 1), [], []
         for first in range(0, len(channels), at_once):
             maps, some = self._copies(level.grid), channels[first : first + at_once]

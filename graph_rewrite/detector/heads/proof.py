@@ -67,22 +67,24 @@ def prove_decode(
     for spread in _SPREADS:
         feeds = probe.random_maps(spread)
         if head.rescaling:
-            shapes = {name: probe.blank[name].shape for name in side_inputs}
-            feeds |= {n: probe.rng.uniform(0.5, 2, one).astype("f4") for n, one in shapes.items()}
+            shapes = {name: probe.traced[name].shape for name in side_inputs}
+            feeds |= {
+                n: probe.rng.uniform(0.5, 2, shape).astype("f4") for n, shape in shapes.items()
+            }
         table = probe.run(feeds)
         for image, factors in enumerate(_box_factors(probe, head, feeds, len(table))):
             logits = head.logits(feeds, image)
-            ours = decode_boxes(logits, head.coding)
+            expected = decode_boxes(logits, head.coding)
             rows = table[image, head.table_rows(logits.grids)]
-            if len(rows) != len(ours):
+            if len(rows) != len(expected):
                 raise UnrecognisedError("its anchors are not the cells of its maps")
             boxes = columns.boxes(rows)
             boxes[:, :4] /= factors * columns.pixels_per_unit
             # A few float32 roundings of the image's size, or of a box that is larger still.
             extent = max(logits.grids[0]) * abs(head.coding.strides[0])
-            reach = np.maximum(np.abs(ours[:, :4]).max(axis=1, keepdims=True), extent)
-            _check("a box", boxes[:, :4], ours[:, :4], 3e-6 * reach, head)
-            angles = ours[:, 4:]
+            reach = np.maximum(np.abs(expected[:, :4]).max(axis=1, keepdims=True), extent)
+            _check("a box", boxes[:, :4], expected[:, :4], 3e-6 * reach, head)
+            angles = expected[:, 4:]
             _check("an angle", boxes[:, 4:], angles, 2e-6 * np.maximum(np.abs(angles), 1), head)
             _check_scores(rows, logits, columns, head)
         del feeds, table, logits, rows  # Or the next ones would be made beside them.
@@ -96,7 +98,7 @@ def _check_scores(rows: np.ndarray, logits: Logits, columns: Columns, head: Head
         scores = columns.scores(rows[block]), decode_scores(logits, head.coding, block)
         # A root would magnify the error of onnxruntime's sigmoid near zero.
         if 0 < head.coding.score_power < 1:
-            scores = tuple(np.abs(one) ** (1 / head.coding.score_power) for one in scores)
+            scores = tuple(np.abs(array) ** (1 / head.coding.score_power) for array in scores)
         _check("a score", scores[0], scores[1], 2e-6, head, first)
 
 
@@ -107,7 +109,7 @@ def _box_factors(
     if not head.rescaling:
         return factors
     op, name = head.rescaling
-    values = probe.span.run([name], {**probe.blank, **feeds})[name]
+    values = probe.span.run([name], {**probe.traced, **feeds})[name]
     fits = (1, 1, 1, *values.shape)[-3:] in [(n, 1, k) for n in (1, images) for k in (1, 4)]
     fits &= values.ndim <= 3
     values = np.broadcast_to(values, (images, 1, 4))[:, 0] if fits else values
@@ -118,13 +120,13 @@ def _box_factors(
 
 def _check(
     what: str,
-    theirs: np.ndarray,
-    ours: np.ndarray,
+    actual: np.ndarray,
+    expected: np.ndarray,
     tolerance: np.ndarray | float,
     head: Head,
     first_anchor: int = 0,
 ) -> None:
-    errors = np.abs(theirs - ours)
+    errors = np.abs(actual - expected)
     if not (errors <= tolerance).all():
         anchor = np.nan_to_num(errors / tolerance, nan=np.inf).max(axis=1).argmax()
         raise UnrecognisedError(

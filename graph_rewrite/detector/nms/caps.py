@@ -64,13 +64,15 @@ def read_caps(probe: NmsProbe, rankings: Sequence[gs.Node]) -> Caps:
                 (anchors if once_each else candidates).append(kept)
     if each_class and (len(set(each_class.values())) > 1 or len(each_class) < maker.class_count):
         raise UnrecognisedError("its classes have different caps on their candidates")
-    return Caps(*(min(one, default=0) for one in (candidates, anchors, each_class.values())))
+    return Caps(*(min(caps, default=0) for caps in (candidates, anchors, each_class.values())))
 
 
 def unreached_limit(probe: NmsProbe, findings: Findings, is_unlimited: bool) -> int:
     """0 if there is none. A length such as min(anchors, 3000) hides one among its constants."""
     span, limits = probe.span, set(findings.limits)
-    fixed = [one for node in span.nodes for one in node.inputs if one.name not in span.data]
+    fixed = [
+        tensor for node in span.nodes for tensor in node.inputs if tensor.name not in span.data
+    ]
     makers = ancestors(fixed, lambda node: node.op not in MEASURING)
     for node in span.tail.graph.nodes:
         if id(node) in makers and node.op != "Constant":

@@ -64,7 +64,7 @@ def fit_nms(probe: NmsProbe, marked: Mapping[Element, float]) -> SourceNms:
     """`marked` are the values of other inputs that the probe is set to."""
     maker, findings = probe.maker, _account(probe)
     # A model that keeps scores of 0 and above keeps nothing of use that we do not.
-    thresholds = sorted({max(one, 0.0) for one in findings.score_thresholds}) or [0.0]
+    thresholds = sorted({max(threshold, 0.0) for threshold in findings.score_thresholds}) or [0.0]
     if thresholds[-1] >= maker.lowest_score or not 0 <= findings.iou_threshold <= 1:
         raise UnrecognisedError("its score or overlap threshold is out of range")
     maker.lowest_score = thresholds[-1]
@@ -141,7 +141,7 @@ def _most_detections(maker: SceneMaker, proven: Hypothesis) -> int:
 def prove_at_another_shape(probe: NmsProbe, source: SourceNms) -> None:
     """The rules must be the same there, although the quirks may scale with the image."""
     rules, known = source.proven.rules, source.proven.quirks
-    probe.blank = with_rules(probe.blank, source.fed, rules)
+    probe.traced = with_rules(probe.traced, source.fed, rules)
     here = _account(probe).suspected_quirks(probe.maker.columns.pixels_per_unit)
     quirks = replace(
         known,
@@ -163,7 +163,7 @@ def _prove_with_other_inputs(
     if "score_threshold" in fed and any(thresholds[:-1]):
         raise UnrecognisedError("it has a fixed score threshold beside the one from an input")
     rules = replace(proven.rules, **{name: getattr(NmsRules, name) for name in fed})
-    proven, probe.blank = replace(proven, rules=rules), with_rules(probe.blank, fed, rules)
+    proven, probe.traced = replace(proven, rules=rules), with_rules(probe.traced, fed, rules)
     probe.maker.lowest_score = rules.score_threshold
     scenes = proof_scenes(probe.maker, proven, findings, [rules.score_threshold])
     return fitting(probe, view, scenes, [proven])[0]
@@ -172,10 +172,10 @@ def _prove_with_other_inputs(
 def _caps(probe: NmsProbe, findings: Findings, max_det: int) -> Caps:
     caps, maker = read_caps(probe, findings.rankings), probe.maker
     if not findings.tests:  # Without suppression, only the best `max_det` matter.
-        return Caps(*(cap * (cap < max_det) for cap in astuple(caps)))
+        return Caps(*(cap if cap < max_det else 0 for cap in astuple(caps)))
     own = [test.attrs["max_candidates"] for test in findings.tests if test.op == NMS.name]
     most = min((caps.each_class or maker.anchors) * maker.class_count, NmsRules.max_candidates)
-    active = [cap for cap in own if cap < most] + [caps.candidates] * bool(caps.candidates)
+    active = [*(cap for cap in own if cap < most), *filter(None, [caps.candidates])]
     return replace(caps, candidates=min(active, default=0))
 
 
@@ -210,7 +210,10 @@ def _hypotheses(base: Hypothesis, maker: SceneMaker, findings: Findings) -> Iter
 def _with_a_limit_for_each_class(
     probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis], limit: int
 ) -> list[Hypothesis]:
-    limited = [replace(one, rules=replace(one.rules, max_per_class=limit)) for one in hypotheses]
+    limited = [
+        replace(hypothesis, rules=replace(hypothesis.rules, max_per_class=limit))
+        for hypothesis in hypotheses
+    ]
     return fitting(probe, view, [probe.maker.of_one_class(2 * limit + 8)], limited)
 
 
@@ -218,7 +221,9 @@ def _tell_apart(
     probe: NmsProbe, view: DetectionView, hypotheses: list[Hypothesis]
 ) -> list[Hypothesis]:
     """Random scenes may fit several sets of rules, so each rival gets a scene made to decide."""
-    while rivals := [one for one in hypotheses if _effect(one) != _effect(hypotheses[0])]:
+    while rivals := [
+        hypothesis for hypothesis in hypotheses if _effect(hypothesis) != _effect(hypotheses[0])
+    ]:
         scene = _deciding_scene(probe.maker, hypotheses, rivals[0])
         hypotheses = fitting(probe, view, [scene], hypotheses)
     return hypotheses

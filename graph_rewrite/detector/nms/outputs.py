@@ -44,7 +44,7 @@ def fit_outputs(probe: NmsProbe) -> DetectionView:
     form = next((form for form in choices if set(form) <= names), None)
     along = [{units[name] for name in axis if name in units} for axis in (_ALONG_X, _ALONG_Y)]
     if form is None:
-        listed = ", ".join(str(one) for one in meanings if one in units)
+        listed = ", ".join(str(meaning) for meaning in meanings if meaning in units)
         raise UnrecognisedError(f"its outputs give the box values {listed or 'nowhere'}")
     if max(map(len, along)) > 1 or (maker.columns.rotated and along[0] != along[1]):
         raise UnrecognisedError("its outputs change the shape of the boxes")
@@ -94,7 +94,7 @@ def _name_columns(
         if index < len(meanings):
             continue
         shift, run = values - found.classes, rows[:, index : index + len(columns.classes)]
-        copies = [one for one in spare if (source[:, one] == values).all()]
+        copies = [column for column in spare if (source[:, column] == values).all()]
         if run.shape[1:] == every_score.shape[1:] != (1,) and np.allclose(
             run, every_score, 0, 1e-6
         ):
@@ -127,7 +127,10 @@ def _box_value(
 ) -> tuple[str, float]:
     """Which one a column holds, and its unit. That is the table's, if that fits."""
     usual = [(name, 1.0 if name == "angle" else usual_unit) for name in boxes]
-    fitted = [(name, float(values @ one / (one @ one))) for name, one in boxes.items()]
+    fitted = [
+        (name, float(values @ box_value / (box_value @ box_value)))
+        for name, box_value in boxes.items()
+    ]
     errors = {
         (name, unit): np.abs(values / unit - boxes[name]).max()
         for name, unit in usual + fitted
@@ -146,6 +149,8 @@ def _box_value(
 def _without_noise(units: dict[str, float]) -> dict[str, float]:
     """Units that differ only by the fit's rounding become one."""
     return {
-        name: shortest_float32(next(one for one in units.values() if abs(one / unit - 1) < 2e-6))
+        name: shortest_float32(
+            next(other for other in units.values() if abs(other / unit - 1) < 2e-6)
+        )
         for name, unit in units.items()
     }

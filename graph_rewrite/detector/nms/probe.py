@@ -52,7 +52,9 @@ class Trial:
         found = maker.candidates(scene)
         anchors, matrices = np.asarray(found.anchors), dict[Hypothesis, np.ndarray]()
         doubtful = np.append(False, -np.diff(found.scores) < 3e-7)[: len(found)]
-        measured = (one for one in hypotheses if one.rules.suppression != "none")
+        measured = (
+            hypothesis for hypothesis in hypotheses if hypothesis.rules.suppression != "none"
+        )
         for key in dict.fromkeys(map(_measure_of, measured)):
             matrix = matrices[key] = _overlaps_with_later(found, key)
             margins, threshold = key.margins(found), key.rules.iou_threshold
@@ -123,7 +125,7 @@ def _upright_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Only for making scenes, which takes hundreds of calls. The oracle judges them."""
     sides = np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])
     shared = sides.clip(0).prod(axis=1)
-    areas = sum((one[:, 2:] - one[:, :2]).prod(axis=1) for one in (first, second))
+    areas = sum((boxes[:, 2:] - boxes[:, :2]).prod(axis=1) for boxes in (first, second))
     return shared / (areas - shared)
 
 
@@ -146,10 +148,10 @@ class NmsProbe:
     """The selecting nodes at one input shape, fed with scenes."""
 
     def __init__(
-        self, span: Span, blank: Arrays, table: AnchorTable, columns: Columns, extent: float
+        self, span: Span, traced: Arrays, table: AnchorTable, columns: Columns, extent: float
     ) -> None:
-        self.span, self.blank, self.table = span, dict(blank), table
-        self.batch, *shape = table.read(blank).shape
+        self.span, self.traced, self.table = span, dict(traced), table
+        self.batch, *shape = table.read(traced).shape
         self.maker = SceneMaker(columns, shape, extent, np.random.default_rng(0))
         widest = max(table.parts, key=lambda part: part.width)
         if widest.anchor_axis > widest.batched:
@@ -159,7 +161,7 @@ class NmsProbe:
         """The images' tables, repeated to fill the batch."""
         each = [tables[image % len(tables)] for image in range(self.batch)]
         images = np.stack(each) if self.batch > 1 else each[0][None]
-        return self.blank | self.table.write(images, self.blank)
+        return self.traced | self.table.write(images, self.traced)
 
     def outputs(self, scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
         distinct = {id(scene): scene for scene in scenes}

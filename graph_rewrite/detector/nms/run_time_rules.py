@@ -27,23 +27,23 @@ class Element(NamedTuple):
 
 
 def marked_elements(
-    span: Span, blank: Arrays, side_inputs: Collection[str], anchors: int
+    span: Span, traced: Arrays, side_inputs: Collection[str], anchors: int
 ) -> dict[Element, float]:
     """The values that selection reads, each with a number that will show in the fitted rules."""
     settings = data_tensors(span.tail.graph.nodes, side_inputs) - span.data
-    read = [one for node in span.nodes for one in node.inputs if one.name in settings]
+    read = [tensor for node in span.nodes for tensor in node.inputs if tensor.name in settings]
     if not read:
         return {}
     makers = ancestors(read, lambda node: node.outputs[0].name in settings)
     for node in span.tail.graph.nodes:
         if id(node) in makers and node.op not in kinds.MOVING:
             raise UnrecognisedError(f"{describe(node)} computes a rule from an input")
-    elements = [Element(name, at) for name in side_inputs for at in range(blank[name].size)]
-    numbered = with_values(blank, {element: n for n, element in enumerate(elements)})
-    values = span.run([one.name for one in read], numbered)
+    elements = [Element(name, at) for name in side_inputs for at in range(traced[name].size)]
+    numbered = with_values(traced, {element: n for n, element in enumerate(elements)})
+    values = span.run([tensor.name for tensor in read], numbered)
 
     marked, thresholds = dict[Element, float](), list(_MARKER_THRESHOLDS)
-    for name in dict.fromkeys(one.name for one in read):
+    for name in dict.fromkeys(tensor.name for tensor in read):
         if len(np.unique(values[name])) != 1:
             raise UnrecognisedError(f"its selection takes several values from {name}")
         element = elements[int(values[name].flat[0])]

@@ -22,42 +22,42 @@ from boxforge.graph_rewrite.detector.tail import Arrays, Span, Tail
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 
 
-def unrolled_batch(tail: Tail, blank: Arrays) -> int:
+def unrolled_batch(tail: Tail, traced: Arrays) -> int:
     """An export that unrolled a dynamic batch pads a smaller one to the size that it had."""
-    table = tables_ahead_of_selection(tail, blank)[0]
+    table = tables_ahead_of_selection(tail, traced)[0]
     nodes = Span(tail, table.names, tail.detections).nodes
     shapes = [
-        (blank[node.inputs[0].name].shape, blank[node.outputs[0].name].shape)
+        (traced[node.inputs[0].name].shape, traced[node.outputs[0].name].shape)
         for node in nodes
-        if node.op in ("Concat", "Pad") and {node.inputs[0].name, node.outputs[0].name} <= {*blank}
+        if node.op in ("Concat", "Pad") and {node.inputs[0].name, node.outputs[0].name} <= {*traced}
     ]
     return max((new[0] for old, new in shapes if len(old) > 2 and old[0] == 1), default=1)
 
 
-def fit_selection(tail: Tail, samples: Samples, blank: Arrays) -> tuple[DecodedView, SourceNms]:
+def fit_selection(tail: Tail, samples: Samples, traced: Arrays) -> tuple[DecodedView, SourceNms]:
     misses = []
-    for table in tables_ahead_of_selection(tail, blank):
+    for table in tables_ahead_of_selection(tail, traced):
         try:
-            return _fit_from(table, tail, samples, blank)
+            return _fit_from(table, tail, samples, traced)
         except UnrecognisedError as miss:
             misses.append(miss)
     raise misses[0]
 
 
 def _fit_from(
-    table: AnchorTable, tail: Tail, samples: Samples, blank: Arrays
+    table: AnchorTable, tail: Tail, samples: Samples, traced: Arrays
 ) -> tuple[DecodedView, SourceNms]:
-    extent = max(samples.size(blank))
+    extent = max(samples.size(traced))
     span, reader = Span(tail, table.names, tail.detections), None
     check_known(span)
     # A decode that ranks its anchors does not keep them in their places.
     if samples.image and not any(node.op == "TopK" for node in tail.leading_to(table.names)):
         with contextlib.suppress(UnrecognisedError):
-            reader = ColumnReader(decode_probe(tail, blank, table), extent)
-    marked = marked_elements(span, blank, samples.side_inputs, table.read(blank).shape[1])
-    blank, misses = with_values(blank, marked), []
-    for guess in column_guesses(span, blank, table, reader, extent if samples.image else 1):
-        probe = NmsProbe(span, blank, table, guess, extent)
+            reader = ColumnReader(decode_probe(tail, traced, table), extent)
+    marked = marked_elements(span, traced, samples.side_inputs, table.read(traced).shape[1])
+    traced, misses = with_values(traced, marked), []
+    for guess in column_guesses(span, traced, table, reader, extent if samples.image else 1):
+        probe = NmsProbe(span, traced, table, guess, extent)
         try:
             source = fit_nms(probe, marked)
         except UnrecognisedError as miss:
@@ -69,13 +69,13 @@ def _fit_from(
 
 
 def prove_at_other_sizes(
-    tail: Tail, samples: Samples, blanks: Sequence[Arrays], view: DecodedView, source: SourceNms
+    tail: Tail, samples: Samples, traces: Sequence[Arrays], view: DecodedView, source: SourceNms
 ) -> DecodedView:
-    for blank in blanks:
+    for traced in traces:
         if not samples.has_open_columns:
-            prove_at_another_shape(_probe(tail, samples, blank, view), source)
+            prove_at_another_shape(_probe(tail, samples, traced, view), source)
             continue
-        other, its = fit_selection(tail, samples, blank)
+        other, its = fit_selection(tail, samples, traced)
         same_rules = replace(its.rules, max_det=1) == replace(source.rules, max_det=1)
         if not (_layout(view) == _layout(other) and same_rules):
             raise UnrecognisedError("it treats inputs with another number of classes differently")
@@ -84,14 +84,14 @@ def prove_at_other_sizes(
 
 
 def with_unreached_limits(
-    tail: Tail, samples: Samples, blank: Arrays, view: DecodedView, source: SourceNms
+    tail: Tail, samples: Samples, traced: Arrays, view: DecodedView, source: SourceNms
 ) -> tuple[DecodedView, SourceNms]:
     """A limit that the usual input is too small for acts on a larger one, so it is fitted there."""
-    batch, anchors, _ = view.table.read(blank).shape
+    batch, anchors, _ = view.table.read(traced).shape
     needed = beyond(source.unreached_limit)
     if not source.unreached_limit or not (feeds := samples.with_anchors(needed, anchors, batch)):
         return view, source
-    _, larger = fit_selection(tail, samples, tail.blank_run(feeds))
+    _, larger = fit_selection(tail, samples, tail.zero_trace(feeds))
     limits = ("max_det", "max_candidates", "max_per_class")
     rules = replace(source.rules, **{name: getattr(larger.rules, name) for name in limits})
     if rules != larger.rules:
@@ -109,7 +109,7 @@ def _layout(view: DecodedView) -> object:
     """What does not change with the number of classes, if they run to the end of their tensor."""
     columns, places = view.columns, view.table.places
     first, *_, last = columns.score_columns * 2
-    starts = [(places[one][0].name, places[one][1]) for one in (*columns.box, first)]
+    starts = [(places[column][0].name, places[column][1]) for column in (*columns.box, first)]
     to_the_end = places[last][1] == places[last][0].width - 1
     return columns.form, starts, to_the_end or len(columns.classes), len(columns.extras)
 
@@ -120,8 +120,8 @@ def batch_departures(
     """With a dynamic batch, an export may have an NMS only for the images it was traced with."""
 
     def prove(batch: int) -> None:
-        blank = tail.blank_run(samples.usual(batch))
-        prove_at_another_shape(_probe(tail, samples, blank, view), source)
+        traced = tail.zero_trace(samples.usual(batch))
+        prove_at_another_shape(_probe(tail, samples, traced, view), source)
 
     try:
         prove(source.lanes + 1)
@@ -130,6 +130,6 @@ def batch_departures(
     return []
 
 
-def _probe(tail: Tail, samples: Samples, blank: Arrays, view: DecodedView) -> NmsProbe:
+def _probe(tail: Tail, samples: Samples, traced: Arrays, view: DecodedView) -> NmsProbe:
     span = Span(tail, view.table.names, tail.detections)
-    return NmsProbe(span, blank, view.table, view.columns, max(samples.size(blank)))
+    return NmsProbe(span, traced, view.table, view.columns, max(samples.size(traced)))

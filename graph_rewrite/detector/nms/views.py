@@ -69,7 +69,7 @@ class DetectionView:
         scoring = "score" if "score" in self.meanings else CLASS_SCORE
         every_score = rows[:, [meaning == scoring for meaning in self.meanings]]
         classes = columns(["class"])[:, 0] if "class" in self.meanings else every_score.argmax(1)
-        boxes = boxes_from(self.form, columns(self.form) / [self.units[one] for one in self.form])
+        boxes = boxes_from(self.form, columns(self.form) / [self.units[name] for name in self.form])
         scores = every_score.max(axis=1)
         found = Detections(boxes, scores, classes.astype(int), None, columns(self.copied))
         return found.take(scores > 0)
@@ -83,6 +83,8 @@ class DetectionView:
 def side_by_side(
     lists: Sequence[Output], outputs: Mapping[str, np.ndarray], image: int
 ) -> np.ndarray:
-    parts = [outputs[one.name][image] if one.batched else outputs[one.name] for one in lists]
-    flat = [part.reshape(-1, one.width) for part, one in zip(parts, lists, strict=True)]
+    parts = [
+        outputs[output.name][image] if output.batched else outputs[output.name] for output in lists
+    ]
+    flat = [part.reshape(-1, output.width) for part, output in zip(parts, lists, strict=True)]
     return np.concatenate(flat, axis=1).astype(np.float64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,27 +20,31 @@ from boxforge.ops.builder import Builder, Value
 Declared = list[tuple[onnx.ValueInfoProto, Value]]
 
 
-def in_use(ours: Mapping[str, Value], rows: int) -> Value:
+def in_use(op_outputs: Mapping[str, Value], rows: int) -> Value:
     """[images, rows]"""
-    return ours["num_dets"] > np.arange(rows, dtype=np.int32)
+    return op_outputs["num_dets"] > np.arange(rows, dtype=np.int32)
 
 
 def gathered(g: Builder, table: Value, indices: Value) -> Value:
     return g.op("GatherND", table, indices.cast(np.int64).unsqueeze(2), batch_dims=1)
 
 
-def kept_outputs(g: Builder, found: Recognition, ours: Mapping[str, Value], rows: int) -> Declared:
+def kept_outputs(
+    g: Builder, found: Recognition, op_outputs: Mapping[str, Value], rows: int
+) -> Declared:
     if not found.source_nms:
         raise InputError("--keep-outputs needs a model with its own NMS, and this one has none")
     view = found.source_nms.view
     if view.order is None:
         raise InputError("--keep-outputs cannot restore the order of this model's detections")
-    used = in_use(ours, rows)
-    table = g.op("Concat", *_columns(g, found, view, ours), axis=2)
+    used = in_use(op_outputs, rows)
+    table = g.op("Concat", *_columns(g, found, view, op_outputs), axis=2)
     padding = np.array(view.padding) if any(view.padding) else 0.0
     table = g.where(used.unsqueeze(2), table, padding)
     if view.order == "class":
-        classes = g.where(used, ours["det_classes"].cast(np.float32), float(found.class_count))
+        classes = g.where(
+            used, op_outputs["det_classes"].cast(np.float32), float(found.class_count)
+        )
         order = g.multi_op("TopK", 2, classes * -float(rows) - np.arange(float(rows)), [rows])[1]
         table = gathered(g, table, order)
 
@@ -48,43 +52,47 @@ def kept_outputs(g: Builder, found: Recognition, ours: Mapping[str, Value], rows
     if view.spare_rows is not None:
         length, wanted = (
             None,
-            in_use({"num_dets": ours["num_dets"] + np.int32(view.spare_rows)}, rows),
+            in_use({"num_dets": op_outputs["num_dets"] + np.int32(view.spare_rows)}, rows),
         )
         if view.lists[0].batched:
             wanted = wanted.cast(np.int32).max(0)
         else:
             table, wanted = g.op("Flatten", table, axis=2).unsqueeze(0), wanted.reshape(-1)
         table = table.pick(g.op("NonZero", wanted).reshape(-1), axis=1)
-    return _split(g, found, view, table, length) + _count(found, view.count, ours["num_dets"])
+    return _split(g, found, view, table, length) + _count(found, view.count, op_outputs["num_dets"])
 
 
 def _columns(
-    g: Builder, found: Recognition, view: DetectionView, ours: Mapping[str, Value]
+    g: Builder, found: Recognition, view: DetectionView, op_outputs: Mapping[str, Value]
 ) -> list[Value]:
     """Each is [images, rows, some columns]."""
     values: dict[Meaning, Value] = {}
-    box = [ours["det_boxes"].pick([n], axis=2) for n in range(len(found.decoded.columns.form))]
+    box = [
+        op_outputs["det_boxes"].pick([n], axis=2) for n in range(len(found.decoded.columns.form))
+    ]
     if found.decoded.columns.rotated:
         values |= dict(zip(ROTATED_FORM, [*box[:4], box[4] * view.units["angle"]], strict=True))
     else:
         x1, y1, x2, y2 = box
         values |= {"x1": x1, "y1": y1, "x2": x2, "y2": y2, "w": x2 - x1, "h": y2 - y1}
         values |= {"cx": (x1 + x2) * 0.5, "cy": (y1 + y2) * 0.5}
-    values["score"] = ours["det_scores"].unsqueeze(2)
-    values["class"] = ours["det_classes"].cast(np.float32).unsqueeze(2)
-    values["anchor"] = ours["det_indices"].cast(np.float32).unsqueeze(2)
+    values["score"] = op_outputs["det_scores"].unsqueeze(2)
+    values["class"] = op_outputs["det_classes"].cast(np.float32).unsqueeze(2)
+    values["anchor"] = op_outputs["det_indices"].cast(np.float32).unsqueeze(2)
     ones = values["class"] * 0.0 + 1.0
     values["image"] = g.op("CumSum", ones, np.int64(0), exclusive=1)
 
     if CLASS_SCORE in view.meanings:
         every_score = score_nodes(g, replace(found.decoded, class_cap=0), None)
-        values[CLASS_SCORE] = gathered(g, every_score, ours["det_indices"])
+        values[CLASS_SCORE] = gathered(g, every_score, op_outputs["det_indices"])
 
     columns = []
-    for is_copied, run in itertools.groupby(view.meanings, lambda one: isinstance(one, int)):
+    for is_copied, run in itertools.groupby(
+        view.meanings, lambda meaning: isinstance(meaning, int)
+    ):
         if is_copied:
             places = [view.copied.index(int(column)) for column in run]
-            columns.append(ours["det_extras"].pick(places, axis=2))
+            columns.append(op_outputs["det_extras"].pick(places, axis=2))
         else:
             columns += [values[meaning] for meaning, _ in itertools.groupby(run)]
     return columns
@@ -104,7 +112,7 @@ def _split(
             value = value.reshape(0, 0, *output.trailing)
         if not output.batched:
             value = g.op("Squeeze", value, [0])
-        shape = [*[found.batch] * output.batched, length, *trailing]
+        shape = [found.batch, length, *trailing] if output.batched else [length, *trailing]
         declared.append((_info(output, shape), value.cast(output.dtype)))
         first += output.width
     return declared
@@ -114,10 +122,10 @@ def _count(found: Recognition, output: Output | None, counts: Value) -> Declared
     if not output:
         return []
     value = counts.reshape(-1, *output.trailing) if output.batched else counts.sum(1).sum(0)
-    shape = [*[found.batch] * output.batched, *output.trailing]
+    shape = [found.batch, *output.trailing] if output.batched else [*output.trailing]
     return [(_info(output, shape), value.cast(output.dtype))]
 
 
-def _info(output: Output, shape: list[int | str | None]) -> onnx.ValueInfoProto:
+def _info(output: Output, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
     dtype = helper.np_dtype_to_tensor_dtype(np.dtype(output.dtype))
     return helper.make_tensor_value_info(output.name, dtype, shape)

@@ -19,7 +19,7 @@ def column_nodes(g: Builder, table: AnchorTable, columns: Sequence[int]) -> Valu
     chosen = [places[column] for column in columns]
     parts = dict.fromkeys(part for part, _ in chosen)
     grouped = [place for part in parts for place in chosen if place[0] == part]
-    pieces = [_picked(g, part, [at for one, at in grouped if one == part]) for part in parts]
+    pieces = [_picked(g, part, [at for owner, at in grouped if owner == part]) for part in parts]
     joined = g.op("Concat", *pieces, axis=2) if len(pieces) > 1 else pieces[0]
     return joined if grouped == chosen else joined.pick(list(map(grouped.index, chosen)), axis=2)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import helper
+from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
 
 from boxforge.errors import InputError
-from boxforge.graph.extract import prune, rename, unused_prefix
+from boxforge.graph.edit import Names, import_nodes, to_graph, to_model
+from boxforge.graph.query import graphs_in
 from boxforge.graph_rewrite.detector.levels import joined
 from boxforge.graph_rewrite.detector.nms.run_time_rules import Element
 from boxforge.graph_rewrite.detector.recognise import Recognition
@@ -22,7 +25,6 @@ from boxforge.graph_rewrite.detector.replace.kept_outputs import (
     kept_outputs,
 )
 from boxforge.graph_rewrite.detector.replace.table_nodes import box_nodes, column_nodes, score_nodes
-from boxforge.models import copy_of, fed_inputs
 from boxforge.ops import DECODE_NMS, DOMAIN, NMS, Op, nodes
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.decode_nms import to_attributes
@@ -31,7 +33,7 @@ from boxforge.ops.schema import Shape
 from boxforge.rules import NmsRules
 
 _STANDARD_OUTPUTS = 4
-_THRESHOLDS = [one.name for one in THRESHOLD_INPUTS]
+_THRESHOLDS = [info.name for info in THRESHOLD_INPUTS]
 
 
 class Interface(NamedTuple):
@@ -64,7 +66,8 @@ def replace_tail(
 ) -> onnx.ModelProto:
     """A new model."""
     result = _upstream(joined(model, found.joins), found)
-    g = Builder(nodes.standard_opset(result), unused_prefix(result.graph, "boxforge_"))
+    graph = to_graph(result)
+    g = Builder(graph.opset, Names(graph).prefix("boxforge_"))
     fed = dict(found.source_nms.fed if found.source_nms else {})
     for name in set(interface.fixed_rules).intersection(_THRESHOLDS):
         fed.pop(name, None)
@@ -79,21 +82,30 @@ def replace_tail(
             operands.append(new_inputs.get(name, given.cast(np.float32)))
             shapes.append([1])
     infos = nodes.output_infos(op, values, shapes)
-    ours = {info.name: g.fresh() for info in infos}
-    names = [[one.name for one in group] for group in (operands, ours.values())]
+    op_outputs = {info.name: g.fresh() for info in infos}
+    names = [[value.name for value in group] for group in (operands, op_outputs.values())]
     g.nodes.append(nodes.make_node(op, values, *names))
     nodes.install_function(result, g.nodes[-1], shapes)
-    for info in infos:
-        result.graph.value_info.add(name=ours[info.name].name, type=info.type)
+    types = [(info, op_outputs[info.name]) for info in infos]
 
-    _finish_detections(g, found, ours, rules.max_det, fed.get("max_det"))
-    declared = _outputs(g, found, infos, ours, rules.max_det, interface)
-    others = [one for one in model.graph.output if one.name in found.other_outputs]
-    _install(result.graph, g, declared, new_inputs, others)
+    _finish_detections(g, found, op_outputs, rules.max_det, fed.get("max_det"))
+    declared = _outputs(g, found, infos, op_outputs, rules.max_det, interface)
+    graph.nodes += import_nodes(graph, g.nodes)
+    tensors = graph.tensors()
+    for info, value in (*types, *declared):
+        _declare(tensors[value.name], info)
+    for value in new_inputs.values():
+        graph.inputs.append(tensors[value.name].to_variable(np.float32, [1]))
+    others = [info for info in model.graph.output if info.name in found.other_outputs]
+    graph.outputs = [tensors[value.name] for _, value in declared]
+    graph.outputs += [_declare(tensors[info.name], info) for info in others]
+
+    public = {value.name: info.name for info, value in declared}
+    _publish(graph.cleanup(), public | {value.name: name for name, value in new_inputs.items()})
     if interface.keep_outputs:
-        order = [one.name for one in model.graph.output]
-        result.graph.output.sort(key=lambda one: (*order, one.name).index(one.name))
-    return result
+        order = [info.name for info in model.graph.output]
+        graph.outputs = sorted(graph.outputs, key=lambda out: (*order, out.name).index(out.name))
+    return to_model(graph, result)
 
 
 def _upstream(model: onnx.ModelProto, found: Recognition) -> onnx.ModelProto:
@@ -101,15 +113,16 @@ def _upstream(model: onnx.ModelProto, found: Recognition) -> onnx.ModelProto:
     names = [*found.shapes, *found.other_outputs]
     if found.head and found.head.rescaling:
         names.append(found.head.rescaling[1])
-    result = copy_of(model)
-    del result.graph.input[:], result.graph.output[:]
-    result.graph.input.extend(fed_inputs(model))
-    result.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names))
-    prune(result.graph)
+    graph = to_graph(model)
+    tensors = graph.tensors()
+    graph.outputs = [tensors[name] for name in dict.fromkeys(names)]
+    result = to_model(graph.cleanup(), model)
     del result.functions[:]
     used = {(node.domain, node.op_type) for node in result.graph.node}
     result.functions.extend(
-        one for one in model.functions if one.domain != DOMAIN or (one.domain, one.name) in used
+        function
+        for function in model.functions
+        if function.domain != DOMAIN or (function.domain, function.name) in used
     )
     return nodes.with_min_opset(result)
 
@@ -117,7 +130,9 @@ def _upstream(model: onnx.ModelProto, found: Recognition) -> onnx.ModelProto:
 def _operands(g: Builder, found: Recognition) -> tuple[list[Value], list[Shape]]:
     if found.head:
         maps = found.head.maps
-        return [Value(g, one) for one in maps], [[found.batch, *found.shapes[n][1:]] for n in maps]
+        return [Value(g, name) for name in maps], [
+            [found.batch, *found.shapes[n][1:]] for n in maps
+        ]
     view, part = found.decoded, found.decoded.table.parts[0]
     anchors = found.shapes[part.name][part.anchor_axis]
     widths = len(view.columns.form), None if view.open_ended else found.class_count
@@ -130,37 +145,37 @@ def _element(g: Builder, element: Element) -> Value:
 
 
 def _finish_detections(
-    g: Builder, found: Recognition, ours: dict[str, Value], rows: int, limit: Element | None
+    g: Builder, found: Recognition, op_outputs: dict[str, Value], rows: int, limit: Element | None
 ) -> None:
     """Brings the boxes to the model's units, applies a limit from an input, and adds the extras."""
     columns = found.decoded.columns
     scale = np.multiply(found.box_units, columns.pixels_per_unit)
     scale = scale * (found.head.scale if found.head else 1)
     if np.abs(scale - 1).max() > 1e-6:
-        ours["det_boxes"] *= np.array([*scale, *scale, 1.0][: len(columns.form)])
+        op_outputs["det_boxes"] *= np.array([*scale, *scale, 1.0][: len(columns.form)])
     if found.head and found.head.rescaling:
         op_type, factor = found.head.rescaling
-        ours["det_boxes"] = g.op(op_type, ours["det_boxes"], Value(g, factor))
+        op_outputs["det_boxes"] = g.op(op_type, op_outputs["det_boxes"], Value(g, factor))
     if limit:
         most = g.clamp(_element(g, limit).cast(np.float32), 0.0, float(rows)).cast(np.int32)
-        ours["num_dets"] = g.op("Min", ours["num_dets"], most)
-        used = in_use(ours, rows)
-        ours["det_boxes"] = g.where(used.unsqueeze(2), ours["det_boxes"], 0.0)
-        ours["det_scores"] = g.where(used, ours["det_scores"], 0.0)
+        op_outputs["num_dets"] = g.op("Min", op_outputs["num_dets"], most)
+        used = in_use(op_outputs, rows)
+        op_outputs["det_boxes"] = g.where(used.unsqueeze(2), op_outputs["det_boxes"], 0.0)
+        op_outputs["det_scores"] = g.where(used, op_outputs["det_scores"], 0.0)
         for name in ("det_classes", "det_indices"):
-            ours[name] = g.where(used, ours[name], np.int32(0))
+            op_outputs[name] = g.where(used, op_outputs[name], np.int32(0))
     if found.extras:
         extras = gathered(
-            g, column_nodes(g, found.extras.table, found.extras.columns), ours["det_indices"]
+            g, column_nodes(g, found.extras.table, found.extras.columns), op_outputs["det_indices"]
         )
-        ours["det_extras"] = g.where(in_use(ours, rows).unsqueeze(2), extras, 0.0)
+        op_outputs["det_extras"] = g.where(in_use(op_outputs, rows).unsqueeze(2), extras, 0.0)
 
 
 def _outputs(
     g: Builder,
     found: Recognition,
     infos: Sequence[onnx.ValueInfoProto],
-    ours: dict[str, Value],
+    op_outputs: dict[str, Value],
     rows: int,
     interface: Interface,
 ) -> Declared:
@@ -168,35 +183,28 @@ def _outputs(
     if found.extras:
         shape = [found.batch, rows, len(found.extras.columns)]
         chosen.append(helper.make_tensor_value_info("det_extras", onnx.TensorProto.FLOAT, shape))
-    declared = [(info, ours[info.name]) for info in chosen]
+    declared = [(info, op_outputs[info.name]) for info in chosen]
     if interface.keep_outputs:
-        declared = kept_outputs(g, found, ours, rows)
+        declared = kept_outputs(g, found, op_outputs, rows)
     on_request = infos[_STANDARD_OUTPUTS:] if interface.extra_outputs else []
-    return declared + [(info, ours[info.name]) for info in on_request]
+    return declared + [(info, op_outputs[info.name]) for info in on_request]
 
 
-def _install(
-    graph: onnx.GraphProto,
-    g: Builder,
-    declared: Declared,
-    new_inputs: dict[str, Value],
-    other_outputs: Sequence[onnx.ValueInfoProto],
-) -> None:
-    """Adds the nodes, and gives the new inputs and outputs their public names."""
-    public = {value.name: info.name for info, value in declared}
-    public |= {value.name: name for name, value in new_inputs.items()}
-    taken = {one.name for one in (*graph.input, *other_outputs)}
+def _declare(tensor: gs.Tensor, info: onnx.ValueInfoProto) -> gs.Tensor:
+    if isinstance(tensor, gs.Variable):
+        declared = OnnxImporter.import_tensor(info)
+        tensor.dtype, tensor.shape, tensor.type = declared.dtype, declared.shape, declared.type
+    return tensor
+
+
+def _publish(graph: gs.Graph, public: Mapping[str, str]) -> None:
+    """Gives the new inputs and outputs their public names. An inner tensor gives way."""
+    taken = {tensor.name for tensor in (*graph.inputs, *graph.outputs)}
     for name in public.values():
         if name in taken:
             raise InputError(f"the model has an input or output named {name} of its own")
         taken.add(name)
-    graph.input.extend(
-        helper.make_tensor_value_info(one.name, onnx.TensorProto.FLOAT, [1])
-        for one in new_inputs.values()
-    )
-    del graph.output[:]
-    for info, value in declared:
-        graph.output.add(name=value.name, type=info.type)
-    graph.output.extend(other_outputs)
-    prune(graph, [*graph.node, *g.nodes])
-    rename(graph, public | {name: f"{name}_in_backbone" for name in public.values()})
+    renamed = {name: f"{name}_in_backbone" for name in public.values()} | dict(public)
+    tensors = [tensor for inner in graphs_in(graph) for tensor in inner.tensors().values()]
+    for tensor, name in [(tensor, tensor.name) for tensor in tensors if tensor.name in renamed]:
+        tensor.name = renamed[name]

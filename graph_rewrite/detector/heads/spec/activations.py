@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.detector.heads.spec.evidence import Evidence
+from boxforge.graph_rewrite.detector.heads.spec.evidence import RawOutputs
 from boxforge.graph_rewrite.detector.heads.spec.fit import Fit
 from boxforge.graph_rewrite.detector.heads.spec.spec import HeadSpec
 
 
-def already_squashed(spec: HeadSpec, fitted: Fit, evidence: Evidence) -> set[str]:
+def already_squashed(spec: HeadSpec, fitted: Fit, evidence: RawOutputs) -> set[str]:
     """Those of class, objectness, centre, size and angle that need no sigmoid or softmax."""
 
     def form(field: str, columns: slice = slice(None)) -> str | None:

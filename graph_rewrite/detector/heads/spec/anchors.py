@@ -17,18 +17,20 @@ class AnchorTables:
         self._grids: list[list[Value]] = []
         if image_sides and self._layout.is_flat:
             strides = [level.stride for level in self._levels]
-            self._grids = [[(side + (one - 1)) / one for side in image_sides] for one in strides]
+            self._grids = [
+                [(side + (stride - 1)) / stride for side in image_sides] for stride in strides
+            ]
         elif image_sides:
             maps = [Value(builder, block["box"].output.name) for block in fitted.blocks]
             axes = [self._layout.axes.index(letter) for letter in "hw"]
-            shapes = [builder.op("Shape", one) for one in maps]
+            shapes = [builder.op("Shape", level) for level in maps]
             self._grids = [[shape.pick(axis, 0) for axis in axes] for shape in shapes]
 
     def cells(self) -> Value | np.ndarray:
         """Each anchor's column and row, [1, N, 2]."""
         if not self._grids:
             indices = [np.indices(level.grid, np.float32)[::-1] for level in self._levels]
-            return self._joined([self._with_slots(one.transpose(1, 2, 0)) for one in indices])
+            return self._joined([self._with_slots(array.transpose(1, 2, 0)) for array in indices])
         levels = []
         for grid in self._grids:
             rows, columns = (self._builder.op("Range", 0, n, 1).cast(np.float32) for n in grid)
@@ -42,7 +44,7 @@ class AnchorTables:
     def spread(self, rows: Sequence[object]) -> Value | np.ndarray:
         """[1, N, 2] from each level's number, or its pair of numbers for each slot."""
         arrays = [np.array(row, np.float32) for row in rows]
-        pairs = [one.reshape(-1, 2) if one.ndim else np.full((1, 2), one) for one in arrays]
+        pairs = [array.reshape(-1, 2) if array.ndim else np.full((1, 2), array) for array in arrays]
         shape = (-1, 1, 1, 2) if self._layout.slot_first else (1, 1, -1, 2)
         return self._joined([pair.reshape(shape) for pair in pairs])
 

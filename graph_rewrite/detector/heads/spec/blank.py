@@ -12,9 +12,9 @@ import onnx
 
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.detector.heads.spec.activations import already_squashed
-from boxforge.graph_rewrite.detector.heads.spec.evidence import Evidence
+from boxforge.graph_rewrite.detector.heads.spec.evidence import RawOutputs
 from boxforge.graph_rewrite.detector.heads.spec.fit import fit, place_outputs
-from boxforge.graph_rewrite.detector.heads.spec.layouts import Layout
+from boxforge.graph_rewrite.detector.heads.spec.layouts import GridLayout
 from boxforge.graph_rewrite.detector.heads.spec.loading import PRESETS, load_head_spec
 from boxforge.graph_rewrite.detector.heads.spec.spec import BLANK, FORMAT, HeadSpec
 
@@ -48,7 +48,7 @@ def template(
     size_axes: tuple[int, int],
 ) -> str:
     """Valid TOML, whose comments say what is missing. It loads only once it is filled in."""
-    evidence = Evidence(model, sample_feeds, image_input, size_axes)
+    evidence = RawOutputs(model, sample_feeds, image_input, size_axes)
     lines = textwrap.wrap(_MISSING, 96)
     for name, array in evidence.outputs.items():
         lines.append(f"  output {json.dumps(name)}: {list(array.shape)}")
@@ -69,7 +69,7 @@ def template(
     return "".join(f"# {line}\n" for line in lines) + keys
 
 
-def _fitting_presets(evidence: Evidence) -> dict[int, list[str]]:
+def _fitting_presets(evidence: RawOutputs) -> dict[int, list[str]]:
     """By the number of classes that each would find, which tells a user the most."""
     presets: dict[int, list[str]] = {}
     for name in PRESETS:
@@ -82,7 +82,7 @@ def _fitting_presets(evidence: Evidence) -> dict[int, list[str]]:
     return dict(sorted(presets.items()))
 
 
-def _strides(evidence: Evidence) -> list[int]:
-    layouts = [layout for slots in range(1, 10) for layout in Layout.distinct(slots)]
+def _strides(evidence: RawOutputs) -> list[int]:
+    layouts = [layout for slots in range(1, 10) for layout in GridLayout.distinct(slots)]
     placed = max((place_outputs(layout, evidence) for layout in layouts), key=len)
     return sorted({level.stride for output in placed for level in output.levels})

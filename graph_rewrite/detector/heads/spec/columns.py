@@ -30,7 +30,7 @@ class ColumnSpec:
         check_format(table)
         check_keys("a spec with columns", table, ("format", "columns", "preprocessing"))
         entries, preprocessing = table["columns"], table.get("preprocessing")
-        if not (isinstance(entries, list) and all(isinstance(one, str) for one in entries)):
+        if not (isinstance(entries, list) and all(isinstance(entry, str) for entry in entries)):
             raise InputError(f"columns must be a list of names, not {entries!r}")
         for entry in entries:
             _parsed(entry)
@@ -51,7 +51,7 @@ class ColumnSpec:
             names[columns.objectness] = "objectness"
         runs = itertools.groupby(names.get(column, "ignore") for column in range(width))
         counted = [(name, len(list(run))) for name, run in runs]
-        return cls(tuple(name + f"*{count}" * (count > 1) for name, count in counted))
+        return cls(tuple(f"{name}*{count}" if count > 1 else name for name, count in counted))
 
     def to_dict(self) -> dict[str, Any]:
         table: dict[str, Any] = {"format": FORMAT, "columns": list(self.columns)}
@@ -73,16 +73,16 @@ class ColumnSpec:
         def places(*wanted: str) -> tuple[int, ...]:
             return tuple(index for index, name in enumerate(names) if name in wanted)
 
-        given = [names[one].replace("degrees", "angle") for one in places(*_BOX_NAMES)]
+        given = [names[column].replace("degrees", "angle") for column in places(*_BOX_NAMES)]
         choices = (*forms.UPRIGHT_FORMS, forms.ROTATED_FORM)
-        form = next((one for one in choices if sorted(one) == sorted(given)), None)
+        form = next((choice for choice in choices if sorted(choice) == sorted(given)), None)
         if form is None:
-            listed = "; ".join(" ".join(one) for one in choices)
+            listed = "; ".join(" ".join(choice) for choice in choices)
             raise InputError(f"the box columns must be one of: {listed}")
         if not places("class") or len(places("objectness")) > 1:
             raise InputError("columns must name a class, and at most one objectness")
         classes = tuple(
-            one if names[one] == "class" else None for one in places("class", "background")
+            column if names[column] == "class" else None for column in places("class", "background")
         )
         if None in classes[1:-1]:
             raise InputError("a background class must come first or last")

@@ -12,15 +12,16 @@ import onnx
 from onnx import helper
 
 from boxforge.errors import InputError
+from boxforge.graph.edit import Names, import_nodes, to_graph, to_model
 from boxforge.graph_rewrite.detector.heads.spec.activations import already_squashed
 from boxforge.graph_rewrite.detector.heads.spec.anchors import AnchorTables
-from boxforge.graph_rewrite.detector.heads.spec.evidence import Evidence
+from boxforge.graph_rewrite.detector.heads.spec.evidence import RawOutputs
 from boxforge.graph_rewrite.detector.heads.spec.fit import Fit, fit
 from boxforge.graph_rewrite.detector.heads.spec.layouts import Placed
 from boxforge.graph_rewrite.detector.heads.spec.spec import HeadSpec
 from boxforge.models import declared_shape
 from boxforge.ops.builder import Builder, Value
-from boxforge.ops.nodes import standard_opset, with_min_opset
+from boxforge.ops.nodes import with_min_opset
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def with_decode(
     size_axes: tuple[int, int],
 ) -> SpecDecoded:
     """A copy in which decoded outputs replace those that the spec describes."""
-    evidence = Evidence(model, sample_feeds, image_input, size_axes)
+    evidence = RawOutputs(model, sample_feeds, image_input, size_axes)
     try:
         fitted = fit(spec, evidence)
         squashed = already_squashed(spec, fitted, evidence)
@@ -52,14 +53,10 @@ def with_decode(
         raise InputError(f"the head spec does not fit the model: {error}") from None
     spec, result = fitted.completed(spec), with_min_opset(model)
 
-    graph = result.graph
-    taken = {one.name for one in graph.input} | {one.name for one in graph.initializer}
-    taken.update(name for node in graph.node for name in (node.name, *node.output))
-    prefixes = (f"head{number or ''}_" for number in itertools.count())
-    prefix = next(one for one in prefixes if not any(name.startswith(one) for name in taken))
-    builder = Builder(standard_opset(result), prefix)
+    graph = to_graph(result)
+    builder = Builder(graph.opset, prefix := Names(graph).prefix("head_"))
 
-    declared = declared_shape(next(one for one in graph.input if one.name == image_input))
+    declared = declared_shape(next(info for info in model.graph.input if info.name == image_input))
     declared = declared or [None] * sample_feeds[image_input].ndim
     sides = None
     if not all(isinstance(declared[axis], int) for axis in size_axes):
@@ -75,27 +72,17 @@ def with_decode(
 
     cells = sum(math.prod(level.grid) for level in fitted.levels)
     count = f"{prefix}anchors" if sides else cells * spec.anchors_per_cell
-    kept = [output for output in graph.output if output.name not in fitted.outputs]
-    del graph.output[:]
-    for role, (value, width) in decoded.items():
+    for role, (value, _) in decoded.items():
         builder.nodes.append(helper.make_node("Identity", [value.name], [prefix + role]))
-        dims = declared[0], count, width
-        graph.output.append(
-            helper.make_tensor_value_info(prefix + role, onnx.TensorProto.FLOAT, dims)
-        )
-    graph.output.extend(kept)
-    graph.node.extend(_needed(builder.nodes, {output.name for output in graph.output}))
+    graph.nodes += import_nodes(graph, builder.nodes)
+    tensors = graph.tensors()
+    graph.outputs = [
+        tensors[prefix + role].to_variable(np.float32, [declared[0], count, width])
+        for role, (_, width) in decoded.items()
+    ] + [output for output in graph.outputs if output.name not in fitted.outputs]
+    result = to_model(graph.cleanup(), result)
     extras = f"{prefix}extras" if spec.extras else None
     return SpecDecoded(result, f"{prefix}boxes", f"{prefix}scores", extras, spec.rotated, spec)
-
-
-def _needed(nodes: list[onnx.NodeProto], wanted: set[str]) -> list[onnx.NodeProto]:
-    needed = []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            wanted.update(node.input)
-            needed.append(node)
-    return needed[::-1]
 
 
 class _Decoder:
@@ -104,7 +91,7 @@ class _Decoder:
         builder: Builder,
         spec: HeadSpec,
         fitted: Fit,
-        evidence: Evidence,
+        evidence: RawOutputs,
         squashed: set[str],
         image_sides: list[Value] | None,
     ) -> None:
@@ -167,7 +154,7 @@ class _Decoder:
         elif spec.centre_activation == "tanh":
             values = self._op("Tanh", values)
         scales = dict(zip(spec.strides, itertools.cycle(spec.scale_x_y)))
-        return values * self._tables.spread([scales[one] * one for one in self._strides])
+        return values * self._tables.spread([scales[stride] * stride for stride in self._strides])
 
     def _sizes(self, values: Value) -> Value:
         spec = self._spec
@@ -182,7 +169,9 @@ class _Decoder:
             doubled = self._sigmoid("size", values) * 2.0
             factors = doubled * doubled
         anchors = dict(zip(spec.strides, spec.anchor_rows, strict=False))
-        return factors * self._tables.spread([anchors.get(one, one) for one in self._strides])
+        return factors * self._tables.spread(
+            [anchors.get(stride, stride) for stride in self._strides]
+        )
 
     def _angles(self) -> Value:
         spec, angles = self._spec, self.field("angle")

@@ -10,8 +10,9 @@ import onnx_graphsurgeon as gs
 
 from boxforge.errors import InputError
 from boxforge.graph import op_kinds as kinds
-from boxforge.graph.query import ancestors, describe
-from boxforge.models import class_names, fed_inputs, open_session, run_session, with_outputs
+from boxforge.graph.edit import to_graph
+from boxforge.graph.query import ancestors, data_tensors, describe, upstream
+from boxforge.models import class_names, open_session, run_session, with_outputs
 
 _SQUASHING = frozenset({"Sigmoid", "HardSigmoid", "Softmax"})
 #: What may follow a layer whose logits are still logits: bias, scale, quantisation and layout.
@@ -20,7 +21,7 @@ _LINEAR = (
 )
 
 
-class Evidence:
+class RawOutputs:
     def __init__(
         self,
         model: onnx.ModelProto,
@@ -33,19 +34,15 @@ class Evidence:
         self.batch = len(feeds[image_input])
         self.named_classes = len(class_names(model))
 
-        graph = gs.import_onnx(model).toposort(mode="nodes")
-        self._data = {one.name for one in fed_inputs(model)}
-        for node in graph.nodes:
-            if node.op not in kinds.MEASURING and any(t.name in self._data for t in node.inputs):
-                self._data.update(tensor.name for tensor in node.outputs)
+        graph = to_graph(model)
+        self._data = data_tensors(graph.nodes, [tensor.name for tensor in graph.inputs])
         #: For each output, the nodes between it and the last learned layers.
-        self._after: dict[str, list[gs.Node]] = {}
+        self._after = {
+            output.name: upstream(graph, [output], self._follows_layers) for output in graph.outputs
+        }
         self._tensors = {output.name: output for output in graph.outputs}
-        for output in graph.outputs:
-            found = ancestors([output], self._follows_layers)
-            self._after[output.name] = [node for node in graph.nodes if id(node) in found]
 
-        watched = [one for name in self._after for one in self._squashed(name)]
+        watched = [name for output in self._after for name in self._squashed(output)]
         watched += [tensor.name for _, tensor in self._addends(self._after)]
         session = open_session(with_outputs(model, watched), optimise=False)
         self._values = run_session(session, dict(feeds))
@@ -75,11 +72,11 @@ class Evidence:
         """Whether these values of an output are "logits" or "probabilities", where it is plain."""
         # Dequantised probabilities can overshoot a little.
         in_range = bool(((values > -0.01) & (values < 1.01)).all())
-        squashed = [self._values[one].astype(values.dtype) for one in self._squashed(name)]
+        squashed = [self._values[inner].astype(values.dtype) for inner in self._squashed(name)]
         is_bare = self._has_bare_path(name)
         if in_range and squashed:
             # An output can join logits and probabilities, and a box's logits can lie in [0, 1].
-            known = np.concatenate([one.ravel() for one in squashed])
+            known = np.concatenate([array.ravel() for array in squashed])
             if not is_bare or (is_score and values.any()) or np.isin(values, known).all():
                 return "probabilities"
         elif in_range and is_score and any(node.op not in _LINEAR for node in self._after[name]):
@@ -91,7 +88,9 @@ class Evidence:
         after = {id(node) for node in self._after[name]}
         output = self._tensors[name]
         linear = ancestors([output], lambda node: id(node) in after and node.op in _LINEAR)
-        read = [one for node in self._after[name] if id(node) in linear for one in node.inputs]
+        read = [
+            tensor for node in self._after[name] if id(node) in linear for tensor in node.inputs
+        ]
         return any(
             tensor.name in self._data and not any(id(node) in after for node in tensor.inputs)
             for tensor in (output, *read)

@@ -11,13 +11,13 @@ import numpy as np
 
 from boxforge._util.spelling import suggestion
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.detector.heads.spec.evidence import Evidence
-from boxforge.graph_rewrite.detector.heads.spec.layouts import Layout, Level, Placed
+from boxforge.graph_rewrite.detector.heads.spec.evidence import RawOutputs
+from boxforge.graph_rewrite.detector.heads.spec.layouts import GridLayout, GridLevel, Placed
 from boxforge.graph_rewrite.detector.heads.spec.spec import HeadSpec
 
 
 @dataclass(frozen=True)
-class Part:
+class FieldPlace:
     """The values `start` to `stop` that an output has for each anchor."""
 
     output: Placed
@@ -26,16 +26,16 @@ class Part:
 
 
 #: Where each field is, for one level or for all the levels of a flat output.
-Block = dict[str, Part]
+Block = dict[str, FieldPlace]
 
 
 @dataclass(frozen=True)
 class Fit:
-    layout: Layout
+    layout: GridLayout
     blocks: list[Block]
 
     @property
-    def levels(self) -> list[Level]:
+    def levels(self) -> list[GridLevel]:
         return [level for block in self.blocks for level in block["box"].output.levels]
 
     @property
@@ -53,13 +53,13 @@ class Fit:
             spec, strides=strides, classes=self.classes, layout=self.layout.name
         )
 
-    def values(self, part: Part, evidence: Evidence) -> np.ndarray:
+    def values(self, part: FieldPlace, evidence: RawOutputs) -> np.ndarray:
         shape, permutation = self.layout.regrouping(part.output.width)
         output = evidence.outputs[part.output.name].reshape(evidence.batch, *shape[1:])
         return output.transpose(permutation)[..., part.start : part.stop]
 
 
-def fit(spec: HeadSpec, evidence: Evidence) -> Fit:
+def fit(spec: HeadSpec, evidence: RawOutputs) -> Fit:
     for name in spec.outputs:
         if name not in evidence.outputs:
             raise InputError(
@@ -67,7 +67,7 @@ def fit(spec: HeadSpec, evidence: Evidence) -> Fit:
             )
     evidence.check_undecoded(spec.outputs or evidence.outputs)
     slots = spec.anchors_per_cell
-    layouts = [Layout(spec.layout, slots)] if spec.layout else Layout.distinct(slots)
+    layouts = [GridLayout(spec.layout, slots)] if spec.layout else GridLayout.distinct(slots)
     placings = {layout: place_outputs(layout, evidence, spec) for layout in layouts}
     most = max(len(placed) for placed in placings.values())
     if not most:
@@ -87,7 +87,7 @@ def fit(spec: HeadSpec, evidence: Evidence) -> Fit:
     if not fits:
         raise errors[0]
     if len(fits) > 1:
-        choices = " or ".join(f'"{one.layout.name}"' for one in fits)
+        choices = " or ".join(f'"{fit.layout.name}"' for fit in fits)
         joined = len(fits[0].levels) > len(fits[0].blocks)
         raise InputError(
             f"the shapes do not show the outputs' layout: set layout to {choices}"
@@ -101,7 +101,9 @@ def fit(spec: HeadSpec, evidence: Evidence) -> Fit:
     return fits[0]
 
 
-def place_outputs(layout: Layout, evidence: Evidence, spec: HeadSpec | None = None) -> list[Placed]:
+def place_outputs(
+    layout: GridLayout, evidence: RawOutputs, spec: HeadSpec | None = None
+) -> list[Placed]:
     names, strides = (spec.outputs, spec.strides) if spec else ((), ())
     arrays = {name: evidence.outputs[name] for name in names or evidence.outputs}
     placed = (
@@ -109,19 +111,19 @@ def place_outputs(layout: Layout, evidence: Evidence, spec: HeadSpec | None = No
         for name, array in arrays.items()
         if array.dtype.kind == "f" and array.shape[:1] == (evidence.batch,)
     )
-    return [one for one in placed if one]
+    return [output for output in placed if output]
 
 
-def _blocks(spec: HeadSpec, placed: list[Placed], evidence: Evidence) -> list[Block]:
-    groups: dict[tuple[Level, ...], list[Placed]] = {}
-    for output in sorted(placed, key=lambda one: one.levels[0].stride):
+def _blocks(spec: HeadSpec, placed: list[Placed], evidence: RawOutputs) -> list[Block]:
+    groups: dict[tuple[GridLevel, ...], list[Placed]] = {}
+    for output in sorted(placed, key=lambda output: output.levels[0].stride):
         groups.setdefault(output.levels, []).append(output)
 
     # The head's levels are alike. A group unlike them, such as mask prototypes, is no level.
     families: dict[tuple[int, ...], list[list[Placed]]] = {}
     for group in groups.values():
         if any(_assignments(spec, group)):
-            families.setdefault(tuple(sorted(one.width for one in group)), []).append(group)
+            families.setdefault(tuple(sorted(member.width for member in group)), []).append(group)
     if not families:
         raise _mismatch(spec, list(groups.values())[-1], evidence)
     ranked = sorted(families.values(), key=lambda family: -len(_strides(family)))
@@ -166,7 +168,7 @@ def _assignments(spec: HeadSpec, group: Sequence[Placed]) -> Iterator[Block]:
         for field, width in spec.widths(classes).items():
             if start + width > waiting[0].width:
                 break
-            block[field] = Part(waiting[0], start, start + width)
+            block[field] = FieldPlace(waiting[0], start, start + width)
             start += width
             if start == waiting[0].width:
                 waiting, start = waiting[1:], 0
@@ -174,21 +176,21 @@ def _assignments(spec: HeadSpec, group: Sequence[Placed]) -> Iterator[Block]:
             yield block
 
 
-def _only_assignment(spec: HeadSpec, group: Sequence[Placed], evidence: Evidence) -> Block:
+def _only_assignment(spec: HeadSpec, group: Sequence[Placed], evidence: RawOutputs) -> Block:
     first, *others = _assignments(spec, group)
-    unsure = [field for field in first if any(one[field] != first[field] for one in others)]
+    unsure = [field for field in first if any(other[field] != first[field] for other in others)]
     # One class and its objectness give the same product either way round.
     alike = spec.class_power == spec.objectness_power and spec.class_activation == "sigmoid"
     if unsure and not (alike and set(unsure) == {"class", "objectness"} and _classes(first) == 1):
         raise InputError(
-            f"the shapes do not show which of {_shapes(evidence, [one.name for one in group])} "
+            f"the shapes do not show which of {_shapes(evidence, [out.name for out in group])} "
             f"holds {' and which '.join(unsure)}: list the names in outputs, each level's in the "
             f"order {', '.join(spec.fields)}"
         )
     return first
 
 
-def _mismatch(spec: HeadSpec, group: Sequence[Placed], evidence: Evidence) -> InputError:
+def _mismatch(spec: HeadSpec, group: Sequence[Placed], evidence: RawOutputs) -> InputError:
     needed = ", ".join(
         f"{field} {width or '1 or more'}" for field, width in spec.widths(spec.classes or 0).items()
     )
@@ -207,5 +209,5 @@ def _classes(block: Block) -> int:
     return block["class"].stop - block["class"].start
 
 
-def _shapes(evidence: Evidence, names: Sequence[str]) -> str:
+def _shapes(evidence: RawOutputs, names: Sequence[str]) -> str:
     return ", ".join(f"{name!r} {list(evidence.outputs[name].shape)}" for name in names)

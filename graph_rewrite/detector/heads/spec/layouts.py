@@ -27,7 +27,7 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Level:
+class GridLevel:
     stride: int
     grid: Size
 
@@ -37,19 +37,19 @@ class Placed:
     """An output seen as `width` values for each anchor of its levels."""
 
     name: str
-    levels: tuple[Level, ...]
+    levels: tuple[GridLevel, ...]
     width: int
 
 
 @dataclass(frozen=True)
-class Layout:
+class GridLayout:
     name: str
     slots: int
 
     @classmethod
-    def distinct(cls, slots: int) -> list[Layout]:
+    def distinct(cls, slots: int) -> list[GridLayout]:
         """With one anchor a cell, several names mean the same."""
-        by_meaning: dict[str, Layout] = {}
+        by_meaning: dict[str, GridLayout] = {}
         for name in LAYOUTS:
             by_meaning.setdefault(name if slots > 1 else name.replace("a", ""), cls(name, slots))
         return list(by_meaning.values())
@@ -97,13 +97,13 @@ class Layout:
         return None
 
 
-def _pyramids(image: Size, strides: Sequence[int]) -> Iterator[tuple[Level, ...]]:
+def _pyramids(image: Size, strides: Sequence[int]) -> Iterator[tuple[GridLevel, ...]]:
     given = [tuple(strides), *((stride,) for stride in strides)]
     usual = [*((stride,) for stride in _USUAL_STRIDES), *_USUAL_PYRAMIDS]
     for choices in (given, usual):
         for rounded in (math.ceil, math.floor):
             for choice in choices:
                 yield tuple(
-                    Level(stride, (rounded(image[0] / stride), rounded(image[1] / stride)))
+                    GridLevel(stride, (rounded(image[0] / stride), rounded(image[1] / stride)))
                     for stride in choice
                 )

@@ -130,8 +130,8 @@ class HeadSpec:
     def from_dict(cls, table: Any) -> HeadSpec:
         check_format(table)
         check_keys("a head spec", table, KEYS)
-        if blanks := [key for key, value in table.items() if _is_blank(value)]:
-            raise InputError(f'fill in {", ".join(blanks)}: "{BLANK}" is a placeholder')
+        if traces := [key for key, value in table.items() if _is_blank(value)]:
+            raise InputError(f'fill in {", ".join(traces)}: "{BLANK}" is a placeholder')
         if missing := [key for key in ("fields", "box_coding") if table.get(key) is None]:
             raise InputError(f"a head spec needs {' and '.join(missing)}, or a preset")
         return cls(**{key: value for key, value in table.items() if key != "format"})
@@ -153,7 +153,7 @@ class HeadSpec:
             parts.append(f"{self.bins} DFL bins" if self.bins > 1 else "plain distances")
         else:
             centres = "linear" if self.centre_activation == "none" else self.centre_activation
-            scales = f" x {_listed(self.scale_x_y)}" * (self.scale_x_y != (1,))
+            scales = f" x {_listed(self.scale_x_y)}" if self.scale_x_y != (1,) else ""
             sizes = f"{self.size_activation} sizes".replace("_", " ")
             anchors = " ".join(
                 f"{width:g}x{height:g}"
@@ -162,11 +162,11 @@ class HeadSpec:
             )
             parts += [
                 f"{centres} centres{scales}",
-                sizes + f" on anchors {anchors}" * bool(anchors),
+                f"{sizes} on anchors {anchors}" if anchors else sizes,
             ]
         powers = {"objectness": self.objectness_power, "class": self.class_power}
         factors = [
-            field + f"^{power:g}" * (power != 1)
+            field if power == 1 else f"{field}^{power:g}"
             for field, power in powers.items()
             if field in self.fields
         ]
@@ -208,15 +208,15 @@ def _checked(key: str, value: Any) -> Any:
 def _checked_list(key: str, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, (list, tuple)):
         raise InputError(f"{key} must be a list, not {value!r}")
-    for index, one in enumerate(value):
+    for index, entry in enumerate(value):
         if key == "fields":
-            check_choice("a field", one, FIELDS)
+            check_choice("a field", entry, FIELDS)
         elif key == "strides":
-            check_integer("each of strides", one, 1, 4096)
-        elif not isinstance(one, str):
-            raise InputError(f"each of {key} must be a name in quotes, not {one!r}")
-        if one in value[:index]:
-            raise InputError(f"{key} holds {one!r} twice")
+            check_integer("each of strides", entry, 1, 4096)
+        elif not isinstance(entry, str):
+            raise InputError(f"each of {key} must be a name in quotes, not {entry!r}")
+        if entry in value[:index]:
+            raise InputError(f"{key} holds {entry!r} twice")
     return tuple(value)
 
 

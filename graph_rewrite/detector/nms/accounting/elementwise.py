@@ -24,7 +24,7 @@ from boxforge.graph_rewrite.detector.nms.accounting.roles import (
     common_role,
     fixed,
 )
-from boxforge.graph_rewrite.detector.nms.accounting.step import Step, no_role
+from boxforge.graph_rewrite.detector.nms.accounting.visit import Visit, no_role
 from boxforge.rules import shortest_float32
 
 _ON_NUMBERS: dict[str, Callable[..., np.ndarray]] = {
@@ -47,9 +47,9 @@ _MASK = Role(Kind.MASK)
 _UNBOUNDED = 1e30
 
 
-def elementwise(step: Step) -> list[Contents]:
-    operands = [step.operand(n) for n in range(len(step.node.inputs)) if step.has(n)]
-    rank = len(step.shape)
+def elementwise(visit: Visit) -> list[Contents]:
+    operands = [visit.operand(n) for n in range(len(visit.node.inputs)) if visit.has(n)]
+    rank = len(visit.shape)
     aligned = [(0,) * (rank - len(operand.lists)) + operand.lists for operand in operands]
     lists = [max(widths) for widths in zip(*aligned, strict=True)]
     pairwise = sum(map(bool, lists)) > 1
@@ -57,35 +57,35 @@ def elementwise(step: Step) -> list[Contents]:
     mixes = np.ravel_multi_index(np.broadcast_arrays(*(o.codes for o in operands)), counts)
     distinct, codes = np.unique(mixes, return_inverse=True)
     roles = [
-        _result(step, [o.roles[code] for o, code in zip(operands, mix, strict=True)], pairwise)
+        _result(visit, [o.roles[code] for o, code in zip(operands, mix, strict=True)], pairwise)
         for mix in zip(*np.unravel_index(distinct, counts), strict=True)
     ]
     codes = codes.reshape((1,) * (rank - np.ndim(mixes)) + np.shape(mixes))
-    return [Contents.of(roles, codes, step.shape, lists)]
+    return [Contents.of(roles, codes, visit.shape, lists)]
 
 
-def _result(step: Step, roles: list[Role], pairwise: bool) -> Role:
-    op = step.node.op
+def _result(visit: Visit, roles: list[Role], pairwise: bool) -> Role:
+    op = visit.node.op
     if all(role.kind in CONSTANT for role in roles) and op != "Where":
         return PADDING if PADDING in roles else _folded(op, roles)
     if op == "Where":
-        return _either(step, *roles)
+        return _either(visit, *roles)
     if op == "Cast":
-        return _cast(step, roles[0])
+        return _cast(visit, roles[0])
     if op in _LOGIC:
         return _logic(op, roles)
     if op in kinds.COMPARING:
-        return _comparison(step, roles[0], roles[1], pairwise)
+        return _comparison(visit, roles[0], roles[1], pairwise)
     if op in kinds.BOUNDING:
-        return _bounded(step, roles, pairwise)
+        return _bounded(visit, roles, pairwise)
     if op == "Floor":
-        return _rounded(step, roles[0])
+        return _rounded(visit, roles[0])
     if op in _CURVES:
-        return _curved(step, roles)
+        return _curved(visit, roles)
     if op == "Neg":
-        return _arithmetic(step, "Mul", roles[0], fixed(-1), pairwise)
+        return _arithmetic(visit, "Mul", roles[0], fixed(-1), pairwise)
     op = "Add" if op == "Sum" else op
-    return reduce(lambda first, second: _arithmetic(step, op, first, second, pairwise), roles)
+    return reduce(lambda first, second: _arithmetic(visit, op, first, second, pairwise), roles)
 
 
 def _folded(op: str, roles: Sequence[Role]) -> Role:
@@ -98,25 +98,25 @@ def _folded(op: str, roles: Sequence[Role]) -> Role:
         return fixed(float(reduce(function, values) if values[1:] else function(values[0])))
 
 
-def _arithmetic(step: Step, op: str, first: Role, second: Role, pairwise: bool) -> Role:
+def _arithmetic(visit: Visit, op: str, first: Role, second: Role, pairwise: bool) -> Role:
     found = {first.kind, second.kind}
     other, constant = (second, first) if first.kind in CONSTANT else (first, second)
     if found <= CONSTANT:
         return _folded(op, [first, second])
     if op in ("Div", "Mod") and first.kind in _WHOLE:
-        return _divided(step, op, first, second)
+        return _divided(visit, op, first, second)
     if op == "Mod":
         raise no_role(first, second)
     if constant.kind in CONSTANT:
         if op == "Div" and constant is first:
-            return _curved(step, [other])
+            return _curved(visit, [other])
         if op == "Add" and other.kind in _MEASURES and 0 < constant.offset <= TINY:
-            step.ledger.findings.epsilon = max(step.ledger.findings.epsilon, constant.offset)
+            visit.ledger.findings.epsilon = max(visit.ledger.findings.epsilon, constant.offset)
         return _with_a_constant(op, other, constant.offset, constant is first)
     if found == {Kind.BOX} and op in ("Add", "Sub") and not pairwise:
         return max(first, second, key=lambda role: abs(role.scale))  # A centre becomes a corner.
     if found <= GEOMETRY:
-        _note_scale(step, first)
+        _note_scale(visit, first)
         return Role(Kind.PAIR if pairwise else Kind.MEASURE)
     if op == "Div":
         raise no_role(first, second)
@@ -131,14 +131,14 @@ def _arithmetic(step: Step, op: str, first: Role, second: Role, pairwise: bool) 
             return Role(Kind.SPACING)
     if op != "Mul" and found in ({Kind.BOX, Kind.CLASS}, {Kind.BOX, Kind.SPACING}):
         box, shift = (first, second) if first.kind == Kind.BOX else (second, first)
-        findings, sign = step.ledger.findings, 1 if op == "Add" else -1
+        findings, sign = visit.ledger.findings, 1 if op == "Add" else -1
         if shift.kind == Kind.CLASS and not findings.shifts_classes:  # A later one may undo it.
             findings.class_offset = sign * shift.scale / box.scale
         findings.shifts_classes = True
         return box
     if found <= {Kind.COUNT, Kind.GATE}:
         for role in (first, second):
-            step.limit(role.where_it_is(0))
+            visit.limit(role.where_it_is(0))
         return Role(Kind.COUNT)
     if found <= IDS | {Kind.COUNT} and (op != "Mul" or Kind.COUNT in found):
         return Role(Kind.INDEX)  # Into a flattened table, or a rank within a class.
@@ -167,9 +167,9 @@ def _with_a_constant(op: str, role: Role, value: float, constant_first: bool) ->
     raise NoRoleError(f"changes the {role.kind.value} by {value:g}")
 
 
-def _divided(step: Step, op: str, role: Role, by: Role) -> Role:
+def _divided(visit: Visit, op: str, role: Role, by: Role) -> Role:
     """Only to take a flat index apart. Any other division of whole numbers merges some."""
-    ledger = step.ledger
+    ledger = visit.ledger
     if role.kind == Kind.INDEX and (role.scale, role.offset) == (1, 0):
         if by.kind == Kind.COUNT:
             return role
@@ -179,11 +179,11 @@ def _divided(step: Step, op: str, role: Role, by: Role) -> Role:
     if by.kind != Kind.FIXED or op == "Mod" or not by.offset:
         raise NoRoleError(f"singles out some of the {role.kind.value}")
     result = replace(role, scale=role.scale / by.offset, offset=role.offset / by.offset)
-    is_real = step.is_constant(1) and step.value(1).dtype.kind == "f"
-    return result if is_real else _rounded(step, result)
+    is_real = visit.is_constant(1) and visit.value(1).dtype.kind == "f"
+    return result if is_real else _rounded(visit, result)
 
 
-def _rounded(step: Step, role: Role) -> Role:
+def _rounded(visit: Visit, role: Role) -> Role:
     if role.kind in _WHOLE and role.scale % 1 == 0 and role.offset % 1 == 0:
         return role
     if role.kind == Kind.STRAY:
@@ -191,26 +191,26 @@ def _rounded(step: Step, role: Role) -> Role:
     raise NoRoleError(f"rounds the {role.kind.value}")
 
 
-def _cast(step: Step, role: Role) -> Role:
-    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(step.node.attrs["to"]))
+def _cast(visit: Visit, role: Role) -> Role:
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(visit.node.attrs["to"]))
     if dtype in (np.float32, np.float64) or role.kind == Kind.STRAY:
         return role
     if dtype.kind == "b":
-        return _compared_with(step, role, 0.0, "Equal") if role.kind in _WHOLE else _lost(role)
+        return _compared_with(visit, role, 0.0, "Equal") if role.kind in _WHOLE else _lost(role)
     if role.kind in (Kind.CLASS, Kind.MASK, Kind.GATE):
-        values = _every_value(step, role)
+        values = _every_value(visit, role)
         with np.errstate(all="ignore"):
             return role if (values.astype(dtype) == values).all() else _lost(role)
-    return _rounded(step, role) if dtype.kind in "iu" and dtype.itemsize >= 4 else _lost(role)
+    return _rounded(visit, role) if dtype.kind in "iu" and dtype.itemsize >= 4 else _lost(role)
 
 
 def _lost(role: Role) -> Role:
     raise NoRoleError(f"rounds the {role.kind.value}")
 
 
-def _every_value(step: Step, role: Role) -> np.ndarray:
+def _every_value(visit: Visit, role: Role) -> np.ndarray:
     """Class ids may start from 1, after a background."""
-    ledger = step.ledger
+    ledger = visit.ledger
     count = {Kind.CLASS: ledger.class_count + 1, Kind.INDEX: 2**31}.get(role.kind, 2)
     ids = np.arange(count) if role.kind != Kind.INDEX else np.array([0, count])
     return ids * role.scale + role.offset
@@ -226,7 +226,7 @@ def _logic(op: str, roles: Sequence[Role]) -> Role:
     return _MASK
 
 
-def _either(step: Step, condition: Role, first: Role, second: Role) -> Role:
+def _either(visit: Visit, condition: Role, first: Role, second: Role) -> Role:
     if condition.kind in CONSTANT:
         return first if condition.offset else second
     counts = {first.kind, second.kind} <= {Kind.COUNT, Kind.FIXED}
@@ -235,32 +235,32 @@ def _either(step: Step, condition: Role, first: Role, second: Role) -> Role:
     if first.kind in CONSTANT and second.kind in CONSTANT:
         return replace(condition, scale=first.offset - second.offset, offset=second.offset)
     if counts:
-        return one_of_the_counts(step, [first, second])
+        return one_of_the_counts(visit, [first, second])
     return common_role(role for role in (first, second) if role.kind not in CONSTANT)
 
 
-def _curved(step: Step, roles: Sequence[Role]) -> Role:
+def _curved(visit: Visit, roles: Sequence[Role]) -> Role:
     base = roles[0]
     if base.kind not in GEOMETRY | {Kind.OVERLAP} or any(r.kind != Kind.FIXED for r in roles[1:]):
         raise no_role(*roles)
-    if step.node.op not in ("Cos", "Sin"):
-        _note_scale(step, base)
+    if visit.node.op not in ("Cos", "Sin"):
+        _note_scale(visit, base)
     return Role(Kind.MEASURE) if base.kind == Kind.BOX else base
 
 
-def _note_scale(step: Step, role: Role) -> None:
-    findings = step.ledger.findings
+def _note_scale(visit: Visit, role: Role) -> None:
+    findings = visit.ledger.findings
     if role.kind == Kind.BOX and findings.measured_scale is None:
         findings.measured_scale = abs(role.scale)
 
 
-def _comparison(step: Step, first: Role, second: Role, pairwise: bool) -> Role:
-    found, op = {first.kind, second.kind}, step.node.op
+def _comparison(visit: Visit, first: Role, second: Role, pairwise: bool) -> Role:
+    found, op = {first.kind, second.kind}, visit.node.op
     if first.kind in CONSTANT:
         mirrored = op.replace("Less", "?").replace("Greater", "Less").replace("?", "Greater")
-        return _compared_with(step, second, first.offset, mirrored)
+        return _compared_with(visit, second, first.offset, mirrored)
     if second.kind in CONSTANT:
-        return _compared_with(step, first, second.offset, op)
+        return _compared_with(visit, first, second.offset, op)
     # An anchor's best class, the order of a pair, or a branch in the geometry of a pair.
     of_two_classes = len({first.label, second.label} - {None}) > 1 and not pairwise
     if (found == {Kind.SCORE} and not of_two_classes) or (pairwise and found <= GEOMETRY):
@@ -276,16 +276,16 @@ def _comparison(step: Step, first: Role, second: Role, pairwise: bool) -> Role:
     raise no_role(first, second)
 
 
-def _compared_with(step: Step, role: Role, value: float, op: str) -> Role:
+def _compared_with(visit: Visit, role: Role, value: float, op: str) -> Role:
     """`role` is on the left."""
-    findings, node = step.ledger.findings, step.node
+    findings, node = visit.ledger.findings, visit.node
     if role.kind in _SCORES | {Kind.PAIR, Kind.OVERLAP}:
         if op == "Equal" and role.kind in _SCORES:
             raise NoRoleError("does not compare with one fixed threshold")
         if role.kind in _SCORES:
             findings.score_thresholds.add(shortest_float32(value))
         else:
-            step.ledger.overlap_tests.append((node, shortest_float32(value)))
+            visit.ledger.overlap_tests.append((node, shortest_float32(value)))
         is_a_guard = role.kind not in _SCORES and abs(value) <= TINY
         findings.inclusive |= op not in ("Greater", "LessOrEqual") and not is_a_guard
         return _MASK
@@ -294,13 +294,13 @@ def _compared_with(step: Step, role: Role, value: float, op: str) -> Role:
     turn = role.where_it_is(value)
     if role.kind in (Kind.COUNT, Kind.RANK):
         findings.compared.setdefault(round(np.clip(turn, -1, 2**31)), node)
-        step.limit(turn)
+        visit.limit(turn)
         return Role(Kind.GATE if turn > 1 and role.kind == Kind.COUNT else Kind.MASK)
-    if role.kind == Kind.IMAGE and turn < step.ledger.batch:
+    if role.kind == Kind.IMAGE and turn < visit.ledger.batch:
         return _MASK
     if role.kind not in IDS:
         raise NoRoleError(f"filters by the {role.kind.value}")
-    answers = _ON_NUMBERS[op](_every_value(step, role), value)
+    answers = _ON_NUMBERS[op](_every_value(visit, role), value)
     within = role.kind != Kind.CLASS and op == "Equal" and turn >= 0
     if role.kind != Kind.IMAGE and answers.min() == answers.max() and not within:
         return fixed(answers[0] != (node.op == "Cast"))
@@ -308,17 +308,17 @@ def _compared_with(step: Step, role: Role, value: float, op: str) -> Role:
     return Role(Kind.STRAY, blame=f"{describe(node)} singles out the {what} {turn:g}")
 
 
-def _bounded(step: Step, roles: list[Role], pairwise: bool) -> Role:
-    op = step.node.op
+def _bounded(visit: Visit, roles: list[Role], pairwise: bool) -> Role:
+    op = visit.node.op
     varying = [role for role in roles if role.kind not in CONSTANT]
     role, found = varying[0], {role.kind for role in varying}
     bounds = [role.offset for role in roles if role.kind in CONSTANT]
     if op in ("Abs", "Relu"):
         bounds = [0.0]
-    bounds += [float(step.node.attrs[end]) for end in ("min", "max") if end in step.node.attrs]
+    bounds += [float(visit.node.attrs[end]) for end in ("min", "max") if end in visit.node.attrs]
     bounds = [bound for bound in bounds if abs(bound) < _UNBOUNDED]
     if found == {Kind.COUNT}:
-        return one_of_the_counts(step, [*varying, *map(fixed, bounds)])
+        return one_of_the_counts(visit, [*varying, *map(fixed, bounds)])
     if found == {Kind.MASK} or (len(varying) == 1 and not bounds):
         return role
     if pairwise and found <= GEOMETRY and all(abs(bound) <= TINY for bound in bounds):
@@ -326,8 +326,8 @@ def _bounded(step: Step, roles: list[Role], pairwise: bool) -> Role:
     if len(varying) > 1:
         raise no_role(*varying)
 
-    position = next(n for n in range(len(step.node.inputs)) if not step.is_constant(n))
-    values = step.value(position).astype(np.float64)
+    position = next(n for n in range(len(visit.node.inputs)) if not visit.is_constant(n))
+    values = visit.value(position).astype(np.float64)
     low, high = float(np.nanmin(values, initial=np.inf)), float(np.nanmax(values, initial=-np.inf))
     is_a_floor = op != "Min"
     for bound in bounds:
@@ -344,10 +344,10 @@ def _bounded(step: Step, roles: list[Role], pairwise: bool) -> Role:
     return Role(ends_as[role.kind]) if role.kind in ends_as else role
 
 
-def one_of_the_counts(step: Step, roles: Sequence[Role]) -> Role:
+def one_of_the_counts(visit: Visit, roles: Sequence[Role]) -> Role:
     """One of some counts and constants. Each constant is a limit."""
     counts = [role for role in roles if role.kind == Kind.COUNT]
     for count in counts:
         for role in roles:
-            step.limit(count.where_it_is(role.offset if role.kind == Kind.FIXED else 0))
+            visit.limit(count.where_it_is(role.offset if role.kind == Kind.FIXED else 0))
     return counts[0]

@@ -17,8 +17,8 @@ from boxforge.graph_rewrite.detector.nms.accounting.roles import (
     NoRoleError,
     Role,
 )
-from boxforge.graph_rewrite.detector.nms.accounting.step import Ledger, Step
 from boxforge.graph_rewrite.detector.nms.accounting.trace import Trace
+from boxforge.graph_rewrite.detector.nms.accounting.visit import Ledger, Visit
 from boxforge.graph_rewrite.detector.table import AnchorTable, Columns
 from boxforge.graph_rewrite.detector.tail import Arrays, Span
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
@@ -42,7 +42,7 @@ def account(span: Span, feeds: Arrays, table: AnchorTable, columns: Columns) -> 
     ledger = Ledger(trace, batch, anchors, len(columns.labels), _of_table(trace, table, columns))
     for node in trace.span.nodes:
         try:
-            results = _RULES[node.op](Step(node, ledger))
+            results = _RULES[node.op](Visit(node, ledger))
         except NoRoleError as error:
             raise UnrecognisedError(f"{describe(node)} {error}") from None
         for tensor, contents in zip(node.outputs, results, strict=True):

@@ -39,7 +39,7 @@ class Ledger:
 
 
 @dataclass(frozen=True)
-class Step:
+class Visit:
     node: gs.Node
     ledger: Ledger
 
