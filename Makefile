@@ -80,7 +80,6 @@ format: $(INSTALLED)
 
 generate: $(INSTALLED)
 	$(BIN)/python -m boxforge.ops.generate .
-	$(BIN)/python -m boxforge.cli.help_pages
 
 # The peers have an environment of their own, since torchvision dictates torch's version.
 $(PEERS)/.installed: pyproject.toml $(NATIVE_SOURCES)

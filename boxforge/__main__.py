@@ -1,3 +1,3 @@
-from boxforge.cli.entry import main
+from boxforge.cli.main import main
 
 main()

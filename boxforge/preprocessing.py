@@ -1,16 +1,23 @@
-"""How an image becomes a model's input, and the checks on the tables in which users say so."""
+"""How an image becomes a model's input, and how its boxes go back."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from boxforge._util.spelling import suggestion
+from boxforge._util.validators import (
+    LARGEST_FLOAT32,
+    check_choice,
+    check_integer,
+    check_keys,
+    check_number,
+    check_numbers,
+)
 from boxforge.errors import InputError
 
 RESIZES = ("centred-letterbox", "top-left-letterbox", "stretch")
@@ -20,7 +27,6 @@ LARGEST_SIDE = 8192
 #: The keys that decide the pixels' values. The others describe the model's inputs.
 PIXEL_KEYS = ("resize", "padding", "channel_order", "scale", "mean", "std")
 PREPROCESSING_KEYS = (*PIXEL_KEYS, "size", "layout", "dtype", "inputs")
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Preprocessing:
             if len(values) not in (1, 3):
                 raise InputError(f"{key} must be one number or three, not {len(values)}")
             object.__setattr__(self, key, values)
-        if (255 / self.scale + max(map(abs, self.mean))) / min(self.std) > _LARGEST_FLOAT32:
+        if (255 / self.scale + max(map(abs, self.mean))) / min(self.std) > LARGEST_FLOAT32:
             raise InputError(f"mean {self.mean} and std {self.std} take pixels beyond float32")
         for key, choices in (("layout", LAYOUTS), ("dtype", DTYPES)):
             if getattr(self, key) is not None:
@@ -151,38 +157,3 @@ def _checked_constants(inputs: Any) -> dict[str, tuple[float, ...]]:
     if not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
         raise InputError(f"inputs must be a table of names and numbers, not {inputs!r}")
     return {name: check_numbers(f"input {name}", values) for name, values in inputs.items()}
-
-
-def check_keys(what: str, table: Any, known: Collection[str]) -> None:
-    if not isinstance(table, Mapping):
-        raise InputError(f"{what} must be a table, not {table!r}")
-    for key in table:
-        if key not in known:
-            raise InputError(f"{what} has no key {key!r}: {suggestion(key, known)}")
-
-
-def check_choice(key: str, value: Any, choices: Collection[str]) -> str:
-    if not (isinstance(value, str) and value in choices):
-        raise InputError(f"{key} cannot be {value!r}: {suggestion(value, choices)}")
-    return value
-
-
-def check_integer(key: str, value: Any, low: int, high: int) -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise InputError(f"{key} must be an integer from {low} to {high}, not {value!r}")
-    return value
-
-
-def check_number(key: str, value: Any, positive: bool = False) -> float:
-    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-    if not (is_number and abs(value) <= _LARGEST_FLOAT32) or (positive and np.float32(value) <= 0):
-        kind = "positive" if positive else "finite"
-        raise InputError(f"{key} must be a {kind} number, not {value!r}")
-    return float(value)
-
-
-def check_numbers(key: str, value: Any, positive: bool = False) -> tuple[float, ...]:
-    """A list of numbers, or one number for a list of one."""
-    if not (isinstance(value, (list, tuple)) and value):
-        return (check_number(key, value, positive),)
-    return tuple(check_number(f"each of {key}", one, positive) for one in value)

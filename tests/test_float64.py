@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import boxforge
+from boxforge.boxes import as_rotated
 from boxforge.native import contest, list_nms
 from boxforge.native.neighbours import Neighbours
-from boxforge.oracle.boxes import as_rotated
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 from tests.support.cases import clustered_boxes
 

@@ -44,7 +44,8 @@ def doctor(
                     json.dumps(record | {"passed": False, "self_test": [asdict(skipped)]}, indent=1)
                 )
             raise
-        failures += ["the self-test failed"] * bool(testing.failures_of(checks))
+        if testing.failures_of(checks):
+            failures.append("the self-test failed")
         success = "the sample runs through the plugin"
         record |= {"passed": not failures, "self_test": list(map(asdict, checks))}
         if not as_json:

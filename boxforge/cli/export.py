@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from boxforge.cli.common import command_of, new_app
+from boxforge.cli.command import command_of, new_app
 from boxforge.cli.display import show_sections
 
 export = new_app(help="Set a converted model up in Triton or DeepStream.")

@@ -1,13 +1,17 @@
-"""Options that several commands take."""
+"""Options, and groups of them, that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-PREPROCESSING = "Preprocessing (default: what the file tells)"
-_PRECISION = "Precision"
+from boxforge.cli.command import Command, standing_for
+from boxforge.errors import InputError
+
+_PREPROCESSING = "Preprocessing (default: what the file tells)"
 _RULES = "Rules (default: the model's own)"
+_PRECISION, ENGINE = "Precision", "Engine"
+TARGET_NAMES = "orin|thor|t4|a100|l4|h100|rtx|local"
 
 Model = Annotated[Path, Argument(help="An ONNX detector.")]
 Images = Annotated[
@@ -23,11 +27,8 @@ Preprocessing = Annotated[
         "--preprocess",
         metavar="FILE.toml|PRESET",
         help="How an image becomes the input.",
-        rich_help_panel=PREPROCESSING,
+        rich_help_panel=_PREPROCESSING,
     ),
-]
-KeepOutputs = Annotated[
-    bool, Option("--keep-outputs", help="Return what the model's own NMS did, under its names.")
 ]
 Force = Annotated[
     bool, Option("--force", help="Replace files that boxforge did not write, or of another kind.")
@@ -47,32 +48,6 @@ Precision = Annotated[
     str,
     Option(metavar="fp32|fp16|int8", help="Geometry is always FP32.", rich_help_panel=_PRECISION),
 ]
-KeepFp32 = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME",
-        help="Keep nodes in FP32, by name, output, op type or glob; repeatable.",
-        rich_help_panel=_PRECISION,
-    ),
-]
-Calibration = Annotated[
-    Path | None,
-    Option(help="A cache from `calibrate`, or TensorRT's own.", rich_help_panel=_PRECISION),
-]
-CalibImages = Annotated[
-    Path | None, Option(help="Images or tensors to calibrate on.", rich_help_panel=_PRECISION)
-]
-Method = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="INT8 ranges by minmax, percentile, entropy or mse. Default: auto, the best of them.",
-        rich_help_panel=_PRECISION,
-    ),
-]
-Percentile = Annotated[
-    float | None, Option(help="For that method. Default: 99.99.", rich_help_panel=_PRECISION)
-]
 MaxDrop = Annotated[
     str | None,
     Option(
@@ -88,50 +63,133 @@ ValImages = Annotated[
         rich_help_panel=_PRECISION,
     ),
 ]
-ExtraOutputs = Annotated[
-    bool, Option("--extra-outputs", help="Also return det_indices and num_overflow.")
-]
-ThresholdInputs = Annotated[
-    bool, Option("--threshold-inputs", help="Take both thresholds as inputs, at run time.")
-]
-ScoreThreshold = Annotated[float | None, Option(help="Keep scores above.", rich_help_panel=_RULES)]
-IouThreshold = Annotated[
-    float | None, Option(help="Suppress overlaps above.", rich_help_panel=_RULES)
-]
-MaxDet = Annotated[int | None, Option(help="Most detections an image.", rich_help_panel=_RULES)]
-Overlap = Annotated[str | None, Option(metavar="iou|probiou", rich_help_panel=_RULES)]
-Suppression = Annotated[str | None, Option(metavar="greedy|fast|none", rich_help_panel=_RULES)]
-MaxPerClass = Annotated[
-    int | None, Option(help="Most detections of one class.", rich_help_panel=_RULES)
-]
-MaxCandidates = Annotated[int | None, Option(help="Most that enter NMS.", rich_help_panel=_RULES)]
-ClassAgnostic = Annotated[
-    bool | None, Option(help="Suppress across classes.", rich_help_panel=_RULES)
-]
-MultiLabel = Annotated[
-    bool | None, Option(help="Keep every class of a box, not the best.", rich_help_panel=_RULES)
-]
+
+#: For each key of the spec: its flag, type, placeholder and help.
+_PREPROCESSING_FLAGS: dict[str, tuple[str, Any, str, str]] = {
+    "size": ("--input-size", str, "N|WxH", "The size to check and build a dynamic model at."),
+    "resize": ("--resize", str, "HOW", "centred-letterbox, top-left-letterbox or stretch."),
+    "padding": ("--padding", int, "0..255", "The letterbox's grey."),
+    "channel_order": ("--channel-order", str, "rgb|bgr", "The order that the model takes."),
+    "scale": ("--scale", float, "N", "The input is (pixel / scale - mean) / std."),
+    "mean": ("--mean", str, "N[,N,N]", "In channel order."),
+    "std": ("--std", str, "N[,N,N]", "In channel order."),
+    "layout": ("--layout", str, "nchw|nhwc", "Where the shape leaves it open."),
+    "dtype": ("--dtype", str, "TYPE", "Require float32, float16 or uint8."),
+    "inputs": ("--input", list[str], "NAME=N,N", "A constant for another input; repeatable."),
+}
+
+
+def _switch(panel: str | None, flag: str, text: str) -> tuple[Any, bool]:
+    return Annotated[bool, Option(flag, help=text, rich_help_panel=panel)], False
+
+
+def _value(
+    panel: str, kind: Any, text: str | None = None, metavar: str | None = None
+) -> tuple[Any, None]:
+    return Annotated[kind | None, Option(metavar=metavar, help=text, rich_help_panel=panel)], None
+
 
 RULES = {
-    "score_threshold": (ScoreThreshold, None),
-    "iou_threshold": (IouThreshold, None),
-    "max_det": (MaxDet, None),
-    "overlap": (Overlap, None),
-    "suppression": (Suppression, None),
-    "max_per_class": (MaxPerClass, None),
-    "max_candidates": (MaxCandidates, None),
-    "class_agnostic": (ClassAgnostic, None),
-    "multi_label": (MultiLabel, None),
+    "score_threshold": _value(_RULES, float, "Keep scores above."),
+    "iou_threshold": _value(_RULES, float, "Suppress overlaps above."),
+    "max_det": _value(_RULES, int, "Most detections an image."),
+    "overlap": _value(_RULES, str, metavar="iou|probiou"),
+    "suppression": _value(_RULES, str, metavar="greedy|fast|none"),
+    "max_per_class": _value(_RULES, int, "Most detections of one class."),
+    "max_candidates": _value(_RULES, int, "Most that enter NMS."),
+    "class_agnostic": _value(_RULES, bool, "Suppress across classes."),
+    "multi_label": _value(_RULES, bool, "Keep every class of a box, not the best."),
 }
 REWRITING = {
-    "keep_outputs": (KeepOutputs, False),
-    "extra_outputs": (ExtraOutputs, False),
-    "threshold_inputs": (ThresholdInputs, False),
-    "calibration": (Calibration, None),
-    "calib_images": (CalibImages, None),
+    "keep_outputs": _switch(
+        None, "--keep-outputs", "Return what the model's own NMS did, under its names."
+    ),
+    "extra_outputs": _switch(None, "--extra-outputs", "Also return det_indices and num_overflow."),
+    "threshold_inputs": _switch(
+        None, "--threshold-inputs", "Take both thresholds as inputs, at run time."
+    ),
+    "calibration": _value(_PRECISION, Path, "A cache from `calibrate`, or TensorRT's own."),
+    "calib_images": _value(_PRECISION, Path, "Images or tensors to calibrate on."),
 }
 LOWERING = {
-    "keep_fp32": (KeepFp32, None),
-    "method": (Method, None),
-    "percentile": (Percentile, None),
+    "keep_fp32": _value(
+        _PRECISION,
+        list[str],
+        "Keep nodes in FP32, by name, output, op type or glob; repeatable.",
+        "NAME",
+    ),
+    "method": _value(
+        _PRECISION,
+        str,
+        "INT8 ranges by minmax, percentile, entropy or mse. Default: auto, the best of them.",
+        "NAME",
+    ),
+    "percentile": _value(_PRECISION, float, "For that method. Default: 99.99."),
 }
+BUILDING = {
+    "require_plugin": _switch(
+        ENGINE, "--require-plugin", "Exit 3 unless the engine can hold the plugin."
+    ),
+    "min_shapes": _value(ENGINE, str, "The least input, such as images:1x3x320x320.", "SHAPES"),
+    "opt_shapes": _value(ENGINE, str, "The input to tune for.", "SHAPES"),
+    "max_shapes": _value(ENGINE, str, "The greatest input.", "SHAPES"),
+    "max_batch": _value(ENGINE, int, "Take from one image to this many at once."),
+    "workspace": _value(ENGINE, str, "Scratch memory, such as 2G. Default: the target's.", "SIZE"),
+    "timing_cache": _value(ENGINE, Path, "Read and update the builder's timings here.", "FILE"),
+    "optimization_level": _value(ENGINE, int, "0 builds fastest, 5 searches longest."),
+    "version_compatible": _value(
+        ENGINE, bool, "Embed the runtime and the plugin, for later TensorRTs."
+    ),
+    "rebuild": _switch(ENGINE, "--rebuild", "Build even if nothing has changed."),
+}
+
+
+def with_preprocessing_flags(command: Command) -> Command:
+    """Adds the flags to a command, which gets them in its parameter `preprocessing`.
+
+    If it takes a `context`, they are folded in `context.params` too.
+    """
+
+    def folding(**arguments: Any) -> None:
+        if "context" in arguments:
+            arguments["context"].params = _folded(arguments["context"].params)
+        command(**_folded(arguments))
+
+    flags = {}
+    for key, (flag, kind, placeholder, text) in _PREPROCESSING_FLAGS.items():
+        option = Option(flag, metavar=placeholder, help=text, rich_help_panel=_PREPROCESSING)
+        flags[key] = Annotated[kind | None, option], None
+    return standing_for(command, flags, folding)
+
+
+def _folded(arguments: dict[str, Any]) -> dict[str, Any]:
+    others = {key: value for key, value in arguments.items() if key not in _PREPROCESSING_FLAGS}
+    changes = {
+        key: arguments[key] for key in _PREPROCESSING_FLAGS if arguments[key] not in (None, [], ())
+    }
+    for key in changes.keys() & {"mean", "std"}:
+        changes[key] = _numbers(f"--{key}", changes[key])
+    for key in changes.keys() & {"resize", "channel_order", "layout", "dtype"}:
+        changes[key] = changes[key].lower()
+    if "inputs" in changes:
+        changes["inputs"] = _constants(changes["inputs"])
+    return others | {"preprocessing": changes | {"base": arguments["preprocessing"]}}
+
+
+def _constants(entries: list[str]) -> dict[str, list[float]]:
+    constants = {}
+    for entry in entries:
+        name, _, values = entry.rpartition("=")
+        if not name:
+            raise InputError(f"--input takes NAME=NUMBERS, such as scale_factor=1,1, not {entry!r}")
+        if name in constants:
+            raise InputError(f"--input sets {name} twice")
+        constants[name] = _numbers(f"--input {name}", values)
+    return constants
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"{flag} takes numbers with commas between, not {text!r}") from None

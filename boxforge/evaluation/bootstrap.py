@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from boxforge._util.validators import check_choice
 from boxforge.errors import InputError
 from boxforge.evaluation.precision import METRICS, average_precision, mean_over_classes
 from boxforge.evaluation.scorer import Scorer
-from boxforge.preprocessing import check_choice
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from boxforge.boxes import corners
 from boxforge.errors import InputError, reason_of
 from boxforge.evaluation.coco_classes import map_categories
 from boxforge.evaluation.dataset import find_dataset
@@ -19,7 +20,6 @@ from boxforge.evaluation.pairing import Entry, pair
 from boxforge.evaluation.source import Labels, no_match
 from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_text
 from boxforge.evaluation.truth import Truth
-from boxforge.oracle.boxes import corners
 
 LARGEST_FILE = 2048 * MEBIBYTE
 _LARGEST_NUMBER = 1e15

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from boxforge.boxes import corners
 from boxforge.errors import InputError
-from boxforge.oracle.boxes import corners
 
 _ROWS_AT_ONCE = 128
 _PAIRS_AT_ONCE = 2048

@@ -6,10 +6,10 @@ import itertools
 
 import numpy as np
 
+from boxforge.boxes import as_rotated
 from boxforge.native.far_pairs import localised, may_overlap, reach_of
 from boxforge.native.float64_iou import aligned_overlaps
 from boxforge.native.neighbours import Neighbours
-from boxforge.oracle.boxes import as_rotated
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 
 #: How far float32 arithmetic moves an overlap, for each unit of the longer box's aspect.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxforge.boxes import with_radians
 from boxforge.errors import InputError
 from boxforge.ops.bodies.rotated_iou import rotated_iou_body
 from boxforge.ops.nms_common import BATCH, OVERLAP
 from boxforge.ops.schema import Attribute, ByChoice, Op, Symbol, Tensor, Values
-from boxforge.oracle.boxes import with_radians
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 
 #: Of the finite differences, as a share of a box's shorter side, and in radians.

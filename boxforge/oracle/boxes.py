@@ -1,42 +1,4 @@
-"""Box forms: upright is (x1, y1, x2, y2), rotated is (cx, cy, w, h, radians)."""
+"""Moved to boxforge.boxes."""
 
-from __future__ import annotations
-
-import numpy as np
-from numpy.typing import ArrayLike
-
-
-def as_rotated(boxes: ArrayLike) -> np.ndarray:
-    """Boxes [..., 4 or 5] as rotated boxes [..., 5]."""
-    array = np.asarray(boxes, np.float64)
-    if array.shape[-1] == 5:
-        return array
-    low, high = array[..., :2], array[..., 2:]
-    size = np.abs(high - low)
-    return np.concatenate([(low + high) / 2, size, np.zeros_like(low[..., :1])], axis=-1)
-
-
-def with_radians(boxes: ArrayLike) -> np.ndarray:
-    """Rotated boxes [..., 5], from those or from [..., 6] that end in a sine and a cosine."""
-    array = np.asarray(boxes, np.float64)
-    if array.shape[-1] == 5:
-        return array
-    sin, cos = array[..., 4:5], array[..., 5:]
-    length = np.hypot(sin, cos)
-    angle = np.where((length > 0) & (length < np.inf), np.arctan2(sin, cos), np.nan)
-    return np.concatenate([array[..., :4], angle], axis=-1)
-
-
-def rotation(angle: np.ndarray) -> np.ndarray:
-    """Matrices [..., 2, 2] that turn the x axis toward the y axis."""
-    cos, sin = np.cos(angle), np.sin(angle)
-    return np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], -2)
-
-
-def corners(boxes: ArrayLike) -> np.ndarray:
-    """The corners [..., 4, 2], in the order that gives a positive shoelace area."""
-    rotated = as_rotated(boxes)
-    x, y, width, height, angle = (rotated[..., column, None] for column in range(5))
-    along, across = width * [-0.5, 0.5, 0.5, -0.5], height * [-0.5, -0.5, 0.5, 0.5]
-    cos, sin = np.cos(angle), np.sin(angle)
-    return np.stack([along * cos - across * sin + x, along * sin + across * cos + y], axis=-1)
+# ruff: noqa: F401
+from boxforge.boxes import as_rotated, corners, rotation, with_radians

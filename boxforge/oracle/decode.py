@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxforge.boxes import rotation
 from boxforge.detections import Decoded
-from boxforge.oracle.boxes import rotation
 from boxforge.rules import HeadCoding
 
 

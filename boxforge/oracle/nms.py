@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from boxforge.boxes import as_rotated
 from boxforge.detections import Decoded, Detections
-from boxforge.oracle.boxes import as_rotated
 from boxforge.oracle.overlap import polygon_iou, prob_iou, within_reach
 from boxforge.rules import ExportQuirks, NmsRules
 

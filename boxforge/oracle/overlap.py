@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boxforge.oracle.boxes import as_rotated, corners
+from boxforge.boxes import as_rotated, corners
 
 
 @np.errstate(invalid="ignore", over="ignore")

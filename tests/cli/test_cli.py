@@ -12,10 +12,11 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from typer.main import get_command
 
 import boxforge
-from boxforge.cli import entry, help_pages
-from boxforge.cli.common import start_logging
+from boxforge.cli.command import start_logging
+from boxforge.cli.main import app
 from boxforge.native import toolchain
 from tests.support.exports import Export, classifier
 from tests.support.models import command, with_attributes
@@ -184,24 +185,31 @@ def test_nor_are_external_weights_images_or_special_files(scenes, tmp_path, caps
         assert (status, cause in error, target.stat().st_mtime_ns) == (2, True, before.st_mtime_ns)
 
 
-def test_the_stored_help_is_current():
-    """Its layout is left out, as that changes with typer."""
-    pages, commands = json.loads(entry.HELP_FILE.read_text()), dict(help_pages.commands())
-    assert list(pages) == list(map(" ".join, commands)), "run `make generate`"
-    for page, one in zip(pages.values(), commands.values(), strict=True):
-        texts = [one.help, *(getattr(parameter, "help", None) for parameter in one.params)]
-        flags = {flag for n in one.params for flag in n.opts if flag.startswith("--")} | {"--help"}
-        listed = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", "\n".join(page), re.MULTILINE))
-        squeezed = "".join("".join(page).split())
-        assert listed == flags, "run `make generate`"
+def every_command(group, *words):
+    yield words, group
+    for name, below in getattr(group, "commands", {}).items():
+        yield from every_command(below, *words, name)
+
+
+def test_help_shows_every_flag_and_all_that_write_take_force(capsys):
+    without_force = set()
+    for words, declared in every_command(get_command(app)):
+        _, page, _ = command(capsys, *words, "--help")
+        texts = [declared.help, *(getattr(option, "help", None) for option in declared.params)]
+        flags = {flag for option in declared.params for flag in option.opts if flag[:2] == "--"}
+        assert set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", page, re.MULTILINE)) == {*flags, "--help"}
+        squeezed = "".join(page.split())
         assert [text for text in filter(None, texts) if "".join(text.split()) not in squeezed] == []
+        if "--force" not in flags:
+            without_force.add(" ".join(words))
+    assert without_force == {"", "export", "doctor", "check-op"}
 
 
 def test_help_imports_nothing_heavy():
     arguments = [sys.executable, "-X", "importtime", "-m", "boxforge", "convert", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert all(f"\n{title}:\n" in done.stdout for title in ("Arguments", "Engine", "General"))
-    assert not {"numpy", "onnx", "rich", "typer"} & set(done.stderr.split())
+    assert not {"numpy", "onnx", "onnxruntime", "rich"} & set(done.stderr.split())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """No command replaces a file that boxforge did not write, or one of another kind."""
 
 import gzip
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from PIL import Image
 
 import boxforge
 from boxforge import images
-from boxforge.cli.entry import HELP_FILE
 from boxforge.commands import dumping
 from boxforge.errors import InputError
 from boxforge.graph.io.provenance import Kind, kind_of
@@ -90,12 +88,6 @@ def test_a_users_file_needs_force_and_our_own_does_not(line, name, capsys):
     assert command(capsys, *line.split(), "--force")[0] == 0
     assert Path(name).read_bytes() != MINE
     assert command(capsys, *line.split())[0] == 0
-
-
-def test_every_command_that_writes_takes_force():
-    pages = json.loads(HELP_FILE.read_text())
-    without = {name for name, page in pages.items() if "--force" not in "".join(page)}
-    assert without == {"", "export", "doctor", "check-op"}
 
 
 @pytest.mark.parametrize("name", ["model.engine", "model.rtx.engine"])

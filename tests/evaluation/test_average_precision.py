@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from boxforge.boxes import corners
 from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.evaluation import Scorer, Truth, paired_change, read_labels
 from boxforge.evaluation.precision import METRICS, average_precision
 from boxforge.evaluation.shapes import as_polygons, shared_areas
-from boxforge.oracle.boxes import corners
 from tests.support.paths import public_data
 from tests.support.scoring import (
     clipped_area,

@@ -14,7 +14,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from boxforge.cli.check_op import check_op as command
+from boxforge.cli.custom_ops import check_op as command
 from boxforge.custom import Attribute, InputError, Symbol, Tensor, load_ops, using_ops
 from boxforge.native.executor import executor_library
 from boxforge.op_checks import Cause, check_op, checking, compiling

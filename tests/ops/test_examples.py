@@ -10,7 +10,7 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from boxforge.cli.new_op import new_op
+from boxforge.cli.custom_ops import new_op
 from boxforge.custom import InputError, load_ops
 from boxforge.graph_rewrite.user_rules import apply_rules
 from boxforge.native.user_op import UserOp, run_reference

@@ -1,8 +1,10 @@
-"""What every command has: --ops, the level of its log, and a quick, plain help page."""
+"""How a function becomes a command: its groups of flags, --ops, its log and its help page."""
 
+import functools
+import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +13,6 @@ from typer import Option
 from typer.core import TyperCommand
 
 from boxforge.cli.display import say
-from boxforge.cli.flags import Command, standing_for
 
 _GENERAL = "General"
 _OPS_HELP = "Your own op: its op.py, its folder, or a folder of such folders; repeatable."
@@ -27,16 +28,20 @@ _FLAGS = {
     ),
 }
 
+Command = Callable[..., None]
+#: By parameter name: its annotation, which holds the Option, and its default.
+Flags = Mapping[str, tuple[Any, Any]]
+
 
 def new_app(**settings: Any) -> typer.Typer:
-    # Plain text suits pipes, and the stored help pages.
+    # Plain text suits pipes, and spares --help the import of rich.
     return typer.Typer(no_args_is_help=True, rich_markup_mode=None, **settings)
 
 
-def command_of(app: typer.Typer, name: str | None = None) -> Callable[[Command], Command]:
+def command_of(app: typer.Typer) -> Callable[[Command], Command]:
     def add(command: Command) -> Command:
         summary = (command.__doc__ or "").split("\n")[0]  # By itself it would be cut short.
-        app.command(name, cls=_WithSections, short_help=summary)(_with_common_flags(command))
+        app.command(cls=_WithSections, short_help=summary)(_with_common_flags(command))
         return command
 
     return add
@@ -51,7 +56,7 @@ def start_logging() -> None:
 
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " * (record.levelno != logging.INFO)
+        prefix = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
         say(prefix + self.format(record).removeprefix(prefix), sys.stderr)
 
 
@@ -77,8 +82,9 @@ def _with_common_flags(command: Command) -> Command:
         from boxforge.ops.registry import using_ops
 
         ops, verbose, quiet = map(arguments.pop, _FLAGS)
-        for name in _FLAGS if "context" in arguments else ():
-            del arguments["context"].params[name]
+        if "context" in arguments:
+            for name in _FLAGS:
+                del arguments["context"].params[name]
         level = logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO
         logging.getLogger("boxforge").setLevel(level)
         # It passes TensorRT's messages on, and would print them among the results.
@@ -90,3 +96,29 @@ def _with_common_flags(command: Command) -> Command:
             G_LOGGER.use_python_logging_system = before
 
     return standing_for(command, _FLAGS, run)
+
+
+def with_flags(*groups: Flags) -> Callable[[Command], Command]:
+    """Adds them to a command, which finds their values in `context.params`."""
+    flags = {name: flag for group in groups for name, flag in group.items()}
+
+    def decorate(command: Command) -> Command:
+        def run(**arguments: Any) -> None:
+            command(**{name: one for name, one in arguments.items() if name not in flags})
+
+        return standing_for(command, flags, run)
+
+    return decorate
+
+
+def standing_for(command: Command, flags: Flags, run: Command) -> Command:
+    """To typer, `run` then looks like `command` with these flags too."""
+    signature = inspect.signature(command, eval_str=True)
+    parameters = [*signature.parameters.values()] + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        for name, (kind, default) in flags.items()
+    ]
+    functools.update_wrapper(run, command)
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {one.name: one.annotation for one in parameters}
+    return run

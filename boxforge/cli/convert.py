@@ -1,0 +1,136 @@
+"""The commands that make a model or an engine. Their parameters are the library's, by name."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from boxforge.cli import options
+from boxforge.cli.command import with_flags
+from boxforge.cli.display import progress_bar, show_outcome, show_sections, wrote_section
+from boxforge.cli.options import with_preprocessing_flags
+
+
+@with_preprocessing_flags
+@with_flags(options.REWRITING, options.LOWERING, options.RULES, options.BUILDING)
+def convert(
+    context: typer.Context,
+    model: options.Model,
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    images: options.Images = None,
+    precision: options.Precision = "fp16",
+    target: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help=f"{options.TARGET_NAMES}. Another machine gets a bundle to finish.",
+            rich_help_panel=options.ENGINE,
+        ),
+    ] = "local",
+    head: options.Head = None,
+    preprocessing: options.Preprocessing = None,
+    dump: options.Dump = None,
+    max_drop: options.MaxDrop = None,
+    labels: options.Labels = None,
+    tolerance: options.Tolerance = None,
+    layers: options.Layers = False,
+    force: options.Force = False,
+) -> None:
+    """Rewrite a model, build its engine, and check its detections against the original's."""
+    from boxforge.commands import api
+
+    with progress_bar() as progress:
+        result = api.convert(**context.params, progress=progress, build_progress=progress)
+    show_sections([*result.sections(), wrote_section(output, result.folder)])
+    show_outcome(result.failures, bool(result.verdict.rules))
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@with_preprocessing_flags
+@with_flags(options.REWRITING, options.LOWERING, options.RULES)
+def rewrite(
+    context: typer.Context,
+    model: options.Model,
+    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
+    precision: options.Precision = "fp32",
+    head: options.Head = None,
+    preprocessing: options.Preprocessing = None,
+    dump: options.Dump = None,
+    max_drop: options.MaxDrop = None,
+    val_images: options.ValImages = None,
+    force: options.Force = False,
+) -> None:
+    """Replace a model's decode and NMS with one op."""
+    from boxforge.commands import api
+
+    with progress_bar() as progress:
+        result = api.rewrite(**context.params, progress=progress)
+    show_sections([*result.sections(), ("Wrote", [str(result.output)]), ("FAIL", result.failures)])
+    raise typer.Exit(0 if result.passed else 1)
+
+
+@with_preprocessing_flags
+@with_flags(options.LOWERING)
+def calibrate(
+    context: typer.Context,
+    model: options.Model,
+    images: Annotated[Path, Option(help="Images like those in use, or .npy or .npz tensors.")],
+    output: Annotated[Path, Option("--output", "-o", help="The cache to write.")],
+    head: options.Head = None,
+    preprocessing: options.Preprocessing = None,
+    max_drop: options.MaxDrop = None,
+    val_images: options.ValImages = None,
+    force: options.Force = False,
+) -> None:
+    """Make a calibration cache, for `convert --calibration` on any machine."""
+    from boxforge.commands import api
+    from boxforge.results import preprocessing_section
+
+    with progress_bar() as progress:
+        result = api.calibrate(**context.params, progress=progress)
+    sections = [preprocessing_section(result.preprocessing), *result.precision_sections()]
+    show_sections([*sections, ("Wrote", [str(result.output)]), ("FAIL", result.failures)])
+    raise typer.Exit(0 if result.passed else 1)
+
+
+def inspect(
+    model: options.Model,
+    head: options.Head = None,
+    dump: options.Dump = None,
+    force: options.Force = False,
+) -> None:
+    """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
+    from boxforge.commands import inspection
+
+    show_sections(inspection.inspect(model, head=head, dump=dump, force=force))
+
+
+@with_flags(options.BUILDING)
+def build(
+    context: typer.Context,
+    folder: Annotated[Path, Argument(help="A bundle, or any folder that `convert` wrote.")],
+    images: Annotated[
+        Path | None, Option(help="Images to verify on. Default: the bundle's own.")
+    ] = None,
+    original: Annotated[Path | None, Option(help="The model to hold the engine to.")] = None,
+    tolerance: options.Tolerance = None,
+    target: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help=f"{options.TARGET_NAMES}. Default: the bundle's.",
+            rich_help_panel=options.ENGINE,
+        ),
+    ] = None,
+    force: options.Force = False,
+) -> None:
+    """Build the engine of a converted folder on this machine, and check its detections."""
+    from boxforge.commands import finishing
+
+    with progress_bar() as progress:
+        result = finishing.build(**context.params, progress=progress, build_progress=progress)
+    show_sections([*result.sections(), wrote_section(folder, result.folder)])
+    if result.verdict or result.failures:
+        show_outcome(result.failures, bool(result.verdict and result.verdict.rules))
+    raise typer.Exit(0 if result.passed else 1)
