@@ -1,25 +1,62 @@
-"""Finding images and turning them into a model's input."""
+"""Finds, checks and opens images, and turns them into a model's input.
+
+An image is opened by its content, whatever its extension, as upright 8-bit grey or RGB.
+docs/preprocessing.md has the rules.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from boxforge.errors import InputError
+from boxforge.errors import LFS_POINTER, InputError, reason_of
 from boxforge.files.finding import files_below
-from boxforge.image_io.checks import check_images, warn_of
-from boxforge.image_io.opening import opened_image
-from boxforge.image_io.pixels import as_displayed, orientation
-from boxforge.image_io.pixels import eight_bit as eight_bit
 from boxforge.preprocessing import Placement, Preprocessing
 
 SUFFIXES = (".bmp", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _OTHER_FORMATS = (".avif", ".dng", ".gif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm")
 _USUAL = Preprocessing()
 _ROWS_IN_A_BAND = 16
+
+#: Pillow's readers let all of these through on damaged files.
+_DAMAGE = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    LookupError,
+    TypeError,
+    ArithmeticError,
+    struct.error,
+    Image.DecompressionBombError,
+)
+
+_Tag, _Turn = ExifTags.Base, Image.Transpose
+_TURNS = {
+    2: _Turn.FLIP_LEFT_RIGHT,
+    3: _Turn.ROTATE_180,
+    4: _Turn.FLIP_TOP_BOTTOM,
+    5: _Turn.TRANSPOSE,
+    6: _Turn.ROTATE_270,
+    7: _Turn.TRANSVERSE,
+    8: _Turn.ROTATE_90,
+}
+_WHITE_IS_ZERO = 0
+
+_log = logging.getLogger(__name__)
+_MOST_THREADS, _MANY_IMAGES = 4, 1000
+#: 14 bits of 16 stay below this, of 255.
+_DIM = 64
+_END_OF_JPEG = b"\xff\xd9"
 
 
 def find_images(place: Path) -> list[Path]:
@@ -41,10 +78,6 @@ def list_images(place: Path) -> list[Path]:
     if not paths:
         raise InputError(f"{place} holds no images ({', '.join(SUFFIXES)})")
     return paths
-
-
-def describe_preprocessing(channels: int, height: int, width: int) -> str:
-    return _USUAL.describe(channels, height, width)
 
 
 def preprocess(
@@ -120,3 +153,164 @@ def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
     before = places.astype(np.intp)
     return before, np.minimum(before + 1, old - 1), (places - before).astype(np.float32)
+
+
+class UnreadableImageError(InputError):
+    reason = ""
+
+
+@contextlib.contextmanager
+def opened_image(path: Path) -> Iterator[Image.Image]:
+    try:
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise ValueError("it is a broken link" if path.is_symlink() else "it is not a file")
+        # Given a path, Pillow maps a plain TIFF, and garbles one that is stored on its side.
+        with path.open("rb") as file, Image.open(file) as image:
+            if image.format == "EPS":
+                raise ValueError("it is PostScript, which would have to be run")
+            yield image
+    except _DAMAGE as error:
+        unreadable = UnreadableImageError(
+            f"cannot read the image {path}: {(reason := _reason(path, error))}"
+        )
+        unreadable.reason = reason
+        raise unreadable from None
+
+
+def _reason(path: Path, error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        most = 2 * int(Image.MAX_IMAGE_PIXELS or 0)
+        return f"it is over the limit of {most:,} pixels: cut it into tiles"
+    if not isinstance(error, UnidentifiedImageError):
+        return getattr(error, "strerror", None) or reason_of(error)
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(LFS_POINTER):
+        return "it is a Git LFS pointer: run `git lfs pull`"
+    if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return "it is a damaged TIFF, or has more bands than RGBA, or colours of over 16 bits"
+    if start[4:8] == b"ftyp":
+        return "it is HEIC or a video: save it as JPEG or PNG"
+    return "it is damaged, or is no image" if start else "it is empty"
+
+
+def as_displayed(opened: Image.Image) -> Image.Image:
+    opened.load()  # This turns a TIFF, and drops its tag.
+    turn = _TURNS.get(orientation(opened.getexif))
+    image = eight_bit(opened)
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def orientation(read_tags: Callable[[], Image.Exif]) -> int:
+    """Viewers show an image with damaged tags as it is stored."""
+    try:
+        value = read_tags().get(_Tag.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        return 1
+    return value if isinstance(value, int) else 1
+
+
+def is_deep(opened: Image.Image) -> bool:
+    """Whether its file has over 8 bits a channel. Only an image not yet loaded tells."""
+    layouts = (str(tile[3]) for tile in getattr(opened, "tile", ()))
+    is_deep_colour = opened.format in ("PNG", "TIFF") and any(";16" in one for one in layouts)
+    return is_deep_colour or opened.mode.startswith(("I", "F"))
+
+
+def eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip deeper images instead of scaling them.
+
+    The scale never depends on the pixels, or the dark frames of a video would be brightened.
+    """
+    if not image.mode.startswith(("I", "F")):
+        return image.convert("RGBA") if image.mode == "P" else image
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode == "F":
+        white, levels = 1, np.rint(values.clip(-1, 2) * 255)
+    else:  # The top bits, as Pillow and OpenCV take of deep colours.
+        bits = _bits(image)
+        white, levels = 2**bits - 1, values >> (bits - 8)
+    if not (levels.min() >= 0 and levels.max() <= 255):
+        raise ValueError(
+            f"its pixels run from {values.min():g} to {values.max():g}, outside 0 to {white}, so "
+            "white is unknown: scale it to 8 bits as for training"
+        )
+    if tags.get(_Tag.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        levels = 255 - levels
+    return Image.fromarray(levels.astype(np.uint8))
+
+
+def _bits(image: Image.Image) -> int:
+    """A TIFF can say that it uses fewer than 16."""
+    tags = getattr(image, "tag_v2", {})
+    for bits in range(8, 16):
+        if tags.get(_Tag.BitsPerSample) == (bits,):
+            return bits
+        if tags.get(_Tag.MaxSampleValue) in (2**bits - 1, (2**bits - 1,)):
+            return bits
+    return 16
+
+
+class _Examined(NamedTuple):
+    fault: str | None = None
+    has_more_pages: bool = False
+    #: Of 255, for an image of over 8 bits.
+    brightest: int | None = None
+
+
+def check_images(paths: Sequence[Path]) -> None:
+    """Reads each through before the work starts, and names all that cannot be used."""
+    if len(paths) > _MANY_IMAGES:
+        _log.info("Checking %d images", len(paths))
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        found = dict(zip(paths, pool.map(_examine, paths), strict=True))
+    if faults := [f"{path}: {one.fault}" for path, one in found.items() if one.fault]:
+        if len(paths) == 1:
+            raise InputError(f"cannot read the image {faults[0]}")
+        heading = f"cannot read {len(faults)} of the {len(paths)} images:"
+        raise InputError("\n  ".join([heading, *faults]))
+    warn_of(
+        [path for path in paths if found[path].has_more_pages],
+        "only the first page or frame is read",
+    )
+    deep = {path: one.brightest for path, one in found.items() if one.brightest is not None}
+    if deep and max(deep.values()) < _DIM:
+        warn_of(
+            list(deep),
+            "no pixel reaches a quarter of the file's range, as with 12 bits stored in 16, so the "
+            "model sees almost black: scale to 8 bits as for training",
+        )
+
+
+def warn_of(paths: Sequence[Path], what: str) -> None:
+    if paths:
+        others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        _log.warning("warning: %r%s: %s", str(paths[0]), others, what)
+
+
+def _examine(path: Path) -> _Examined:
+    try:
+        with opened_image(path) as image:
+            # A phone's second picture is a preview or a depth map.
+            has_more = image.format != "MPO" and getattr(image, "is_animated", False)
+            if is_deep(image):
+                return _Examined(None, has_more, int(np.asarray(as_displayed(image)).max()))
+            if image.format == "PNG":
+                image.verify()  # Its checksums find more than decoding would, and sooner.
+            else:
+                if image.format in ("JPEG", "MPO"):
+                    _check_is_finished(getattr(image, "fp", None))
+                image.draft(None, (1, 1))  # A JPEG is still read to its end.
+                image.load()
+            return _Examined(None, has_more)
+    except UnreadableImageError as error:
+        return _Examined(error.reason)
+
+
+def _check_is_finished(scans: IO[bytes] | None) -> None:
+    """A download that stopped may leave zeros, which a JPEG decoder takes for pixels."""
+    content = scans.read() if scans else b""
+    if content.endswith(bytes(16)) and _END_OF_JPEG not in content:
+        raise ValueError("it is truncated, and filled up with zeros")

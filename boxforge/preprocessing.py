@@ -115,7 +115,7 @@ class Preprocessing:
 
     def describe(self, channels: int, height: int, width: int) -> str:
         resize = f"{self.resize.replace('-letterbox', ' letterbox')} to {width}x{height}"
-        parts = [resize + f" padded with {self.padding}" * (self.resize != "stretch")]
+        parts = [resize if self.resize == "stretch" else f"{resize} padded with {self.padding}"]
         parts.append(self.channel_order.upper() if channels == 3 else "grey")
         parts.append(f"divided by {self.scale:g}" if self.scale != 1 else "0 to 255")
         for key, values, neutral in (("mean", self.mean, 0), ("std", self.std, 1)):

@@ -48,7 +48,8 @@ class HeadCoding:
         parts = [f"{self.box_kind} boxes", f"strides {_listed(self.strides)}"]
         if self.box_coding == "distances":
             parts.append(f"{self.bins} DFL bins" if self.bins > 1 else "plain distances")
-            parts[-1] += " with weights of their own" * (self.bin_values != (1,))
+            if self.bin_values != (1,):
+                parts[-1] += " with weights of their own"
         else:
             centres = "sigmoid" if self.centre_activation == "sigmoid" else "linear"
             parts.append(f"{centres} centres x {_listed(self.centre_scales)}")
@@ -61,7 +62,7 @@ class HeadCoding:
         elif self.rotated:
             parts.append(f"angle = {self.angle_scale:.4g} x {self.angle_offset:+.4g}")
         if self.objectness != "none":
-            power = f" to the power {self.score_power:g}" * (self.score_power != 1)
+            power = "" if self.score_power == 1 else f" to the power {self.score_power:g}"
             parts.append(f"score = objectness x class{power}")
         return ", ".join(parts)
 
@@ -86,7 +87,8 @@ class NmsRules:
     max_per_class: int = 0
 
     def describe(self) -> str:
-        parts = [f"{'every class with ' * self.multi_label}score > {self.score_threshold:g}"]
+        passing = f"score > {self.score_threshold:g}"
+        parts = [f"every class with {passing}" if self.multi_label else passing]
         if self.suppression == "none":
             parts.append("no suppression")
         else:

@@ -18,7 +18,7 @@ except ModuleNotFoundError:
     ) from None
 
 from boxforge.files.writing import StrPath, check_output, write_atomically
-from boxforge.native.far_pairs import localised, may_overlap
+from boxforge.native.float64_iou import localised, may_overlap
 from boxforge.native.tensors import TensorOp
 from boxforge.ops import DOMAIN, ROTATED_IOU, ROTATED_IOU_GRADIENT
 from boxforge.ops.rotated_iou import PairLayout
@@ -86,15 +86,14 @@ def export(model: torch.nn.Module, inputs: tuple[Any, ...], path: StrPath, **opt
     import onnx
 
     from boxforge.graph.io.variants import with_stored_names
+    from boxforge.graph.protos import walk
     from boxforge.ops.nodes import install_function
 
     check_output(Path(path))
     with tempfile.TemporaryDirectory() as folder:
         torch.onnx.export(model, inputs, str(Path(folder, "model.onnx")), **options)
         exported = onnx.load(Path(folder, "model.onnx"))
-    graphs = [exported.graph]
-    for node in (node for graph in graphs for node in graph.node):
-        graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    for node in walk(exported.graph.node):
         if node.domain == DOMAIN:
             install_function(exported, node, shapes=[[None] * 3] * 2)
     write_atomically(Path(path), with_stored_names(exported).SerializeToString())

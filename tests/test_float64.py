@@ -5,8 +5,8 @@ import pytest
 
 import boxforge
 from boxforge.boxes import as_rotated
-from boxforge.native import contest, list_nms
-from boxforge.native.neighbours import Neighbours
+from boxforge.native import float64_suppression, list_nms
+from boxforge.native.float64_suppression import Neighbours
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 from tests.support.cases import clustered_boxes
 
@@ -96,7 +96,7 @@ def test_nms_among_any_boxes(seed, monkeypatch):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    monkeypatch.setattr(contest, "_PAIRS", pick(0, 1 << 14))
+    monkeypatch.setattr(float64_suppression, "_PAIRS", pick(0, 1 << 14))
     boxes = world(rng, 250, pick(False, True), pick(5, 100, 300))
     boxes[rng.integers(250, size=5), rng.integers(4, size=5)] = np.nan, np.inf, 0, 0, -1e3
     scores = 0.5 + rng.integers(100, size=250) * pick(1e-3, 1e-12)

@@ -14,7 +14,7 @@ _WATCHER = 'read group || exit; read rest; kill -s KILL -- "-$group"'
 
 
 @contextlib.contextmanager
-def tethered(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
+def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
     """As `Popen`. An exception in the block, or our death, kills the child and all it started."""
     options = {"stdin": subprocess.DEVNULL, **options, "start_new_session": True}
     with subprocess.Popen(
@@ -39,3 +39,6 @@ def tethered(command: Sequence[str], **options: Any) -> Iterator[subprocess.Pope
                     raise
         finally:
             watcher.kill()
+
+
+tethered = supervised  # Moved: delete once nothing imports it from here.

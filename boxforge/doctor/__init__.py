@@ -2,7 +2,7 @@
 
 from boxforge.doctor.facts import Machine
 from boxforge.doctor.gathering import gather
-from boxforge.doctor.judging import Problem, judge
+from boxforge.doctor.problems import Problem, judge
 from boxforge.doctor.report import Report, examine
 
 __all__ = ["Machine", "Problem", "Report", "examine", "gather", "judge"]

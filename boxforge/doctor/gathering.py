@@ -7,21 +7,25 @@ import platform
 import re
 import shlex
 import shutil
+import site
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from boxforge.doctor import system
-from boxforge.doctor.children import ask, run
-from boxforge.doctor.facts import Device, Driver, Machine, Part, Plan
+from boxforge.doctor.facts import Cache, Device, Driver, Jetson, Machine, Part, Plan
+from boxforge.doctor.probes import ask, run_program
 from boxforge.errors import MissingCapabilityError, reason_of
 from boxforge.native import toolchain
+from boxforge.native.cache import cache_folder
 
 _VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDACXX", "CUDA_HOME", "CUDA_PATH", "CXX", "TENSORRT_ROOT"),
     *("LD_LIBRARY_PATH", "BOXFORGE_CACHE", "BOXFORGE_SIMD"),
 )
+
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def gather(seconds: float = 30) -> Machine:
@@ -40,25 +44,25 @@ def gather(seconds: float = 30) -> Machine:
     return Machine(
         system=f"{platform.system()} {platform.machine()}",
         python=platform.python_version(),
-        is_isolated=system.is_isolated(),
-        is_container=system.is_container(root),
-        pci_gpus=system.count_pci_gpus(root),
-        jetson=system.find_jetson(root),
+        is_isolated=is_isolated(),
+        is_container=is_container(root),
+        pci_gpus=count_pci_gpus(root),
+        jetson=find_jetson(root),
         environment={name: os.environ[name] for name in _VARIABLES if name in os.environ},
-        driver=replace(driver.result(), version=system.driver_version(root)),
+        driver=replace(driver.result(), version=driver_version(root)),
         nvcc=nvcc.result()[0],
         nvcc_architectures=nvcc.result()[1],
         tensorrt=Part(**package),
         tensorrt_library=Part(**library),
-        system_tensorrt=system.system_tensorrt(root),
-        tensorrt_wheels=system.tensorrt_wheels(),
+        system_tensorrt=system_tensorrt(root),
+        tensorrt_wheels=tensorrt_wheels(),
         rtx=Part(**rtx.result()),
         headers=probe_headers(),
         cmake=cmake.result(),
         compiler=compiler.result(),
         pycuda=Part(**pycuda.result()),
         cpu_library=Part(**cpu_library.result()),
-        cache=system.describe_cache(),
+        cache=describe_cache(),
         plan=Plan(**plan.result()),
     )
 
@@ -76,10 +80,10 @@ def probe_nvcc(seconds: float) -> tuple[Part, tuple[int, ...]]:
     nvcc = _program(toolchain.find_nvcc, "CUDACXX", seconds)
     if not nvcc.works:
         return nvcc, ()
-    listed = run([nvcc.path, "--list-gpu-arch"], seconds).printed
+    listed = run_program([nvcc.path, "--list-gpu-arch"], seconds).printed
     architectures = tuple(sorted({int(one) for one in re.findall(r"compute_(\d+)", listed)}))
     # Preprocessing an empty file finds missing headers and a host compiler that nvcc refuses.
-    error = run([nvcc.path, "-E", "-x", "cu", os.devnull], seconds).error
+    error = run_program([nvcc.path, "-E", "-x", "cu", os.devnull], seconds).error
     return replace(nvcc, error=error), architectures
 
 
@@ -105,7 +109,7 @@ def _program(find: Callable[[], Path], variable: str | None, seconds: float) -> 
         return Part(error=str(error) if variable and os.environ.get(variable) else None)
     except (OSError, ValueError) as error:
         return Part(error=reason_of(error))
-    printed, failure = run([path, "--version"], seconds)
+    printed, failure = run_program([path, "--version"], seconds)
     found = re.search(r"(?:release|version|\)) (\d+\.\d+(?:\.\d+)?)", printed)
     if not found:
         return Part(path=str(path), error=failure or "it does not tell its version")
@@ -120,3 +124,87 @@ def _find_compiler() -> Path:
         if found := shutil.which(name):
             return Path(found)
     raise MissingCapabilityError(f"CXX is {shlex.join(named)}, which is not a program")
+
+
+def find_jetson(root: Path) -> Jetson | None:
+    """`root`, here and below, is that of the file system."""
+    release = re.search(
+        r"R(\d+) \(release\), REVISION: ([\d.]+)", _text(root / "etc/nv_tegra_release")
+    )
+    tree = root / "proc/device-tree"
+    if not release and "nvidia,tegra" not in _text(tree / "compatible"):
+        return None
+    l4t = f"{release[1]}.{release[2]}" if release else _debian_version(root, "nvidia-l4t-core")
+    return Jetson(_text(tree / "model").strip("\0\n") or None, l4t)
+
+
+def is_container(root: Path) -> bool:
+    if any(os.path.lexists(root / mark) for mark in (".dockerenv", "run/.containerenv")):
+        return True
+    return bool(re.search("docker|kubepods|containerd|lxc", _text(root / "proc/1/cgroup")))
+
+
+def count_pci_gpus(root: Path) -> int:
+    return sum(
+        _text(device / "vendor").strip() == _NVIDIA_VENDOR
+        and _text(device / "class").startswith(_DISPLAY_CLASS)
+        for device in _found(root, "sys/bus/pci/devices/*")
+    )
+
+
+def driver_version(root: Path) -> str | None:
+    text = _text(root / "sys/module/nvidia/version") or _text(root / "proc/driver/nvidia/version")
+    found = re.search(r"\b\d{3,}\.\d+(\.\d+)?", text)
+    return found[0] if found else None
+
+
+def system_tensorrt(root: Path) -> str | None:
+    """One for this Python's version, if there are several."""
+    packages = _found(root, "usr/lib/python3*/dist-packages/tensorrt")
+    this_python = "python{}.{}".format(*sys.version_info)
+    return str(max(packages, key=lambda path: this_python in path.parts)) if packages else None
+
+
+def is_isolated() -> bool:
+    """A venv made with --system-site-packages has the system's prefix among its own."""
+    return not any(Path(prefix) == Path("/usr") for prefix in site.PREFIXES)
+
+
+def tensorrt_wheels() -> dict[str, str]:
+    wheels = {}
+    for folder in reversed(sys.path):  # Only folder names are read: it is quick, and cannot fail.
+        for info in _found(Path(folder), "tensorrt*-*.dist-info"):
+            name, _, version = info.stem.rpartition("-")
+            wheels[name.replace("_", "-")] = version
+    return dict(sorted(wheels.items()))
+
+
+def describe_cache() -> Cache:
+    try:
+        folder = cache_folder().absolute()
+    except (RuntimeError, OSError):  # The user has no home.
+        return Cache()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    is_writable = os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()
+    libraries = tuple(map(str, _found(folder, "*/libboxforge_*.so")))
+    return Cache(str(folder), is_writable, libraries)
+
+
+def _debian_version(root: Path, package: str) -> str | None:
+    entry = rf"^Package: {re.escape(package)}\n(?:.+\n)*?Version: ([\d.]+)"
+    found = re.search(entry, _text(root / "var/lib/dpkg/status"), re.MULTILINE)
+    return found[1] if found else None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _found(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []

@@ -1,23 +1,36 @@
-"""Questions that can crash or hang a process. Each is asked in a child of its own."""
+"""Questions that can crash or hang a process.
+
+Each is asked in a child of its own, so that whatever happens to it comes back as text.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import json
 import os
-from collections.abc import Callable
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from boxforge.errors import reason_of
-from boxforge.native.toolchain import find_gpu, is_installed
+from boxforge.native.toolchain import CAPABILITY_MAJOR, CAPABILITY_MINOR, find_gpu, is_installed
 
 #: Starts the answer's line, since libraries print too.
 MARK = "boxforge-probe: "
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+
 
 Answer = dict[str, Any]
+
+# The child must find the packages that this process would, and none in the current folder.
+_PROBE = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from boxforge.doctor.probes import answer_and_exit; answer_and_exit(sys.argv[1])"
+)
 
 
 def _driver() -> Answer:
@@ -43,8 +56,8 @@ def _driver() -> Answer:
     def described(device: int) -> Answer:
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
-        major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
-        minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        major = number("cuDeviceGetAttribute", CAPABILITY_MAJOR, device)
+        minor = number("cuDeviceGetAttribute", CAPABILITY_MINOR, device)
         return {
             "name": name.value.decode(errors="replace"),
             "architecture": major * 10 + minor,
@@ -139,3 +152,46 @@ def answer_and_exit(name: str) -> None:
         answer = {"error": reason_of(error)}
     print(f"\n{MARK}{json.dumps(answer)}", flush=True)
     os._exit(0)  # Without a driver, some of these libraries crash as Python shuts down.
+
+
+class ProgramOutput(NamedTuple):
+    printed: str = ""
+    error: str | None = None
+
+
+def run_program(
+    command: Sequence[object], seconds: float, environment: Mapping[str, str] | None = None
+) -> ProgramOutput:
+    try:
+        child = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            env=environment,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return ProgramOutput(error=f"it does not start: {error.strerror}")
+    try:
+        printed, complaints = child.communicate(timeout=seconds)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, signal.SIGKILL)
+            child.communicate(timeout=1)  # A process that is stuck in a driver outlives even this.
+        return ProgramOutput(error=f"it gave no answer in {seconds:g} seconds")
+    if child.returncode < 0:
+        return ProgramOutput(error=f"it crashed: {signal.strsignal(-child.returncode)}")
+    if child.returncode:
+        lines = (complaints or printed).strip().splitlines() or [f"exit status {child.returncode}"]
+        return ProgramOutput(error=next((n for n in lines if "error" in n.lower()), lines[-1]))
+    return ProgramOutput(printed)
+
+
+def ask(probe: str, seconds: float, environment: Mapping[str, str] | None = None) -> Answer:
+    ran = run_program([sys.executable, "-c", _PROBE, probe, *sys.path], seconds, environment)
+    for line in ran.printed.splitlines():
+        if line.startswith(MARK):
+            return json.JSONDecoder().raw_decode(line, len(MARK))[0]
+    return {"error": ran.error or "it ended the process"}

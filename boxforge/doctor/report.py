@@ -9,7 +9,7 @@ from typing import Any
 from boxforge import __version__
 from boxforge.doctor.facts import Machine, Part
 from boxforge.doctor.gathering import gather
-from boxforge.doctor.judging import ERROR, Problem, judge
+from boxforge.doctor.problems import ERROR, Problem, judge
 
 REPORT_FORMAT = 1
 #: For each adapter: its name in words, and the library that it needs.
@@ -53,7 +53,7 @@ class Report:
         library = machine.tensorrt_library
         libraries = [f"libnvinfer {_part(library)}"] if library.works else []
         return [
-            ("System", [system + ", in a container" * machine.is_container]),
+            ("System", [f"{system}, in a container" if machine.is_container else system]),
             ("JetPack", _jetpack(machine)),
             ("GPU", _gpus(machine)),
             ("Driver", [_driver(machine)]),

@@ -1,11 +1,11 @@
-"""Reads labels, and scores detections against them."""
+"""Reads labels, and scores detections against them.
 
-from boxforge.evaluation.bootstrap import Change, paired_change
-from boxforge.evaluation.reading import read_labels
-from boxforge.evaluation.scorer import Scorer
-from boxforge.evaluation.source import Labels
-from boxforge.evaluation.summary import ClassSummary, Summary
-from boxforge.evaluation.truth import Truth
+`label_formats` has a reader for each format. `scorer` is the way into the scoring.
+"""
+
+from boxforge.evaluation.label_formats import read_labels
+from boxforge.evaluation.labels import Labels, Truth
+from boxforge.evaluation.scorer import Change, ClassSummary, Scorer, Summary, paired_change
 
 __all__ = [
     "Change",

@@ -1,17 +1,20 @@
-"""Which of the model's classes a label's number or name means."""
+"""Which of the model's classes a label's number, name or COCO category means.
+
+COCO's own 80 have ids from 1 to 90, and models number them in several ways.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import yaml
 
 from boxforge._util.spelling import closest
 from boxforge.errors import InputError
-from boxforge.evaluation.text_files import quoted
+from boxforge.files.text import quoted
 
 _SYNONYMS = {
     # Darknet's list of COCO's classes has VOC's words.
@@ -20,6 +23,17 @@ _SYNONYMS = {
     "sofa": "couch",
     "tvmonitor": "tv",
 }
+
+_COCO_NAMES = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light,
+fire hydrant, stop sign, parking meter, bench, bird, cat, dog, horse, sheep, cow, elephant, bear,
+zebra, giraffe, backpack, umbrella, handbag, tie, suitcase, frisbee, skis, snowboard, sports ball,
+kite, baseball bat, baseball glove, skateboard, surfboard, tennis racket, bottle, wine glass, cup,
+fork, knife, spoon, bowl, banana, apple, sandwich, orange, broccoli, carrot, hot dog, pizza, donut,
+cake, chair, couch, potted plant, bed, dining table, toilet, tv, laptop, mouse, remote, keyboard,
+cell phone, microwave, oven, toaster, sink, refrigerator, book, clock, vase, scissors, teddy bear,
+hair drier, toothbrush"""
+_COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+CATEGORIES = dict(zip(_COCO_IDS, map(str.strip, _COCO_NAMES.split(",")), strict=True))
 
 
 class ClassMap:
@@ -54,7 +68,9 @@ class ClassMap:
             raise InputError(f"the model's classes {alike[0]} and {alike[1]} are both {name!r}")
         if not are_placeholders(self.names):
             close = closest(name, self.names.values())
-            some = ", ".join(list(self.names.values())[:20]) + ", ..." * (len(self.names) > 20)
+            some = ", ".join(list(self.names.values())[:20])
+            if len(self.names) > 20:
+                some += ", ..."
             hint = f"did you mean {close!r}?" if close else f"it has {some}"
             raise InputError(f"the model has no class {quoted(name)}: {hint}")
         if self.count == 1:
@@ -97,3 +113,61 @@ def plain(name: str) -> str:
 def are_placeholders(names: Mapping[int, str]) -> bool:
     """No names, or those that exporters make up when they have none."""
     return all(plain(name) in (f"{index}", f"class{index}") for index, name in names.items())
+
+
+def coco_names(class_count: int) -> dict[int, str]:
+    """What a COCO model of this many classes calls them, or nothing if the count does not tell."""
+    if class_count == len(CATEGORIES):
+        return dict(enumerate(CATEGORIES.values()))
+    first = {90: 1, 91: 0, 92: 0}.get(class_count)
+    return {} if first is None else {key - first: name for key, name in CATEGORIES.items()}
+
+
+def is_coco_list(names: Iterable[str]) -> bool:
+    return [*map(plain, names)] == [*map(plain, CATEGORIES.values())]
+
+
+def map_categories(
+    categories: Mapping[int, str],
+    used: Collection[int],
+    class_names: Mapping[int, str],
+    class_count: int,
+    listed_names: Callable[[], Mapping[int, str]],
+) -> tuple[dict[int, int], dict[int, str], str]:
+    """The class of each used category, the classes' names, and the rule in words.
+
+    `listed_names` reads a class list beside the file, which can name a nameless model's classes.
+    """
+    rule = "by name"
+    if are_placeholders(class_names) and not has_comparable_names(class_names, categories):
+        if len(listed := listed_names()) == class_count:
+            class_names = listed
+        elif coco_names(class_count) and _are_from_coco(categories, used):
+            class_names, rule = coco_names(class_count), f"as COCO's in a model of {class_count}"
+    if has_comparable_names(class_names, categories):
+        classes = ClassMap(class_names, class_count, {})
+        return {key: classes.of_name(categories[key]) for key in used}, classes.names, rule
+    class_of, rule = _without_names(sorted(categories), used, class_count)
+    names = {index: categories[key] for key, index in class_of.items()}
+    return class_of, names if are_placeholders(class_names) else dict(class_names), rule
+
+
+def _are_from_coco(categories: Mapping[int, str], used: Collection[int]) -> bool:
+    """Also where the file lists only some of them, or the eleven that COCO never labelled too."""
+    shared = categories.keys() & CATEGORIES.keys()
+    same = all(plain(categories[key]) == plain(CATEGORIES[key]) for key in shared)
+    return same and shared >= set(used)
+
+
+def _without_names(ids: list[int], used: Collection[int], count: int) -> tuple[dict[int, int], str]:
+    if len(ids) == count + 1 and ids[0] not in used:
+        ids = ids[1:]  # A background, or the parent category that Roboflow adds.
+    if ids == list(range(1, count)):
+        return {key: key for key in ids}, "by id, with 0 as the background"
+    is_unbroken = ids in (list(range(len(ids))), list(range(1, len(ids) + 1)))
+    if len(ids) == count or (len(ids) < count and is_unbroken):
+        return {key: index for index, key in enumerate(ids)}, "in the order of their ids"
+    raise InputError(
+        f"its {len(ids)} categories cannot be matched to the model's {count} classes without "
+        "names on both sides: list the model's in a classes.txt beside it"
+    )

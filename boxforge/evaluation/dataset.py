@@ -13,7 +13,7 @@ import yaml
 from boxforge._util.spelling import closest
 from boxforge.errors import MALFORMED, InputError, reason_of
 from boxforge.evaluation.pairing import absolute
-from boxforge.evaluation.text_files import MEBIBYTE, faults_in, quoted, read_lines, read_text
+from boxforge.files.text import MEBIBYTE, faults_in, quoted, read_lines, read_text
 
 _LARGEST_FILE = 4 * MEBIBYTE
 _MOST_ALIASES, _MOST_BRACKETS = 16, 32

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from boxforge.evaluation.labels import Truth
 from boxforge.evaluation.shapes import Shapes, overlapping_pairs
-from boxforge.evaluation.truth import Truth
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 #: Both ends belong to a range.
@@ -43,16 +43,16 @@ _REACHED = np.array(
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Masks of trials. A detection that is neither right nor excused is a false positive."""
+class Matches:
+    """Masks of trials. A detection that is neither correct nor ignored is a false positive."""
 
-    right: np.ndarray
-    excused: np.ndarray
+    correct: np.ndarray
+    ignored: np.ndarray
     #: For each label, the trials in which it must be found.
     required: np.ndarray
 
 
-def match(found: Shapes, classes: np.ndarray, labelled: Shapes, truth: Truth) -> Outcome:
+def match(found: Shapes, classes: np.ndarray, labelled: Shapes, truth: Truth) -> Matches:
     """The detections of each class must come best first."""
     crowd, difficult = (
         np.zeros(len(truth), bool) if flags is None else np.asarray(flags, bool)
@@ -63,11 +63,11 @@ def match(found: Shapes, classes: np.ndarray, labelled: Shapes, truth: Truth) ->
     pairs = overlapping_pairs(
         found, classes, labelled, np.asarray(truth.classes), crowd, THRESHOLDS[0]
     )
-    right, excused = np.zeros((2, len(classes)), np.int64)
-    _match_as_coco(*pairs, required, crowd, right, excused)
-    excused |= _COCO & ~_trials_of_size(found.areas) & ~right
-    _match_as_dota(*pairs, required, right, excused)
-    return Outcome(right, excused, required)
+    correct, ignored = np.zeros((2, len(classes)), np.int64)
+    _match_as_coco(*pairs, required, crowd, correct, ignored)
+    ignored |= _COCO & ~_trials_of_size(found.areas) & ~correct
+    _match_as_dota(*pairs, required, correct, ignored)
+    return Matches(correct, ignored, required)
 
 
 def _trials_of_size(areas: np.ndarray) -> np.ndarray:
@@ -83,15 +83,15 @@ def _match_as_coco(
     ious: np.ndarray,
     required: np.ndarray,
     crowd: np.ndarray,
-    right: np.ndarray,
-    excused: np.ndarray,
+    correct: np.ndarray,
+    ignored: np.ndarray,
 ) -> None:
     """Each detection takes the closest free label, and an optional one only if it gets no other."""
     order = np.lexsort((-columns, -ious, rows))  # Of labels that tie, COCO takes the last.
     reached = _REACHED[np.searchsorted(THRESHOLDS, ious, side="right")]
     pairs = zip(*(values[order].tolist() for values in (rows, columns, reached)), strict=True)
     free, is_crowd = [_COCO] * len(required), crowd.tolist()
-    turns = (right, required.tolist()), (excused, (~required).tolist())
+    turns = (correct, required.tolist()), (ignored, (~required).tolist())
     for row, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
         candidates, unsettled = list(group), _COCO
         for result, eligible in turns:
@@ -109,8 +109,8 @@ def _match_as_dota(
     columns: np.ndarray,
     ious: np.ndarray,
     required: np.ndarray,
-    right: np.ndarray,
-    excused: np.ndarray,
+    correct: np.ndarray,
+    ignored: np.ndarray,
 ) -> None:
     """Each detection has only its closest label, and is a mistake if that is already taken."""
     order = np.lexsort((columns, -ious, rows))
@@ -118,5 +118,5 @@ def _match_as_dota(
     closest = order[np.unique(rows[order], return_index=True)[1]]
     rows, columns = rows[closest], columns[closest]
     counts = required[columns] & _DOTA != 0
-    excused[rows[~counts]] |= _DOTA
-    right[rows[counts][np.unique(columns[counts], return_index=True)[1]]] |= _DOTA
+    ignored[rows[~counts]] |= _DOTA
+    correct[rows[counts][np.unique(columns[counts], return_index=True)[1]]] |= _DOTA

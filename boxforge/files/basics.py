@@ -65,17 +65,17 @@ def flush(paths: Sequence[Path]) -> None:
 
 
 @contextlib.contextmanager
-def signals_held() -> Iterator[None]:
+def signals_deferred() -> Iterator[None]:
     """They take effect at the end. A signal mask would not do, as any thread may receive them."""
-    held = list[int]()
+    deferred = list[int]()
     is_main = threading.current_thread() is threading.main_thread()
     try:
         with contextlib.ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * is_main:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ():
                 if (before := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                     stack.callback(signal.signal, number, before)
-                    signal.signal(number, lambda received, _: held.append(received))
+                    signal.signal(number, lambda received, _: deferred.append(received))
             yield
     finally:
-        for received in held:
+        for received in deferred:
             signal.raise_signal(received)

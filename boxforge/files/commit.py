@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxforge.errors import InputError
-from boxforge.files.basics import flush, locked, real_path, sha256_of, signals_held
+from boxforge.files.basics import flush, locked, real_path, sha256_of, signals_deferred
 from boxforge.files.scratch import discard, is_in_use
 
 COMMIT, NEW = ".boxforge-commit", "new"
@@ -52,7 +52,7 @@ def recover_while_locked(folder: Path) -> None:
     # The folder's lock does not reach another machine, and some file systems have none.
     while is_in_use(record, _LONGEST_COMMIT_SECONDS):
         time.sleep(0.05)
-    with signals_held():
+    with signals_deferred():
         try:
             if (record / _JOURNAL).is_file():
                 _undo(folder, _read_journal(folder))
@@ -97,7 +97,7 @@ def commit(scratch: Path, folder: Path, names: Sequence[str]) -> None:
     (scratch / _JOURNAL).write_text(json.dumps(journal))
     written, record = [one.name for one in changes if one.sha256], folder / COMMIT
     flush([*(scratch / NEW / name for name in written), scratch / _JOURNAL, scratch])
-    with signals_held():
+    with signals_deferred():
         scratch.replace(record)
         try:
             flush([folder])
@@ -189,7 +189,9 @@ def _read_journal(folder: Path) -> list[_Change]:
         journal = json.loads((record / _JOURNAL).read_bytes())
         changes = [_Change(*one) for one in journal["changes"]]
         # A folder that came from elsewhere must not lead us out of it, through links or names.
-        roots = [(record, _OLD)] + [(folder, "")] * (journal["inode"] != record.stat().st_ino)
+        roots = [(record, _OLD)]
+        if journal["inode"] != record.stat().st_ino:
+            roots.append((folder, ""))
         if journal["format"] == _JOURNAL_FORMAT and all(
             ".." not in Path(one.name).parts
             and real_path((root / below / one.name).parent).is_relative_to(real_path(root))

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from boxforge.errors import NoSpaceError
-from boxforge.files.basics import signals_held
+from boxforge.files.basics import signals_deferred
 
 #: Locked while its process lives. A file, since only those are locked across machines.
 _OWNER, _UNCLAIMED = "owner", "unclaimed"
@@ -42,7 +42,7 @@ def scratch_in(parent: Path, mode: int = 0o777) -> Iterator[Path]:
             (scratch / _UNCLAIMED).replace(scratch / _OWNER)
         yield scratch
     finally:
-        with signals_held():
+        with signals_deferred():
             discard(scratch)
             if owner:
                 owner.close()

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from boxforge.errors import InputError, NoSpaceError
-from boxforge.files.basics import locked, real_path, sha256_of
+from boxforge.files import basics
+from boxforge.files.basics import locked, real_path
 from boxforge.files.commit import (
     NEW,
     check_has_no_record,
@@ -18,11 +19,6 @@ from boxforge.files.commit import (
     replace_file,
 )
 from boxforge.files.scratch import scratch_in
-
-__all__ = [
-    "StrPath", "check_output", "check_outputs", "recover", "sha256_of", "staged", "staged_file",
-    "write_atomically",
-]  # fmt: skip
 
 StrPath = str | os.PathLike[str]
 
@@ -113,3 +109,6 @@ def _is_our_own_stream(path: Path) -> bool:
 
 def _nearest_existing(path: Path) -> Path:
     return next(one for one in (path, *path.parents) if os.path.lexists(one))
+
+
+sha256_of = basics.sha256_of  # Moved: delete once nothing imports it from here.

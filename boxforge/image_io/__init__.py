@@ -1,1 +1,1 @@
-"""Opens image files as pixels."""
+"""Moved to boxforge.images."""

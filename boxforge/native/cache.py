@@ -7,19 +7,17 @@ import functools
 import hashlib
 import logging
 import os
-import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from boxforge._util.processes import tethered
-from boxforge.errors import BoxforgeError, MissingCapabilityError, NoSpaceError
+from boxforge.errors import MissingCapabilityError
+from boxforge.files.basics import sha256_of
 from boxforge.files.scratch import temporary_folder
-from boxforge.files.writing import sha256_of, staged
+from boxforge.files.writing import staged
 
 SOURCES = Path(__file__).parents[1] / "plugins"
 _ADVICE = "Set BOXFORGE_CACHE to a folder of yours"
@@ -90,18 +88,3 @@ def _spare_cache(reason: str) -> Path:
 @functools.cache
 def _warn_once(message: str) -> None:
     _log.warning("%s", message)
-
-
-def run_tool(*command: object) -> str:
-    words, pipe = list(map(str, command)), subprocess.PIPE
-    _log.debug("running %s", shlex.join(words))
-    with tethered(words, stdout=pipe, stderr=pipe, text=True, errors="replace") as tool:
-        printed, complaints = tool.communicate()
-    if tool.returncode != 0:
-        NoSpaceError.raise_if_told(complaints, f"the compiler's files in {tempfile.gettempdir()}")
-        lines = (complaints or printed).strip().splitlines()
-        # The first error is the cause of the others.
-        first = next((n for n, line in enumerate(lines) if "error" in line.lower()), len(lines))
-        shown = lines[max(min(first - 1, len(lines) - 20), 0) :][:20]
-        raise BoxforgeError("\n".join(["the CUDA code did not compile:", *shown]))
-    return printed

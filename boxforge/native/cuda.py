@@ -8,10 +8,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from boxforge.native.architectures import check_architectures
-from boxforge.native.cache import SOURCES, cached_build, run_tool
+from boxforge.native.cache import SOURCES, cached_build
 from boxforge.native.library import open_library
-from boxforge.native.toolchain import find_nvcc
+from boxforge.native.toolchain import check_architectures, find_nvcc, run_tool
 from boxforge.native.user_sources import generated_sources, write_sources
 from boxforge.ops.schema import Op
 

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from boxforge.errors import MissingCapabilityError
-from boxforge.native.cache import SOURCES, cached_build, run_tool
+from boxforge.native.cache import SOURCES, cached_build
 from boxforge.native.library import open_library
+from boxforge.native.toolchain import run_tool
 from boxforge.native.user_sources import generated_sources
 from boxforge.ops.schema import Op
 

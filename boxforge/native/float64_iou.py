@@ -1,20 +1,67 @@
-"""The overlaps of float64 boxes, from the float32 kernels."""
+"""The overlaps of float64 boxes, from the float32 kernels, wherever the boxes lie.
+
+Each pair gets an origin and a unit of its own, so no other box has a say in its overlap.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from boxforge.native.cpu import NativeOp
-from boxforge.native.far_pairs import localised, may_overlap, unwound
 from boxforge.ops import ROTATED_IOU
+
+#: A NumPy array or a torch tensor, with the module `xp` that goes with it.
+Array = Any
+
+#: Boxes overlap only if their centres are nearer than this many of their half diagonals. ProbIoU
+#: has no edge, but beyond this it is 0 even in float64.
+_REACH = {"iou": 1.0, "probiou": 7.2}
+#: In radians. Usual angles stay as they are.
+_LARGEST_ANGLE = 16
 
 #: The sides for which every measure holds in float32.
 SHORTEST_SIDE, LONGEST_SIDE = 1e-8, 1e9
 #: As a share of a box's shorter side. Moving it this far changes an overlap by under 5e-6.
 _HARMLESS_SHIFT = 1e-6
 _PAIRS_AT_ONCE = 1 << 16
+
+
+def reach_of(xp: ModuleType, boxes: Array, overlap: str) -> Array:
+    """Of rotated boxes [..., 5 or 6]. Two can only overlap within the sum of theirs."""
+    return xp.hypot(boxes[..., 2], boxes[..., 3]) * (_REACH[overlap] / 2)
+
+
+def may_overlap(xp: ModuleType, a: Array, b: Array, overlap: str) -> Array:
+    """For rotated boxes that broadcast against each other."""
+    reach = reach_of(xp, a, overlap) + reach_of(xp, b, overlap)
+    return (abs(a[..., 0] - b[..., 0]) <= reach) & (abs(a[..., 1] - b[..., 1]) <= reach)
+
+
+def localised(xp: ModuleType, a: Array, b: Array) -> tuple[Array, Array]:
+    """Rotated boxes of one shape, with each of `a` at the origin and about 1 in size."""
+    size = xp.maximum(a[..., 2:3], a[..., 3:4])
+    size = xp.where((size > 0) & (size < math.inf), size, 1.0)
+    # A power of two costs no digit. As an integer, its exponent takes no part in a gradient.
+    unit = xp.exp2(xp.zeros_like(size) + xp.frexp(size)[1] - 1)
+
+    def moved(boxes: Array) -> Array:
+        lengths = [(boxes[..., :2] - a[..., :2]) / unit, boxes[..., 2:4] / unit]
+        return xp.concatenate([*lengths, unwound(xp, boxes[..., 4:])], axis=-1)
+
+    return moved(a), moved(b)
+
+
+def unwound(xp: ModuleType, angles: Array) -> Array:
+    """The columns after a box's sides, without the whole turns that would cost float32 digits."""
+    if angles.shape[-1] != 1:
+        return angles
+    turns = xp.round(angles / math.tau)
+    return xp.where(abs(angles) > _LARGEST_ANGLE, angles - turns * math.tau, angles)
 
 
 @functools.cache

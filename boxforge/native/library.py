@@ -82,7 +82,7 @@ class _RunOptions(ctypes.Structure):
     )
 
 
-class Prepared(NamedTuple):
+class PreparedKernel(NamedTuple):
     """What an op's `prepare` worked out."""
 
     #: "general", or the name of the fast kernel.
@@ -174,7 +174,7 @@ class Plan:
         if self._library.bf_op_run(self._handle, *self._tensors_at(addresses), workspace, stream):
             raise BoxforgeError(last_error(self._library))
 
-    def prepared(self, general_only: bool = False) -> Prepared:
+    def prepared(self, general_only: bool = False) -> PreparedKernel:
         """For tensors that are aligned to 16 bytes. Others get the general kernel."""
         found, inputs = _Prepared(), (self._tensors, self._input_count)
         if self._library.bf_op_prepare(self._handle, *inputs, general_only, ctypes.byref(found)):
@@ -183,7 +183,7 @@ class Plan:
             found.launches[: found.launch_count],
             found.scratch[: found.scratch_count],
         )
-        return Prepared(found.kernel.decode(), launches, scratch)
+        return PreparedKernel(found.kernel.decode(), launches, scratch)
 
     def run_observed(
         self,

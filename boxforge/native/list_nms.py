@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from boxforge.errors import BoxforgeError
-from boxforge.native.contest import ROUNDING, Contest, sides_of
 from boxforge.native.cpu import cpu_library, native_array
-from boxforge.native.far_pairs import unwound
-from boxforge.native.float64_iou import LONGEST_SIDE, SHORTEST_SIDE
+from boxforge.native.float64_iou import LONGEST_SIDE, SHORTEST_SIDE, unwound
+from boxforge.native.float64_suppression import ROUNDING, Contest, sides_of
 from boxforge.native.library import address_of, last_error
 from boxforge.ops import NMS
 

@@ -7,9 +7,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from boxforge.native.architectures import check_architectures
-from boxforge.native.cache import SOURCES, cached_build, run_tool
-from boxforge.native.toolchain import find_cmake, find_gpu, find_nvcc, find_tensorrt_headers
+from boxforge.native.cache import SOURCES, cached_build
+from boxforge.native.toolchain import (
+    check_architectures,
+    find_cmake,
+    find_gpu,
+    find_nvcc,
+    find_tensorrt_headers,
+    run_tool,
+)
 from boxforge.native.user_sources import generated_sources, write_sources
 from boxforge.ops.schema import Op
 
@@ -38,16 +44,9 @@ def build_plugin(architectures: Sequence[int] = (), user_ops: Sequence[Op] = ())
     def build(folder: Path) -> None:
         write_sources(generated, folder / "user")
         _log.info("Compiling the plugin for TensorRT %d.%d", *headers.version)
-        run_tool(
-            find_cmake(),
-            "-S",
-            SOURCES.resolve(),
-            "-B",
-            folder,
-            *options,
-            f"-DBOXFORGE_USER_OPS={folder / 'user'}",
-        )
-        run_tool(find_cmake(), "--build", folder, "--parallel", os.cpu_count() or 1)
+        cmake, user_option = find_cmake(), f"-DBOXFORGE_USER_OPS={folder / 'user'}"
+        run_tool(cmake, "-S", SOURCES.resolve(), "-B", folder, *options, user_option)
+        run_tool(cmake, "--build", folder, "--parallel", os.cpu_count() or 1)
 
     settings = options, headers.version, run_tool(nvcc, "--version"), generated
     return cached_build(PLUGIN_FILE, settings, build)

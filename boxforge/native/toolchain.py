@@ -1,24 +1,48 @@
-"""What this machine has: a GPU, nvcc, CMake and TensorRT's headers."""
+"""Finds a GPU, nvcc, CMake and TensorRT's headers on this machine, and runs those tools."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import importlib.util
+import logging
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from boxforge.errors import MissingCapabilityError
+from boxforge._util.processes import supervised
+from boxforge.errors import BoxforgeError, MissingCapabilityError, NoSpaceError
 
 OLDEST_TENSORRT = (10, 3)
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
 _INSTALL_TOOLS = 'run `pip install ".[nvcc]"` in the boxforge folder'
+
+#: The first CUDA whose nvcc knows each architecture. plugins/cmake/nvcc.cmake has the same list.
+FIRST_CUDA = {
+    75: "10.0",
+    80: "11.0",
+    86: "11.1",
+    87: "11.4",
+    89: "11.8",
+    90: "11.8",
+    100: "12.8",
+    103: "12.9",
+    110: "13.0",
+    120: "12.8",
+    121: "12.9",
+}
+
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,13 +67,12 @@ def find_gpu() -> Gpu | None:
         return None
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     name = ctypes.create_string_buffer(256)
-    major_attribute, minor_attribute = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
     failed = (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
-        or driver.cuDeviceGetAttribute(ctypes.byref(major), major_attribute, device)
-        or driver.cuDeviceGetAttribute(ctypes.byref(minor), minor_attribute, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), CAPABILITY_MINOR, device)
     )
     return None if failed else Gpu(name.value.decode(), major.value * 10 + minor.value)
 
@@ -152,3 +175,40 @@ def _versioned(folder: Path) -> TensorRtHeaders:
         return int(found[1]) if found else 0
 
     return TensorRtHeaders(folder, (number("MAJOR"), number("MINOR")))
+
+
+def run_tool(*command: object) -> str:
+    words, pipe = list(map(str, command)), subprocess.PIPE
+    _log.debug("running %s", shlex.join(words))
+    with supervised(words, stdout=pipe, stderr=pipe, text=True, errors="replace") as tool:
+        printed, complaints = tool.communicate()
+    if tool.returncode != 0:
+        NoSpaceError.raise_if_told(complaints, f"the compiler's files in {tempfile.gettempdir()}")
+        lines = (complaints or printed).strip().splitlines()
+        # The first error is the cause of the others.
+        first = next((n for n, line in enumerate(lines) if "error" in line.lower()), len(lines))
+        shown = lines[max(min(first - 1, len(lines) - 20), 0) :][:20]
+        raise BoxforgeError("\n".join(["the CUDA code did not compile:", *shown]))
+    return printed
+
+
+def known_architectures(nvcc: Path) -> list[int]:
+    listing = run_tool(nvcc, "--list-gpu-code")
+    return sorted({int(number) for number in re.findall(r"sm_(\d+)", listing)})
+
+
+def check_architectures(nvcc: Path, architectures: Iterable[int]) -> None:
+    """Raises MissingCapabilityError for one that this nvcc lacks, and says which CUDA has it."""
+    known = known_architectures(nvcc)
+    for architecture in map(int, architectures):
+        if architecture in known:
+            continue
+        has = f"{nvcc} compiles only for {', '.join(map(str, known))}"
+        if architecture in FIRST_CUDA:
+            raise MissingCapabilityError(
+                f"sm_{architecture} needs CUDA {FIRST_CUDA[architecture]} or newer, and {has}: "
+                "install that CUDA, and set CUDACXX to its nvcc"
+            )
+        raise MissingCapabilityError(
+            f"{has}: if sm_{architecture} is what you mean, set CUDACXX to an nvcc that knows it"
+        )

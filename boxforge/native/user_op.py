@@ -51,12 +51,5 @@ def run_reference(op: Op, values: Values, inputs: Sequence[np.ndarray]) -> list[
     op.output_shapes(values, [one.shape for one in inputs])
     dtypes = op.output_dtypes(values, [one.dtype for one in inputs])
     wide = [one.astype(np.float64) if one.dtype.kind == "f" else one for one in inputs]
-    # As the kernel has them: the float32 nearest to 0.1 is not above a threshold of 0.1.
-    exact = {
-        name: np.array(value, np.float32).tolist()
-        for name, value in values.items()
-        if op.attribute(name).kind in ("float", "floats")
-    }
-    exact = {name: tuple(one) if isinstance(one, list) else one for name, one in exact.items()}
-    results = op.reference({**values, **exact}, wide)
+    results = op.reference(op.as_float32(values), wide)
     return [np.asarray(one).astype(dtype) for one, dtype in zip(results, dtypes, strict=True)]

@@ -15,15 +15,16 @@ from boxforge.errors import InputError
 from boxforge.models import open_session
 from boxforge.op_checks.bench import Bench, Declined
 from boxforge.op_checks.case import Case, smallest
-from boxforge.op_checks.diagnosis import diagnose, first_symptom
-from boxforge.op_checks.faults import Cause, Fault, counted
-from boxforge.op_checks.frozen import Frozen, find_frozen, numbers_in
+from boxforge.op_checks.diagnosis import Frozen, diagnose, find_frozen, first_symptom, numbers_in
 from boxforge.op_checks.oracle import Oracle, reference_outputs
-from boxforge.op_checks.reporting import Reporter
+from boxforge.op_checks.results import Cause, Fault, counted
+from boxforge.op_checks.watching import Reporter
 from boxforge.ops.nodes import single_op_model
-from boxforge.ops.schema import Values
+from boxforge.ops.schema import Op, Values
 
 _EXAMINED_ELEMENTS = 8000
+
+_SLOPE_STEP, _SLOPE_TOLERANCE, _MOST_SLOPE_ELEMENTS, _MOST_SLOPES = 1e-6, 1e-4, 2000, 64
 
 
 def describe_cases(cases: Sequence[Case]) -> str:
@@ -57,7 +58,8 @@ def accepted_cases(bench: Bench, cases: Sequence[Case], reporter: Reporter) -> l
             declined[case] = str(error)
         except Fault:
             pass  # It comes again when the case is run.
-        accepted += [case] * (case not in declined)
+        if case not in declined:
+            accepted.append(case)
     if not declined:
         return accepted
     first, reason = next(iter(declined.items()))
@@ -150,7 +152,9 @@ def check_kernels(bench: Bench, oracles: Sequence[Oracle], reporter: Reporter) -
         ran[kernel] += 1
         forced += kernel != "general"
     parts = [f"{kernel} in {counted(count, 'case')}" for kernel, count in ran.items()]
-    return ", ".join([*parts, *[f"general forced in {forced}"] * (forced > 0)])
+    if forced:
+        parts.append(f"general forced in {forced}")
+    return ", ".join(parts)
 
 
 def check_workspace(bench: Bench, cases: Sequence[Case]) -> int:
@@ -167,8 +171,10 @@ def check_workspace(bench: Bench, cases: Sequence[Case]) -> int:
 
 
 def _covers(large: Case, small: Case) -> bool:
-    ours, theirs = ((one.attributes, one.float_types, list(one.sizes)) for one in (large, small))
-    return ours == theirs and all(large.sizes[name] >= n for name, n in small.named_sizes)
+    first, second = (
+        (case.attributes, case.float_types, list(case.sizes)) for case in (large, small)
+    )
+    return first == second and all(large.sizes[name] >= size for name, size in small.named_sizes)
 
 
 def check_function(oracles: Sequence[Oracle], reporter: Reporter) -> None:
@@ -220,3 +226,69 @@ def _needs_numbers(case: Case) -> bool:
         return True
 
     return builds(case.shapes) and not builds(case.symbolic_shapes)
+
+
+def check_gradient(forward: Op, cases: Sequence[Case]) -> str:
+    """Compares a gradient op's reference with finite differences of the op that it differentiates.
+
+    On the smallest case, and for each setting of the attributes on one of some size.
+    """
+    usable = [one for one in cases if not (one.is_empty or one.is_extreme)]
+    chosen = {one.attributes: one for one in reversed(usable)}
+    chosen |= {one.attributes: one for one in usable if one.elements <= _MOST_SLOPE_ELEMENTS // 8}
+    counts = [_check_slopes(forward, one) for one in dict.fromkeys([usable[0], *chosen.values()])]
+    smooth, kinks = np.sum(counts, axis=0)
+    return (
+        f"agrees with central differences of {forward.name} at {counted(int(smooth), 'point')}, "
+        f"and lies between the one-sided ones at {counted(int(kinks), 'kink')}"
+    )
+
+
+def _check_slopes(forward: Op, case: Case) -> tuple[int, int]:
+    arrays = [one.astype(np.float64) if one.dtype.kind == "f" else one for one in case.inputs()]
+    with case.blaming(f"the reference of {forward.name}, with this op's attributes and inputs,"):
+        own = {one.name for one in forward.attributes}
+        given = {name: value for name, value in case.exact_values.items() if name in own}
+        values = forward.check_attributes(given) | given
+        slots = forward.input_slots(values)
+        inputs, weights = arrays[: len(slots)], arrays[len(slots) :]
+
+        def outputs(index: int = 0, place: int = 0, step: float = 0) -> list[np.ndarray]:
+            moved = [one.copy() for one in inputs]
+            if step:
+                moved[index].flat[place] += step
+            results = map(np.asarray, forward.reference(values, moved))
+            return [one for one in results if one.dtype.kind == "f"]
+
+        middle = outputs()
+
+        def slope(index: int, place: int, step: float) -> float:
+            parts = zip(weights, outputs(index, place, step), middle, strict=True)
+            # An output that does not move adds nothing, even where it is not finite.
+            changes = (np.where(new == old, 0, weight * (new - old)) for weight, new, old in parts)
+            return float(sum(np.sum(one) for one in changes)) / step
+
+        floats = [index for index, one in enumerate(inputs) if one.dtype.kind == "f"]
+        gradients = case.op.reference(case.exact_values, [one.copy() for one in arrays])
+        noise = 1e-7 * max(np.abs(one).max(initial=0) for one in [*middle, *weights])
+        rng, smooth, kinks = np.random.default_rng(case.seed), 0, 0
+        for index, gradient in zip(floats, map(np.asarray, gradients), strict=True):
+            for place in sorted(rng.permutation(gradient.size)[:_MOST_SLOPES]):
+                at, found = inputs[index].flat[place], gradient.flat[place]
+                step = _SLOPE_STEP * max(1.0, abs(at))
+                sides = slope(index, place, -step), slope(index, place, step)
+                if not np.isfinite(sides).all():
+                    continue
+                low, high = sorted(sides)
+                allowed = _SLOPE_TOLERANCE * max(abs(low), abs(high)) + noise
+                is_kink = high - low > 10 * allowed
+                smooth, kinks = smooth + (not is_kink), kinks + is_kink
+                if not low - allowed <= found <= high + allowed:
+                    where = [int(one) for one in np.unravel_index(place, gradient.shape)]
+                    expected = f"{low:.6g} to {high:.6g}" if is_kink else f"{(low + high) / 2:.6g}"
+                    detail = (
+                        f"where {slots[index].name}{where} is {at:.6g}, the reference gives "
+                        f"{found:.6g}, but the differences of {forward.name} give {expected}"
+                    )
+                    raise Fault(Cause.GRADIENT, detail, case)
+    return smooth, kinks

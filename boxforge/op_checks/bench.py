@@ -12,15 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from boxforge.errors import BoxforgeError, InputError
-from boxforge.native.library import CompiledOp, Plan, Prepared, Tiling
+from boxforge.native.library import CompiledOp, Plan, PreparedKernel, Tiling
 from boxforge.op_checks.case import Case
 from boxforge.op_checks.device_guard import as_device_memory
-from boxforge.op_checks.faults import Cause, Fault
 from boxforge.op_checks.memory import Guarded, Memory
+from boxforge.op_checks.results import Cause, Fault
 
 #: The parts of a guarded buffer.
 BEFORE, INSIDE, AFTER = range(3)
-#: Words of plugins/core/plan.cpp. Any other refusal is the user's own.
+#: Words of plugins/core/plan.cpp, as the C interface has one status for every refusal.
+#: Any other refusal is the user's own.
 _PLAN_FAULTS = {
     "offset is negative": Cause.NEGATIVE_OFFSET,
     "misses its last tile": Cause.MISSED_TILE,
@@ -64,8 +65,8 @@ class Conditions:
 
 
 @dataclass
-class Run:
-    prepared: Prepared
+class KernelRun:
+    prepared: PreparedKernel
     buffers: list[Buffer]
     outputs: list[np.ndarray] = field(default_factory=list)
     #: For outputs and scratch: which bytes were still poison when last they mattered.
@@ -81,9 +82,9 @@ class Run:
     def is_tidy(self) -> bool:
         return not (self.before or self.after or self.changed_inputs or self.untimely)
 
-    def equals(self, other: Run) -> bool:
+    def equals(self, other: KernelRun) -> bool:
         pairs = zip(self.outputs, other.outputs, strict=True)
-        return all(ours.tobytes() == theirs.tobytes() for ours, theirs in pairs)
+        return all(first.tobytes() == second.tobytes() for first, second in pairs)
 
 
 class Bench:
@@ -95,7 +96,7 @@ class Bench:
         self.library, self.memory, self._announce = library, memory, announce
         self._compiled: dict[object, CompiledOp] = {}
 
-    def plan(self, case: Case, general_only: bool = False) -> tuple[Plan, Prepared]:
+    def plan(self, case: Case, general_only: bool = False) -> tuple[Plan, PreparedKernel]:
         self._announce("the kernel's init or prepare", case)
         try:
             if case.attributes not in self._compiled:
@@ -121,9 +122,9 @@ class Bench:
         except (Fault, Declined):
             return ""
 
-    def run(self, case: Case, inputs: Sequence[np.ndarray], conditions: Conditions) -> Run:
+    def run(self, case: Case, inputs: Sequence[np.ndarray], conditions: Conditions) -> KernelRun:
         plan, prepared = self.plan(case, conditions.general_only)
-        run = Run(prepared, _buffers(case, plan, prepared, conditions.in_workspace))
+        run = KernelRun(prepared, _buffers(case, plan, prepared, conditions.in_workspace))
         guarded: dict[Buffer, Guarded] = {}
         for owner, buffer in enumerate(run.buffers):
             before, inside, after = (
@@ -151,18 +152,13 @@ class Bench:
         strictly = as_device_memory(self.library, named, prepared.kernel, case)
         try:
             with strictly if conditions.is_strict else contextlib.nullcontext():
-                if conditions.in_workspace:
-                    plan.run_observed(
-                        addresses[:tensors], addresses[-1], general_only=conditions.general_only
-                    )
-                else:
-                    plan.run_observed(
-                        addresses[:tensors],
-                        0,
-                        general_only=conditions.general_only,
-                        scratch=addresses[tensors:],
-                        after_launch=after_launch,
-                    )
+                plan.run_observed(
+                    addresses[:tensors],
+                    addresses[-1] if conditions.in_workspace else 0,
+                    general_only=conditions.general_only,
+                    scratch=None if conditions.in_workspace else addresses[tensors:],
+                    after_launch=None if conditions.in_workspace else after_launch,
+                )
         except BoxforgeError as error:
             raise Fault(Cause.REFUSED, f"in the {prepared.kernel} kernel, {error}", case) from None
         if errors:
@@ -171,7 +167,7 @@ class Bench:
         return run
 
 
-def _buffers(case: Case, plan: Plan, prepared: Prepared, in_workspace: bool) -> list[Buffer]:
+def _buffers(case: Case, plan: Plan, prepared: PreparedKernel, in_workspace: bool) -> list[Buffer]:
     sides = (
         ("input", case.slots, zip(case.shapes, case.dtypes, strict=True)),
         ("output", case.op.output_slots(case.values), plan.outputs),
@@ -187,7 +183,7 @@ def _buffers(case: Case, plan: Plan, prepared: Prepared, in_workspace: bool) -> 
 
 
 def _watch_scratch(
-    run: Run, guarded: dict[Buffer, Guarded], launch: int, expiries: dict[str, int]
+    run: KernelRun, guarded: dict[Buffer, Guarded], launch: int, expiries: dict[str, int]
 ) -> None:
     """Poisons what has expired, as another buffer's writes might."""
     buffers = [one for one in run.buffers if one.role == "scratch"]
@@ -205,7 +201,7 @@ def _watch_scratch(
 
 
 def _collect(
-    run: Run, guarded: dict[Buffer, Guarded], inputs: Sequence[np.ndarray], plan: Plan
+    run: KernelRun, guarded: dict[Buffer, Guarded], inputs: Sequence[np.ndarray], plan: Plan
 ) -> None:
     for index, (buffer, memory) in enumerate(guarded.items()):
         memory.region.download()

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import math
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from boxforge.errors import InputError
-from boxforge.op_checks.faults import Cause, Fault
+from boxforge.op_checks.results import Cause, Fault
 from boxforge.ops.schema import Op, Sizes, Slot
+from boxforge.ops.user_code import line_in
 
 #: With a number, it names each of the axes that `...` stands for.
 AXIS = "axis "
@@ -40,7 +40,10 @@ class Case:
         """With `rank` leading axes, if it may have them, and every size as near 1 as it may be."""
         slots = op.input_slots(values)
         has_leading = any(one.has_leading_axes for one in slots)
-        names = [*(f"{AXIS}{n}" for n in range(rank * has_leading)), *op.size_ranges(values)]
+        names = [
+            *(f"{AXIS}{n}" for n in range(rank if has_leading else 0)),
+            *op.size_ranges(values),
+        ]
         case = cls(op, tuple(values.items()), float_types, tuple((n, 1) for n in names), seed)
         return case.resized({})
 
@@ -50,10 +53,7 @@ class Case:
 
     @property
     def exact_values(self) -> dict[str, Any]:
-        """As the kernel gets them: an input can equal float32's 0.1, but never float64's."""
-        floats = {one.name for one in self.op.attributes if one.kind.startswith("float")}
-        rounded = {n: np.float32(v).tolist() for n, v in self.attributes if n in floats}
-        return self.values | {n: tuple(v) if isinstance(v, list) else v for n, v in rounded.items()}
+        return self.op.as_float32(self.values)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -161,7 +161,7 @@ class Case:
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
             array = rng.integers(max(low, -1000), min(high, 1000) + 1, count)
             # In every case, 32-bit extremes would drown the other values.
-            edges = [low, high] * (dtype.itemsize == 1 or rng.random() < 0.5)
+            edges = [low, high] if dtype.itemsize == 1 or rng.random() < 0.5 else []
             edges += [0, 1, -1, *(int(one) for one in own if low <= one <= high)]
         if count >= _FEWEST_FOR_EDGES:
             places = rng.permutation(count)[: min(count // 2, len(edges) + count // 8)]
@@ -176,9 +176,8 @@ class Case:
         except Exception as error:
             if isinstance(error, (Fault, *passed_on)):
                 raise
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [one.lineno for one in frames if one.filename == str(self.op.declared_in)]
-            where = f" at {self.op.declared_in}, line {lines[-1]}" if lines else ""
+            line = line_in(self.op.declared_in, error)
+            where = f" at {self.op.declared_in}, line {line}" if line else ""
             detail = f"{function} raises {type(error).__name__}{where}: {error}"
             raise Fault(Cause.PYTHON, detail, self) from None
 
@@ -186,7 +185,9 @@ class Case:
         tensors = zip(self.slots, self.dtypes, self.shapes, strict=True)
         parts = [f"{slot.name} {dtype} {list(shape)}" for slot, dtype, shape in tensors]
         parts += [f"{name}={value}" for name, value in self.attributes]
-        return ", ".join([*parts, *[f"floats of about {self.spread:g}"] * self.is_extreme])
+        if self.is_extreme:
+            parts.append(f"floats of about {self.spread:g}")
+        return ", ".join(parts)
 
 
 def smallest(case: Case, fails: Callable[[Case], bool]) -> Case:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from boxforge.errors import InputError, MissingCapabilityError
+from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.files.writing import StrPath
-from boxforge.native.toolchain import find_gpu
-from boxforge.op_checks import compiling
-from boxforge.op_checks.attribute_values import fixed_values
+from boxforge.native.cache import SOURCES, cached_build
+from boxforge.native.cuda import build_cuda_library
+from boxforge.native.executor import build_executor_library
+from boxforge.native.toolchain import Gpu, find_gpu, find_nvcc, known_architectures, run_tool
+from boxforge.native.user_sources import generated_sources, included_files
+from boxforge.op_checks.drawing import fixed_values
 from boxforge.op_checks.results import OpCheck
-from boxforge.op_checks.watching import WHOLE_MODEL, Job, watch
+from boxforge.op_checks.watching import WHOLE_MODEL, CheckJob, watch
 from boxforge.ops.registry import load_ops, user_ops, using_ops
 from boxforge.ops.schema import Op, Values
 
 _log = logging.getLogger(__name__)
+
+_USUAL_ARCHITECTURE = 80
 
 
 def check_op(
@@ -45,13 +51,21 @@ def check_op(
     for name in set(only) - set(fixed):
         raise InputError(f"{path} declares no op named {name}")
     model_path, images_path = (str(one) if one else None for one in (model, images))
-    names = [*(only or fixed), *[WHOLE_MODEL] * bool(model)]
-    job = Job(str(path), names, {}, fixed, seed, model_path, images_path)
+    names = [*(only or fixed), WHOLE_MODEL] if model else list(only or fixed)
+    job = CheckJob(
+        str(path),
+        names,
+        libraries={},
+        attributes=fixed,
+        seed=seed,
+        model=model_path,
+        images=images_path,
+    )
     notes, gpu = list[tuple[str, str]](), find_gpu() if cuda else None
     with ThreadPoolExecutor(1) as pool:
-        on_gpu = pool.submit(compiling.gpu_library, ops, gpu) if gpu else None
-        compiled = pool.submit(compiling.compile_with_nvcc, ops) if cuda and not gpu else None
-        libraries = compiling.executor_libraries(ops)
+        on_gpu = pool.submit(gpu_library, ops, gpu) if gpu else None
+        compiled = pool.submit(compile_with_nvcc, ops) if cuda and not gpu else None
+        libraries = executor_libraries(ops)
         job = replace(job, libraries={name: libraries[name] for name in only or fixed})
         try:
             if gpu and on_gpu:
@@ -66,7 +80,7 @@ def check_op(
         except MissingCapabilityError as error:
             notes.append(("Not done", f"a compile for a GPU: {error}"))
     if not gpu:
-        notes.append(("Not done", "a run on a GPU" + ": none was found" * cuda))
+        notes.append(("Not done", "a run on a GPU: none was found" if cuda else "a run on a GPU"))
     if model and subjects[-1].name != WHOLE_MODEL:
         notes.append(("Not done", "the whole model, since an op fails by itself"))
     if not model and any(op.rules for op in ops):
@@ -91,3 +105,49 @@ def _check_arguments(
         from boxforge.models import read_model
 
         checked_samples(read_model(Path(model)), images)
+
+
+@contextlib.contextmanager
+def _as_bad_input(compiler: str) -> Iterator[None]:
+    """A kernel that does not compile is the user's to put right."""
+    try:
+        yield
+    except (InputError, MissingCapabilityError):
+        raise
+    except BoxforgeError as error:
+        raise InputError(f"{compiler}, {error}") from None
+
+
+def executor_libraries(ops: Sequence[Op]) -> dict[str, str]:
+    """By the op's name. The ops of one kernel file share a library."""
+    libraries: dict[str, str] = {}
+    for op in ops:
+        sources = (one.read_text(errors="replace") for one in included_files(Path(str(op.kernel))))
+        if not any(op.name in one or "##" in one for one in sources):
+            raise InputError(f"{op.kernel} must define `struct {op.name} : Kernel`")
+    with _as_bad_input("for the CPU executor"):
+        for kernel in dict.fromkeys(op.kernel for op in ops):
+            own = [op for op in ops if op.kernel == kernel]
+            libraries |= dict.fromkeys((op.name for op in own), str(build_executor_library(own)))
+    return libraries
+
+
+def gpu_library(ops: Sequence[Op], gpu: Gpu) -> str:
+    with _as_bad_input("in nvcc"):
+        return str(build_cuda_library(gpu.architecture, ops))
+
+
+def compile_with_nvcc(ops: Sequence[Op]) -> int:
+    """The executor takes code that nvcc refuses. Gives the architecture."""
+    nvcc, sources = find_nvcc(), generated_sources(ops)
+    architecture = min(known_architectures(nvcc), key=lambda one: abs(one - _USUAL_ARCHITECTURE))
+    options = ["-std=c++17", f"-arch=sm_{architecture}", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"]
+
+    def build(folder: Path) -> None:
+        (source := folder / "ops.cu").write_text("".join(sources.values()), encoding="utf-8")
+        # Its front end judges host code too, and the host compiler has had its turn.
+        run_tool(nvcc, *options, "--cubin", source, "-o", folder / "ops.cubin")
+
+    with _as_bad_input("in nvcc"):
+        cached_build("ops.cubin", (options, run_tool(nvcc, "--version"), sources), build)
+    return architecture

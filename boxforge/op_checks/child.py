@@ -14,20 +14,18 @@ import numpy as np
 from boxforge.errors import BoxforgeError
 from boxforge.native.library import open_library
 from boxforge.op_checks import alone
-from boxforge.op_checks.attribute_values import draw_values
+from boxforge.op_checks.alone import check_gradient
 from boxforge.op_checks.bench import Bench
-from boxforge.op_checks.drawing import draw_cases
-from boxforge.op_checks.faults import Fault, counted
-from boxforge.op_checks.gradient import check_gradient
+from boxforge.op_checks.drawing import draw_cases, draw_values
 from boxforge.op_checks.in_graph import check_in_graphs
 from boxforge.op_checks.memory import DeviceRegion, Memory
-from boxforge.op_checks.reporting import Reporter
-from boxforge.op_checks.watching import WHOLE_MODEL, Job
+from boxforge.op_checks.results import Fault, counted
+from boxforge.op_checks.watching import WHOLE_MODEL, CheckJob, Reporter
 from boxforge.ops.registry import load_ops, using_ops
 from boxforge.ops.schema import Op
 
 
-def check_one(op: Op, job: Job, reporter: Reporter) -> None:
+def check_one(op: Op, job: CheckJob, reporter: Reporter) -> None:
     """Steps 1 and 2."""
     bench = Bench(open_library(Path(job.libraries[op.name])), Memory(), reporter.doing)
     if op.name in job.crashed:
@@ -63,7 +61,7 @@ def check_one(op: Op, job: Job, reporter: Reporter) -> None:
     reporter.say("Graph", check_in_graphs(oracles, reporter))
 
 
-def run(job: Job, reporter: Reporter) -> None:
+def run(job: CheckJob, reporter: Reporter) -> None:
     ops = {op.name: op for op in load_ops(job.path) if op.name in job.libraries}
 
     def check(subject: str) -> None:
@@ -96,4 +94,4 @@ if __name__ == "__main__":
     # A print in a reference or a kernel goes to standard error.
     events = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    run(Job(**json.load(sys.stdin)), Reporter(events))
+    run(CheckJob(**json.load(sys.stdin)), Reporter(events))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from boxforge.op_checks.case import Case
-from boxforge.op_checks.faults import Cause, Fault
 from boxforge.op_checks.memory import MARGIN, Guarded
+from boxforge.op_checks.results import Cause, Fault
 
 _HOST_ACCESS, _HOST_POINTER, _MISALIGNED = range(1, 4)
 

@@ -1,20 +1,35 @@
-"""Names the cause of a kernel's failure, by running it again with one thing changed."""
+"""Names the cause of a failure, by running the case again with one thing changed."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from boxforge.errors import InputError
 from boxforge.native.library import Scratch
 from boxforge.native.user_sources import included_files
-from boxforge.op_checks.bench import AFTER, BEFORE, INSIDE, Bench, Buffer, Conditions, Declined, Run
-from boxforge.op_checks.case import Case, smallest
-from boxforge.op_checks.faults import Cause, Fault, counted
-from boxforge.op_checks.frozen import find_frozen, numbers_in
+from boxforge.op_checks.bench import (
+    AFTER,
+    BEFORE,
+    INSIDE,
+    Bench,
+    Buffer,
+    Conditions,
+    Declined,
+    KernelRun,
+)
+from boxforge.op_checks.case import AXIS, Case, smallest
+from boxforge.op_checks.drawing import grown, least_filling
 from boxforge.op_checks.memory import BAND
 from boxforge.op_checks.oracle import Oracle
+from boxforge.op_checks.results import Cause, Fault, counted
 
 _NEVER = 1 << 30
 #: A frozen size explains none of these.
@@ -22,6 +37,9 @@ _CERTAIN = (
     *(Cause.OVERLAP, Cause.LIFETIME, Cause.INPUT_CHANGED, Cause.NEGATIVE_OFFSET),
     *(Cause.HOST_ACCESS, Cause.HOST_POINTER, Cause.MISALIGNED),
 )
+
+_MOST_TRIALS, _MOST_ELEMENTS, _LONGEST_SIDE = 150, 1 << 22, 2048
+_MOST_DIVISORS = 3
 
 
 def first_symptom(bench: Bench, oracle: Oracle, general_only: bool) -> Fault | None:
@@ -72,7 +90,7 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
         if (is_tiled_alike and is_unwritten) or (
             frozen.is_only and (not frozen.is_least or is_unwritten)
         ):
-            where = ", and prepare's tiling does not grow with it" * is_tiled_alike
+            where = ", and prepare's tiling does not grow with it" if is_tiled_alike else ""
             detail = f"the kernel {frozen}{where}. Elsewhere {fault.detail}"
             return Fault(Cause.FROZEN, detail, fault.case)
         if frozen.size == 1 and fault.cause is not Cause.RACE:
@@ -80,16 +98,17 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
     return Fault(fault.cause, fault.detail + hint, fault.case)
 
 
-def _who(run: Run) -> str:
+def _who(run: KernelRun) -> str:
     return f"the {run.prepared.kernel} kernel"
 
 
 def _span(buffer: Buffer, size: int) -> str:
     unit = "element" if buffer.role in ("input", "output") else "byte"
-    return counted(-(-size // buffer.item_size), unit) + " or more" * (size >= BAND)
+    span = counted(-(-size // buffer.item_size), unit)
+    return f"{span} or more" if size >= BAND else span
 
 
-def _stray_write(run: Run, case: Case) -> Fault:
+def _stray_write(run: KernelRun, case: Case) -> Fault:
     scratch = {one.name.decode(): one for one in run.prepared.scratch}
     for buffer, distance in run.before.items():
         detail = f"{_who(run)} writes up to {_span(buffer, distance)} before the start of {buffer}"
@@ -119,7 +138,7 @@ def _is_alive(scratch: Scratch, first: int, last: int) -> bool:
     return scratch.first_launch <= last and first <= scratch.last_launch
 
 
-def _outside_lifetime(run: Run, name: str, launch: int, verb: str, case: Case) -> Fault:
+def _outside_lifetime(run: KernelRun, name: str, launch: int, verb: str, case: Case) -> Fault:
     scratch = {one.name.decode(): one for one in run.prepared.scratch}
     own = scratch.pop(name)
     first, last = min(own.first_launch, launch), max(own.last_launch, launch)
@@ -157,7 +176,7 @@ class _Examination:
         self.runs = [self._run(replace(self.calm, poison=kind)) for kind in range(3)]
         self.run, self.who = self.runs[1], _who(self.runs[1])
 
-    def _run(self, conditions: Conditions) -> Run:
+    def _run(self, conditions: Conditions) -> KernelRun:
         return self.bench.run(self.case, self.oracle.inputs, conditions)
 
     def _matters(self, conditions: Conditions) -> bool:
@@ -180,7 +199,7 @@ class _Examination:
                     return _outside_lifetime(self.run, name, launch, "reads", self.case)
         return None
 
-    def _unset(self, buffer: Buffer, runs: list[Run]) -> np.ndarray:
+    def _unset(self, buffer: Buffer, runs: list[KernelRun]) -> np.ndarray:
         """For each element, whether no run wrote it."""
         everywhere = np.ones(buffer.size, bool)
         untouched = np.logical_and.reduce([run.untouched.get(buffer, everywhere) for run in runs])
@@ -259,7 +278,9 @@ class _Examination:
             run = self.bench.run(case, usual.inputs, self.calm)
             own = usual.inputs[index]
             drawn = [case.inputs(n)[index].flat[place] for n in (1, 2, 3) if own.size]
-            for value in drawn + [100, -100] * (own.size > 0 and not case.op.make_inputs):
+            if own.size and not case.op.make_inputs:
+                drawn += [100, -100]
+            for value in drawn:
                 inputs = [one.copy() for one in usual.inputs]
                 inputs[index].flat[place] = value
                 if not self.bench.run(case, inputs, self.calm).equals(run):
@@ -268,3 +289,103 @@ class _Examination:
         except (Fault, Declined):
             return None
         return verdict
+
+
+class Frozen(NamedTuple):
+    """The one value of a dynamic size for which something that fails is right."""
+
+    name: str
+    size: int
+    #: The case that is right, and the same with twice that size.
+    right: Case
+    doubled: Case
+    #: Otherwise it is right for some smaller size too.
+    is_only: bool
+    #: Any smaller size gives no output.
+    is_least: bool
+    #: The attributes with which it shows, if they are not the failing case's.
+    changed: tuple[tuple[str, object], ...]
+
+    def __str__(self) -> str:
+        name = self.name
+        if name.startswith(AXIS):
+            name += f" of {next(one.name for one in self.right.slots if one.has_leading_axes)}"
+        setting = "".join(f" (with {key}={value})" for key, value in self.changed)
+        size = self.size if self.is_only else f"at most {self.size}"
+        return f"is right only where {name} is {size}{setting}"
+
+
+def numbers_in(files: Iterable[Path]) -> list[int]:
+    """A frozen size is nearly always spelled out in the source, perhaps as a product."""
+    text = "\n".join(one.read_text(errors="replace") for one in files)
+    products = re.findall(r"(?<![\w.])\d+(?:\s*\*\s*\d+)+(?![\w.])", text)
+    numbers = {int(one) for one in re.findall(r"(?<![\w.])(\d{1,7})[uUlL]*(?![\w.])", text)}
+    for product in products:
+        factors = map(int, product.split("*"))
+        numbers.update(itertools.accumulate(factors, lambda left, right: left * right))
+    return sorted(numbers - {0})
+
+
+def find_frozen(
+    case: Case, numbers: Iterable[int], is_right: Callable[[Case], bool]
+) -> Iterator[Frozen]:
+    """Sizes at which it is right, while one more, twice and three times as much are not."""
+    sizes = [*(one for one in dict.fromkeys(numbers) if one > 1), 1]
+    verdicts: dict[Case, bool] = {}
+
+    def verdict(base: Case, name: str, size: int) -> bool | None:
+        if (trial := base.resized({name: size})).sizes[name] != size:
+            return None
+        if trial not in verdicts:
+            if not trial.is_allowed or trial.is_empty or trial.elements > _MOST_ELEMENTS:
+                return None
+            verdicts[trial] = is_right(trial)
+        return verdicts[trial]
+
+    for base, name, tried in _sweeps(case, sizes):
+        if sum(one.attributes == case.attributes for one in verdicts) > _MOST_TRIALS:
+            return
+        for size in tried:
+            if verdict(base, name, size) and verdict(base, name, 2 * size) is False:
+                if verdict(base, name, size + 1) or verdict(base, name, 3 * size):
+                    continue
+                smaller = {size - 1, size // 2} - {0}
+                is_only = not any(verdict(base, name, one) for one in smaller)
+                right, doubled = (base.resized({name: size * n}) for n in (1, 2))
+                below = base.resized({name: size - 1})
+                is_least = size == 1 or (below.is_allowed and below.is_empty)
+                changed = tuple(one for one in base.attributes if one not in case.attributes)
+                # The case itself was shrunk until any less is right.
+                if not (is_least and (base is case or changed)):
+                    yield Frozen(name, size, right, doubled, is_only, is_least, changed)
+
+
+def _sweeps(case: Case, sizes: list[int]) -> Iterator[tuple[Case, str, list[int]]]:
+    """A size to vary, with values for the others. A second one may be frozen too."""
+    yield from ((case, name, sizes) for name in case.sizes if not case.is_empty)
+    for kin in itertools.islice(_with_other_divisors(case), _MOST_DIVISORS):
+        floors = least_filling(kin)
+        start = grown(kin.resized(dict.fromkeys(case.sizes, 3)), floors)
+        yield from ((start, name, sizes) for name in floors or case.sizes)
+    if not case.sizes:
+        case = Case.least(case.op, case.values, case.float_types, 1, case.seed)
+    floors = least_filling(case)
+    for others in (3, 1):
+        start = grown(case.resized(dict.fromkeys(case.sizes, others)), floors)
+        yield from ((start.nearest_allowed() or start, name, sizes) for name in case.sizes)
+    sides = [one for one in sizes if 4 < one <= _LONGEST_SIDE]
+    start = grown(case.resized(dict.fromkeys(case.sizes, 2)), floors)
+    for size, (other, name) in itertools.product(sides, itertools.combinations(case.sizes, 2)):
+        yield start.resized({other: size}), name, sides
+
+
+def _with_other_divisors(case: Case) -> Iterator[Case]:
+    """With windows of 2, a height frozen to 64 is right for every even one. With 3 it shows."""
+    numbers = {name: value for name, value in case.attributes if isinstance(value, int)}
+    probe = case.resized(dict.fromkeys(case.sizes, 840))
+    for change, (name, value) in itertools.product((1, -1, 3), numbers.items()):
+        with contextlib.suppress(InputError):
+            values = case.op.check_attributes(case.values | {name: value + change})
+            other = replace(probe, attributes=tuple(values.items()))
+            if other.shapes == probe.shapes and other.output_shapes != probe.output_shapes:
+                yield other

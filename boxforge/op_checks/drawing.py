@@ -1,19 +1,26 @@
-"""The cases for an op, drawn from its declaration and its real tilings."""
+"""The cases for an op: attributes from its declaration, and sizes from its real tilings.
+
+A case is grown if its sizes leave an output empty, as H // k does, or fill too few tiles.
+"""
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from boxforge._util.spelling import hint
 from boxforge.errors import InputError
 from boxforge.native.library import Tiling
-from boxforge.op_checks.case import Case
-from boxforge.op_checks.growing import grown, least_filling, spanning
-from boxforge.ops.schema import MAX_RANK, Op, Values
+from boxforge.op_checks.case import Case, smallest
+from boxforge.ops.schema import MAX_RANK, Attribute, Op, Values
 
 #: A case's launches, with the general kernel forced or not. There are none if it is refused.
 Tilings = Callable[[Case, bool], Sequence[Tiling]]
@@ -23,6 +30,14 @@ _SIZES = (0, 2, 3, 4, 7, 16, 31, 32, 33, 257, 1027)
 _MIXED_SIZES = (1, 2, 3, 4, 5, 8, 9, 12, 13, 16, 20, 35, 48, 67)
 _MOST_RANKS = 5
 _EXTREME_SPREADS = (100.0, 1e-3)
+
+#: A large window needs many inputs for a few tiles of outputs.
+_MOST_GROWN_ELEMENTS = 1 << 20
+_SEVERAL_TILES, _FEWEST_SPANNING, _MOST_IN_FEW_TILES = 3, 4000, 1 << 15
+
+#: A bound beyond these only says "any", and is not tried.
+_WIDEST_FLOAT, _WIDEST_INT = 1e6, 2**31 - 2
+_USUAL_SPAN, _RANDOM_SETTINGS, _ATTEMPTS = 8, 4, 500
 
 
 def draw_cases(
@@ -39,7 +54,7 @@ def draw_cases(
         for float_types in _float_types(op, values):
             least = functools.partial(Case.least, op, values, float_types, seed=seed)
             spare = MAX_RANK - max(
-                len(one.dims) * one.has_leading_axes
+                len(one.dims) if one.has_leading_axes else 0
                 for one in (*op.input_slots(values), *op.output_slots(values))
             )
             ranks = [
@@ -82,10 +97,11 @@ def draw_cases(
 
 
 def _float_types(op: Op, values: Values) -> list[tuple[str, ...]]:
-    floats = sum(one.dtype == "float" for one in op.input_slots(values))
-    may_mix = floats > 1 and all(one.dtype != "float" for one in op.output_slots(values))
-    mixed = [("float32", "float16"), ("float16", "float32")]
-    return [("float32",), *[("float16",)] * (floats > 0), *mixed * may_mix]
+    floats = sum(slot.dtype == "float" for slot in op.input_slots(values))
+    types: list[tuple[str, ...]] = [("float32",), ("float16",)] if floats else [("float32",)]
+    if floats > 1 and all(slot.dtype != "float" for slot in op.output_slots(values)):
+        types += [("float32", "float16"), ("float16", "float32")]
+    return types
 
 
 def _of_about(base: Case, elements: int, step: int) -> Case:
@@ -150,3 +166,132 @@ def _boundaries(launches: Callable[[int], Sequence[Tiling]], step: int) -> set[i
                 end = next(n for n in (64, 2048, len(sizes)) if count(sizes[:n][-1]) >= target)
                 found.add(sizes[bisect.bisect_left(sizes, target, hi=end, key=count)])
     return found
+
+
+def _is_filled(case: Case) -> bool:
+    return all(map(math.prod, case.output_shapes))
+
+
+def least_filling(case: Case) -> dict[str, int]:
+    """Each size that must grow for every output to have an element, and how large it must be."""
+    least = case.resized(dict.fromkeys(case.sizes, 1)).nearest_allowed()
+    if not least or _is_filled(least):
+        return {}
+    for power in range(1, _MOST_GROWN_ELEMENTS.bit_length()):
+        large = case.resized(dict.fromkeys(case.sizes, 1 << power)).nearest_allowed()
+        if large and _is_filled(large):
+            sizes = smallest(large, _is_filled).sizes
+            return {name: size for name, size in sizes.items() if size > least.sizes[name]}
+    return {}
+
+
+def grown(case: Case, floors: dict[str, int]) -> Case:
+    """An odd size stays odd. `floors` are those of `least_filling`."""
+    sizes = case.sizes
+    return case.resized({n: sizes[n] + 2 * low for n, low in floors.items() if sizes[n] < low})
+
+
+def spanning(
+    base: Case, floors: dict[str, int], launches: Callable[[Case], Sequence[Tiling]], threads: int
+) -> Case | None:
+    """Odd sizes that fill several tiles, or as near to that as `threads` and memory allow."""
+    sizes, fallback = {name: floors.get(name, 1) | 1 for name in base.sizes}, None
+    for name in itertools.islice(itertools.cycle(base.sizes), 30 * len(sizes)):
+        sizes[name] = (sizes[name] * 4 // 3 + 1) | 1
+        if not (case := base.resized(sizes).nearest_allowed()):
+            continue
+        if case.elements > _MOST_GROWN_ELEMENTS:
+            break
+        tilings = launches(case)
+        if any(one.grid * one.block > threads for one in tilings):
+            break
+        has_several = any(one.grid >= _SEVERAL_TILES for one in tilings)
+        if has_several and case.elements >= _FEWEST_SPANNING:
+            return case
+        if not fallback or case.elements <= _MOST_IN_FEW_TILES:
+            fallback = case
+    return fallback
+
+
+def fixed_values(ops: Sequence[Op], given: Values) -> dict[str, dict[str, Any]]:
+    """For each op, those of `given` that it has. Text is read as the attribute's kind."""
+    known = {one.name for op in ops for one in op.attributes}
+    if unknown := sorted(set(given) - known):
+        names = ", ".join(sorted(known)) or "none"
+        raise InputError(
+            f"no op here has the attribute {unknown[0]!r}. They have: {names}"
+            + hint(unknown[0], known)
+        )
+    return {
+        op.name: {
+            one.name: one.check(_parsed(one, given[one.name]))
+            for one in op.attributes
+            if one.name in given
+        }
+        for op in ops
+    }
+
+
+def _parsed(attribute: Attribute, value: Any) -> Any:
+    if isinstance(value, str) and attribute.kind != "choice":
+        with contextlib.suppress(ValueError):
+            numbers = [(int if "int" in attribute.kind else float)(one) for one in value.split(",")]
+            return numbers if attribute.kind.endswith("s") or len(numbers) > 1 else numbers[0]
+    return value
+
+
+def draw_values(op: Op, fixed: Values, rng: np.random.Generator) -> list[dict[str, Any]]:
+    """The defaults first, then each notable value of each attribute, then random ones."""
+    free, refusals = [one for one in op.attributes if one.name not in fixed], []
+
+    def completed(start: Values, chosen: Values) -> dict[str, Any] | None:
+        """What `start` lacks is random. So is the rest of it, if the op refuses that."""
+        for attempt in range(_ATTEMPTS):
+            drawn = {one.name: _random_value(one, rng) for one in free}
+            kept = start if attempt < _ATTEMPTS // 2 else {}
+            try:
+                return op.check_attributes({**drawn, **kept, **chosen, **fixed})
+            except InputError as error:
+                refusals.append(error)
+        return None
+
+    usual = completed({one.name: one.default for one in free if one.default is not None}, {})
+    if usual is None:
+        raise InputError(
+            f"{op.name} accepts no attributes that were tried: {refusals[0]}. Use --set"
+        )
+    found = [usual]
+    found += filter(None, (completed(usual, {a.name: v}) for a in free for v in _notable_values(a)))
+    found += filter(None, (completed({}, {}) for _ in range(_RANDOM_SETTINGS)))
+    return list({tuple(one.items()): one for one in found}.values())
+
+
+def _notable_values(attribute: Attribute) -> list[Any]:
+    if attribute.kind == "choice":
+        return list(attribute.choices)
+    kind, widest = (int, _WIDEST_INT) if "int" in attribute.kind else (float, _WIDEST_FLOAT)
+    numbers = [
+        kind(one)
+        for one in dict.fromkeys([attribute.low, attribute.high, 0, 1, -1])
+        if attribute.low <= one <= attribute.high and abs(one) <= widest
+    ]
+    if not attribute.kind.endswith("s"):
+        return numbers
+    lengths = 1, min(attribute.max_length, _USUAL_SPAN)
+    return [(one,) * lengths[index % 2] for index, one in enumerate(numbers)]
+
+
+def _random_value(attribute: Attribute, rng: np.random.Generator) -> Any:
+    if attribute.kind == "choice":
+        return attribute.choices[rng.integers(len(attribute.choices))]
+    low, high, is_whole = attribute.low, attribute.high, "int" in attribute.kind
+    if high - low > 32 * _USUAL_SPAN:
+        middle = np.clip(np.mean(attribute.default or 0), low, high)
+        span = max(_USUAL_SPAN, abs(middle) / 2)
+        low, high = max(low, middle - span), min(high, middle + span)
+    count = rng.integers(min(attribute.max_length, _USUAL_SPAN)) + 1
+    if is_whole:
+        numbers = rng.integers(np.ceil(low), np.floor(high) + 1, count).tolist()
+    else:
+        numbers = [min(max(float(f"{n:.3g}"), low), high) for n in rng.uniform(low, high, count)]
+    return numbers if attribute.kind.endswith("s") else numbers[0]

@@ -13,9 +13,9 @@ from onnx import helper
 from boxforge.errors import BoxforgeError, reason_of
 from boxforge.models import declared_shape, read_model
 from boxforge.op_checks.case import Case
-from boxforge.op_checks.faults import Cause, Fault, counted
 from boxforge.op_checks.oracle import Oracle
-from boxforge.op_checks.reporting import Reporter
+from boxforge.op_checks.results import Cause, Fault, counted
+from boxforge.op_checks.watching import Reporter
 from boxforge.ops.nodes import read_node, single_op_model
 from boxforge.runners.loaded import load
 
@@ -89,8 +89,8 @@ def _check_stored(model: onnx.ModelProto, case: Case) -> None:
     # It merges what the function implies into what is declared, and a number outranks a name.
     inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     for declared, found in zip(model.graph.output, inferred.graph.output, strict=True):
-        due, shape = declared_shape(declared), declared_shape(found)
-        if any(isinstance(n, int) and n != dim for dim, n in zip(due, shape, strict=True)):
+        expected, shape = declared_shape(declared), declared_shape(found)
+        if any(isinstance(n, int) and n != dim for dim, n in zip(expected, shape, strict=True)):
             name = declared.name.removeprefix(_OUTER)
-            detail = f"from the ONNX function, ONNX infers {shape} for {name}, not {due}"
+            detail = f"from the ONNX function, ONNX infers {shape} for {name}, not {expected}"
             raise Fault(Cause.FROZEN, detail, case)

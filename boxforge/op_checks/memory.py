@@ -19,7 +19,7 @@ def poison(kind: int, owner: int) -> int:
     return _POISONS[kind] + owner % 63
 
 
-class Region:
+class HostRegion:
     """Host memory, which a kernel uses in place."""
 
     def __init__(self, size: int) -> None:
@@ -41,7 +41,7 @@ class Region:
         pass
 
 
-class DeviceRegion(Region):
+class DeviceRegion(HostRegion):
     """GPU memory with a copy on the host. Each copy waits for the default stream's kernels."""
 
     def __init__(self, size: int) -> None:
@@ -61,11 +61,11 @@ class DeviceRegion(Region):
 class Memory:
     """Keeps its regions from run to run."""
 
-    def __init__(self, kind: type[Region] = Region) -> None:
+    def __init__(self, kind: type[HostRegion] = HostRegion) -> None:
         self._kind, self._is_fenced = kind, True
-        self._regions: dict[tuple[int, int], Region] = {}
+        self._regions: dict[tuple[int, int], HostRegion] = {}
 
-    def region(self, owner: int, size: int) -> Region:
+    def region(self, owner: int, size: int) -> HostRegion:
         capacity = 2 * BAND + max(BAND, 1 << size.bit_length())
         if (owner, capacity) not in self._regions:
             self._regions[owner, capacity] = self._kind(capacity)

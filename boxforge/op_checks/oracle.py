@@ -12,7 +12,7 @@ import numpy as np
 
 from boxforge.native.user_op import run_reference
 from boxforge.op_checks.case import Case
-from boxforge.op_checks.faults import Cause, Fault, counted
+from boxforge.op_checks.results import Cause, Fault, counted
 from boxforge.ops.schema import Values
 
 _FEW_VALUES, _OTHER_DRAWS, _RANDOM_NUDGES = 8, 5, 6
@@ -37,35 +37,37 @@ class Oracle:
     ) -> str | None:
         """The first one that matters, from `others` or else from the reference."""
         pairs = zip(outputs, self.outputs if others is None else others, strict=True)
-        for index, (found, due) in enumerate(pairs):
+        for index, (actual, expected) in enumerate(pairs):
             name, tolerance = self.names[index], self.case.op.tolerance
-            if (found.shape, found.dtype) != (due.shape, due.dtype):
+            if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
                 return (
-                    f"{name} is {found.dtype} {list(found.shape)}, "
-                    f"not {due.dtype} {list(due.shape)}"
+                    f"{name} is {actual.dtype} {list(actual.shape)}, "
+                    f"not {expected.dtype} {list(expected.shape)}"
                 )
-            wrong = mismatches(found, due, tolerance, largest(self.outputs[index]))
-            if wrong.any() and due.dtype.kind == "f" and due.size < _FEW_VALUES:
-                wrong = mismatches(found, due, tolerance, self._usual_scales[index])
-            is_rounded = due.dtype.kind != "f" and self.case.has_float_inputs
+            wrong = mismatches(actual, expected, tolerance, largest(self.outputs[index]))
+            if wrong.any() and expected.dtype.kind == "f" and expected.size < _FEW_VALUES:
+                wrong = mismatches(actual, expected, tolerance, self._usual_scales[index])
+            is_rounded = expected.dtype.kind != "f" and self.case.has_float_inputs
             if wrong.any() and (is_rounded or self.case.is_extreme):
-                wrong = wrong & ~(self._is_excused(index, found) & self._is_excused(index, due))
+                wrong = wrong & ~(
+                    self._is_rounding(index, actual) & self._is_rounding(index, expected)
+                )
             if wrong.any():
-                return describe(name, found, due, wrong)
+                return describe(name, actual, expected, wrong)
         return None
 
-    def _is_excused(self, index: int, found: np.ndarray) -> np.ndarray:
+    def _is_rounding(self, index: int, actual: np.ndarray) -> np.ndarray:
         """Where float32's rounding explains a value, or extreme inputs leave none that is right."""
         own = self.outputs[index]
         nearby = np.array([own, *(one[index] for one in self._nudged_outputs)], np.float64)
         if own.dtype.kind == "f":
-            nearest = np.fmin(np.fmax(found, np.fmin.reduce(nearby)), np.fmax.reduce(nearby))
+            nearest = np.fmin(np.fmax(actual, np.fmin.reduce(nearby)), np.fmax.reduce(nearby))
             tolerance, scale = self.case.op.tolerance, largest(own)
-            is_near = ~mismatches(found, np.asarray(nearest, own.dtype), tolerance, scale)
+            is_near = ~mismatches(actual, np.asarray(nearest, own.dtype), tolerance, scale)
             # On tiny inputs, exp(x) - 1 keeps the rounding error that it has on usual ones.
-            is_near |= np.abs(found - nearest) <= _TWO_ULPS * self._scales_if_usual[index]
+            is_near |= np.abs(actual - nearest) <= _TWO_ULPS * self._scales_if_usual[index]
         else:
-            is_near = (nearby == found).any(axis=0)
+            is_near = (nearby == actual).any(axis=0)
         if not self.case.is_extreme:
             return np.asarray(is_near)
         limits = np.finfo(own.dtype) if own.dtype.kind == "f" else np.iinfo(own.dtype)
@@ -79,12 +81,12 @@ class Oracle:
 
     @functools.cached_property
     def _nudged_outputs(self) -> list[list[np.ndarray]]:
-        found = []
+        nudged = []
         for inputs in _nudged(self.inputs):
             with contextlib.suppress(Fault):  # A nudge may leave the reference's domain.
                 pairs = zip(self._unrounded(inputs), self.outputs, strict=True)
-                found.append([one.astype(own.dtype) for one, own in pairs])
-        return found
+                nudged.append([one.astype(own.dtype) for one, own in pairs])
+        return nudged
 
     @functools.cached_property
     def _scales_if_usual(self) -> list[float]:
@@ -133,22 +135,26 @@ def largest(array: np.ndarray) -> float:
     return float(wide.max(initial=0, where=np.isfinite(wide)))
 
 
-def mismatches(found: np.ndarray, due: np.ndarray, tolerance: float, scale: float) -> np.ndarray:
-    if due.dtype.kind != "f":
-        return np.asarray(found != due)
-    limits = np.finfo(due.dtype)
-    top, is_half = float(limits.max), due.dtype == np.float16
+def mismatches(
+    actual: np.ndarray, expected: np.ndarray, tolerance: float, scale: float
+) -> np.ndarray:
+    if expected.dtype.kind != "f":
+        return np.asarray(actual != expected)
+    limits = np.finfo(expected.dtype)
+    top, is_half = float(limits.max), expected.dtype == np.float16
     # Rounding may take a value at the top of the range either way.
-    ours, theirs = (np.clip(one.astype(np.float64), -top, top) for one in (found, due))
+    actual64, expected64 = (
+        np.clip(one.astype(np.float64), -top, top) for one in (actual, expected)
+    )
     allowed = tolerance * scale + float(limits.smallest_subnormal if is_half else limits.tiny)
-    rounding = float(limits.eps) * (np.abs(theirs) + scale) if is_half else 0
-    is_near = np.abs(ours - theirs) <= allowed + rounding
-    return np.asarray(~(is_near | (np.isnan(ours) & np.isnan(theirs))))
+    rounding = float(limits.eps) * (np.abs(expected64) + scale) if is_half else 0
+    is_near = np.abs(actual64 - expected64) <= allowed + rounding
+    return np.asarray(~(is_near | (np.isnan(actual64) & np.isnan(expected64))))
 
 
-def describe(name: str, found: np.ndarray, due: np.ndarray, wrong: np.ndarray) -> str:
+def describe(name: str, actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
     first = tuple(map(int, np.argwhere(wrong)[0]))
     return (
-        f"{name}{list(first)} is {found[first]!s}, not {due[first]!s} "
+        f"{name}{list(first)} is {actual[first]!s}, not {expected[first]!s} "
         f"({int(wrong.sum()):,} of {wrong.size:,} differ)"
     )

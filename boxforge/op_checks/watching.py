@@ -10,12 +10,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from typing import IO, Any
+from typing import IO, Any, TextIO
 
-from boxforge._util.processes import tethered
+from boxforge._util.processes import supervised
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
-from boxforge.op_checks.faults import Cause, Fault
-from boxforge.op_checks.results import Failure, Subject
+from boxforge.op_checks.results import Cause, Failure, Fault, Subject
 
 WHOLE_MODEL = "the whole model"
 #: For starting, compiling and running a whole model.
@@ -31,7 +30,7 @@ _SIGNALS: dict[int, str] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckJob:
     path: str
     #: The names of ops, then perhaps WHOLE_MODEL, which is left out if one of them fails.
     subjects: list[str]
@@ -48,7 +47,7 @@ class Job:
     has_failed: bool = False
 
 
-def watch(job: Job, time_limit: float) -> list[Subject]:
+def watch(job: CheckJob, time_limit: float) -> list[Subject]:
     done: dict[str, Subject] = {}
     crashes: dict[str, Failure] = {}
     while waiting := [one for one in job.subjects if one not in done]:
@@ -67,14 +66,14 @@ def watch(job: Job, time_limit: float) -> list[Subject]:
     return [done[one] for one in job.subjects if one in done]
 
 
-def _one_child(job: Job, time_limit: float) -> tuple[list[Subject], int | None]:
+def _one_child(job: CheckJob, time_limit: float) -> tuple[list[Subject], int | None]:
     """The subjects that it began, and its exit status, or None if it had to be stopped."""
     subjects, doing, case, is_open = list[Subject](), "starting", "", True
     limit = [float(_SLOW_SECONDS)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-m", "boxforge.op_checks.child"]
     pipe = subprocess.PIPE
-    with tethered(command, stdin=pipe, stdout=pipe, env=environment) as child:
+    with supervised(command, stdin=pipe, stdout=pipe, env=environment) as child:
         assert child.stdin and child.stdout
         try:
             with child.stdin:
@@ -86,7 +85,7 @@ def _one_child(job: Job, time_limit: float) -> tuple[list[Subject], int | None]:
                     subjects[-1].lines.append(tuple(details))
                 elif kind == "doing":
                     doing, case, is_slow = details
-                    limit[0] = max(time_limit, _SLOW_SECONDS * is_slow)
+                    limit[0] = max(time_limit, _SLOW_SECONDS) if is_slow else time_limit
                 elif kind in ("suspect", "failure"):
                     subjects[-1].failure = Failure(Cause[details[0]], details[1])
                 elif kind == "error":
@@ -119,3 +118,27 @@ def _events(stream: IO[bytes], limit: list[float]) -> Iterator[list[Any]]:
         *lines, rest = (rest + chunk).split(b"\n")
         yield from map(json.loads, lines)
     raise TimeoutError
+
+
+class Reporter:
+    """What the child tells its parent: a line of JSON for each event."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def send(self, *event: object) -> None:
+        print(json.dumps(event), file=self._stream, flush=True)
+
+    def say(self, heading: str, line: str) -> None:
+        self.send("line", heading, line)
+
+    def doing(self, what: str, case: object = None, is_slow: bool = False) -> None:
+        """If no other event follows, this is what crashed or hung."""
+        self.send("doing", what, str(case or ""), is_slow)
+
+    def suspect(self, fault: Fault) -> None:
+        """It stands if the search for its cause does not come back."""
+        self.send("suspect", fault.cause.name, str(fault))
+
+    def fail(self, fault: Fault) -> None:
+        self.send("failure", fault.cause.name, str(fault))

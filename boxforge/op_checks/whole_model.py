@@ -11,19 +11,19 @@ import numpy as np
 import onnx
 
 from boxforge import models
+from boxforge._util.types import Arrays
 from boxforge.errors import InputError
 from boxforge.feeding.feeder import ImageFeeder
 from boxforge.feeding.samples import find_samples
 from boxforge.graph_rewrite.user_rules import apply_rules
 from boxforge.native.user_op import UserOp
-from boxforge.op_checks.faults import Cause, Fault, counted
 from boxforge.op_checks.oracle import describe, largest, mismatches
-from boxforge.op_checks.reporting import Reporter
+from boxforge.op_checks.results import Cause, Fault, counted
+from boxforge.op_checks.watching import Reporter
 from boxforge.ops.nodes import read_node
 from boxforge.ops.schema import Op
 from boxforge.runners.loaded import Model
 
-Tensors = dict[str, np.ndarray]
 _MOST_SAMPLES, _RANDOM_SAMPLES = 8, 2
 #: The chain rounds too, and an integer on a tie between two steps may go either way.
 _CHAIN_TOLERANCE, _MOST_TIES = 1e-5, 0.01
@@ -50,9 +50,9 @@ def check_model(
     tolerance, count, amplified = max(op.tolerance for op in ops) + _CHAIN_TOLERANCE, 0, None
     for name, feeds in _samples(original, session, images, np.random.default_rng(seed)):
         reporter.doing(f"the whole model, on {name}", is_slow=True)
-        due, count = models.run_on(session, feeds), count + 1
-        if difference := _difference(model.run(feeds), due, tolerance):
-            if blamed := _blamed(rewritten, nodes, feeds, due, tolerance):
+        expected, count = models.run_on(session, feeds), count + 1
+        if difference := _difference(model.run(feeds), expected, tolerance):
+            if blamed := _blamed(rewritten, nodes, feeds, expected, tolerance):
                 raise Fault(Cause.MODEL, f"on {name}, {difference}, since {blamed}")
             amplified = amplified or f"on {name}, {difference}"
     given = (
@@ -66,28 +66,28 @@ def check_model(
         reporter.say("Model", f"{what}, it matches the original in onnxruntime on {given}")
 
 
-def _difference(found: Tensors, due: Tensors, tolerance: float) -> str | None:
-    for name, wanted in due.items():
-        if found[name].shape != wanted.shape:
-            return f"{name} is {list(found[name].shape)}, not {list(wanted.shape)}"
+def _difference(actual: Arrays, expected: Arrays, tolerance: float) -> str | None:
+    for name, wanted in expected.items():
+        if actual[name].shape != wanted.shape:
+            return f"{name} is {list(actual[name].shape)}, not {list(wanted.shape)}"
         scale = largest(wanted) if wanted.dtype.kind == "f" else 0
-        if (wrong := mismatches(found[name], wanted, tolerance, scale)).any():
-            return describe(name, found[name], wanted, wrong)
+        if (wrong := mismatches(actual[name], wanted, tolerance, scale)).any():
+            return describe(name, actual[name], wanted, wrong)
     return None
 
 
 def _blamed(
     rewritten: onnx.ModelProto,
     nodes: Sequence[tuple[onnx.NodeProto, Op]],
-    feeds: Tensors,
-    due: Tensors,
+    feeds: Arrays,
+    expected: Arrays,
     tolerance: float,
 ) -> str | None:
     """Each node's function is the chain that it replaced. Its kernel gets that chain's inputs."""
     names = [name for node, _ in nodes for name in (*node.input, *node.output)]
     exposed = models.with_outputs(rewritten, names)
     tensors = models.run_on(models.open_session(exposed, optimise=False), feeds)
-    if _difference(tensors, due, tolerance):
+    if _difference(tensors, expected, tolerance):
         return "the rewritten graph differs even without the kernels"
     for node, op in nodes:
         results = UserOp(op, read_node(op, node))([tensors[name] for name in node.input])
@@ -98,16 +98,16 @@ def _blamed(
     return None
 
 
-def _are_ties(found: np.ndarray, due: np.ndarray) -> bool:
-    if found.dtype.kind == "f" or found.shape != due.shape:
+def _are_ties(actual: np.ndarray, expected: np.ndarray) -> bool:
+    if actual.dtype.kind == "f" or actual.shape != expected.shape:
         return False
-    steps = np.abs(found.astype(np.int64) - due)
+    steps = np.abs(actual.astype(np.int64) - expected)
     return bool(steps.max() == 1 and steps.sum() <= max(1, _MOST_TIES * steps.size))
 
 
 def _samples(
     model: onnx.ModelProto, session: Any, images: Path | None, rng: np.random.Generator
-) -> Iterator[tuple[str, Tensors]]:
+) -> Iterator[tuple[str, Arrays]]:
     if not images:
         for number in range(_RANDOM_SAMPLES):
             yield f"random input {number}", _random_feeds(model, session, rng)
@@ -117,7 +117,7 @@ def _samples(
         yield name, feeder.feeds([feeder.item(index)] * (feeder.batch or 1))
 
 
-def _random_feeds(model: onnx.ModelProto, session: Any, rng: np.random.Generator) -> Tensors:
+def _random_feeds(model: onnx.ModelProto, session: Any, rng: np.random.Generator) -> Arrays:
     def drawn(shape: Sequence[int], dtype: np.dtype, is_image: bool = False) -> np.ndarray:
         if dtype.kind == "f":
             return np.asarray(rng.random(shape) if is_image else rng.normal(0, 3, shape), dtype)

@@ -6,8 +6,16 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from boxforge.ops.dimensions import LARGEST_SIZE, evaluate
-from boxforge.ops.schema import Attribute, ByChoice, Multiple, Op, Symbol, Tensor
+from boxforge.ops.schema import (
+    LARGEST_SIZE,
+    Attribute,
+    ByChoice,
+    Multiple,
+    Op,
+    Symbol,
+    Tensor,
+    evaluate,
+)
 
 
 def cpp_schema(op: Op, is_plugin: bool = True) -> str:
@@ -45,7 +53,7 @@ def _attribute(attribute: Attribute) -> str:
 
 def _leaf(dim: Any) -> str:
     if isinstance(dim, Symbol):
-        numbers = [dim.low, dim.high] * ((dim.low, dim.high) != (0, LARGEST_SIZE))
+        numbers = [] if (dim.low, dim.high) == (0, LARGEST_SIZE) else [dim.low, dim.high]
         kind, name = "EntrySymbol" if dim.per_entry else "Symbol", dim.name
     elif isinstance(dim, Multiple):
         kind, name, numbers = "Multiple", dim.attribute, [dim.factor]

@@ -9,8 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from boxforge.errors import InputError
-from boxforge.ops.dimensions import LARGEST_SIZE, leaves
-from boxforge.ops.schema import MAX_RANK, Attribute, ByChoice, Multiple, Op, Symbol, Tensor
+from boxforge.ops.schema import (
+    LARGEST_SIZE,
+    MAX_RANK,
+    Attribute,
+    ByChoice,
+    Multiple,
+    Op,
+    Symbol,
+    Tensor,
+    leaves,
+)
 
 _KINDS = ("int", "float", "ints", "floats", "choice")
 _DTYPES = ("float", "float32", "float16", "int32", "int8")

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from boxforge.graph.io.interface import declared_shape
+from boxforge.graph.protos import bodies, walk
 from boxforge.ops.chains import Operand
 from boxforge.ops.schema import Shape
 
@@ -19,14 +20,7 @@ def tensor_info(name: str, dtype: Any, shape: Shape | None) -> onnx.ValueInfoPro
     return helper.make_tensor_value_info(name, element, shape)
 
 
-def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from nested(attribute.g.node)
-
-
-class Placed(NamedTuple):
+class ScopedNode(NamedTuple):
     node: onnx.NodeProto
     graph: onnx.GraphProto
     #: The tensors of that graph, and of those around it.
@@ -35,20 +29,19 @@ class Placed(NamedTuple):
     within: onnx.NodeProto | None
 
 
-def placed_nodes(model: onnx.ModelProto) -> list[Placed]:
+def scoped_nodes(model: onnx.ModelProto) -> list[ScopedNode]:
     """Every node, with those of a body ahead of the node that has it."""
 
-    def walk(
+    def visit(
         graph: onnx.GraphProto, inferred: onnx.GraphProto, outer: Mapping[str, Operand], within: Any
-    ) -> Iterator[Placed]:
+    ) -> Iterator[ScopedNode]:
         known = {**outer, **_operands(inferred)}
         for node, twin in zip(graph.node, inferred.node, strict=True):
-            for own, other in zip(node.attribute, twin.attribute, strict=False):
-                if own.HasField("g"):
-                    yield from walk(own.g, other.g, known, node)
-            yield Placed(node, graph, known, within)
+            for body, inferred_body in zip(bodies(node), bodies(twin), strict=True):
+                yield from visit(body, inferred_body, known, node)
+            yield ScopedNode(node, graph, known, within)
 
-    return list(walk(model.graph, _inferred(model), {}, None))
+    return list(visit(model.graph, _inferred(model), {}, None))
 
 
 def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
@@ -67,12 +60,13 @@ def _inferred(model: onnx.ModelProto) -> onnx.GraphProto:
     listed = {one.name for one in graph.input} | {one.name for one in small}
     inputs = [*graph.input, *(one for one in _weights(graph) if one.name not in listed)]
     light = onnx.ModelProto(
-        ir_version=max(model.ir_version, 4), opset_import=model.opset_import,
+        ir_version=max(model.ir_version, 4),
+        opset_import=model.opset_import,
         functions=model.functions,
         graph=helper.make_graph(graph.node, "light", inputs, graph.output, small),
-    )  # fmt: skip
+    )
     light.graph.value_info.extend(graph.value_info)
-    missing = {node.domain for node in nested(graph.node)} - {n.domain for n in light.opset_import}
+    missing = {node.domain for node in walk(graph.node)} - {n.domain for n in light.opset_import}
     light.opset_import.extend(helper.make_opsetid(domain, 1) for domain in missing if domain)
     return onnx.shape_inference.infer_shapes(light, data_prop=True).graph
 
@@ -98,3 +92,6 @@ def describe(graph: onnx.GraphProto, infos: Iterable[onnx.ValueInfoProto]) -> No
         for dim in own.type.tensor_type.shape.dim:
             if "unk__" in dim.dim_param:  # Inference makes these up anew each time.
                 dim.Clear()
+
+
+nested = walk  # Moved: delete once nothing imports it from here.

@@ -15,11 +15,12 @@ from boxforge.errors import InputError, reason_of
 from boxforge.graph.io.interface import copy_of, declared_shape
 from boxforge.graph.io.variants import with_overloads
 from boxforge.graph.io.weights import restore_locations
+from boxforge.graph.protos import walk
 from boxforge.ops import DECODE_NMS, NMS, OPS
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.builder import Builder, Value
 from boxforge.ops.chains import Operand
-from boxforge.ops.inference import nested, placed_nodes, tensor_info
+from boxforge.ops.inference import scoped_nodes, tensor_info
 from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op, Shape, Values
 from boxforge.ops.user_code import blaming
@@ -162,7 +163,9 @@ def attach_function(
     wanted = function.input, function.output, function.node
     same = next((one for one in variants if (one.input, one.output, one.node) == wanted), None)
     if same is None:
-        used = {one.overload for one in variants}.union([""] * as_overload)
+        used = {one.overload for one in variants}
+        if as_overload:
+            used.add("")
         free = ["", *(f"variant_{number + 1}" for number in range(len(used)))]
         same = model.functions.add()
         same.CopyFrom(function)
@@ -204,17 +207,17 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     A user's op that is not loaded has no plugin, and keeps its function.
     """
     model = with_overloads(model)
-    theirs = {one.name for one in model.functions if one.domain == USER_DOMAIN}
-    return _stripped(model, theirs and theirs.intersection(user_ops()))
+    user_op_names = {one.name for one in model.functions if one.domain == USER_DOMAIN}
+    return _stripped(model, user_op_names and user_op_names.intersection(user_ops()))
 
 
-def _stripped(model: onnx.ModelProto, theirs: set[str]) -> onnx.ModelProto:
+def _stripped(model: onnx.ModelProto, user_op_names: set[str]) -> onnx.ModelProto:
     stripped = copy_of(model)
     del stripped.functions[:]
     stripped.functions.extend(
         one
         for one in model.functions
-        if one.domain != DOMAIN and not (one.domain == USER_DOMAIN and one.name in theirs)
+        if one.domain != DOMAIN and not (one.domain == USER_DOMAIN and one.name in user_op_names)
     )
     return stripped
 
@@ -253,13 +256,13 @@ def with_min_opset(model: onnx.ModelProto, least: int = MIN_OPSET) -> onnx.Model
 
 def _install_functions_anew(raised: onnx.ModelProto, earlier: onnx.ModelProto) -> None:
     """The converter cannot raise a function: it loses the references to attributes."""
-    if not (ours := [node for node in raised.graph.node if node.domain == DOMAIN]):
+    if not (op_nodes := [node for node in raised.graph.node if node.domain == DOMAIN]):
         return
     graph = onnx.shape_inference.infer_shapes(earlier).graph
     infos = (*graph.input, *graph.value_info, *graph.output)
     known = {one.name: declared_shape(one) for one in infos}
     known.update((one.name, list(one.dims)) for one in graph.initializer)
-    for node in ours:
+    for node in op_nodes:
         op = OPS[node.op_type]
         slots = zip(node.input, op.input_slots(read_node(op, node)), strict=True)
         node.ClearField("overload")
@@ -272,9 +275,9 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
         return
     # The branches of an If may use the same names.
     now = defaultdict[str, list[onnx.NodeProto]](list)
-    for node in (one for one in nested(raised.graph.node) if one.domain == USER_DOMAIN):
+    for node in (one for one in walk(raised.graph.node) if one.domain == USER_DOMAIN):
         now[node.output[0]].append(node)
-    for node, _, known, _ in placed_nodes(earlier):
+    for node, _, known, _ in scoped_nodes(earlier):
         if node.domain != USER_DOMAIN or not now[node.output[0]]:
             continue
         twin = now[node.output[0]].pop(0)
@@ -290,9 +293,11 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in function.output]
         alone = onnx.ModelProto(
-            ir_version=OVERLOAD_IR_VERSION, opset_import=earlier.opset_import,
-            graph=helper.make_graph([call], "call", inputs, outputs), functions=earlier.functions,
-        )  # fmt: skip
+            ir_version=OVERLOAD_IR_VERSION,
+            opset_import=earlier.opset_import,
+            graph=helper.make_graph([call], "call", inputs, outputs),
+            functions=earlier.functions,
+        )
         opset = standard_opset(raised)
         graph = version_converter.convert_version(
             inliner.inline_local_functions(alone), opset
@@ -301,7 +306,12 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
             helper.make_node("Constant", [], [one.name], value=one) for one in graph.initializer
         ]
         fresh = helper.make_function(
-            node.domain, node.op_type, function.input, function.output, [*body, *graph.node],
-            [helper.make_opsetid("", opset)], [one.name for one in node.attribute],
-        )  # fmt: skip
+            domain=node.domain,
+            fname=node.op_type,
+            inputs=function.input,
+            outputs=function.output,
+            nodes=[*body, *graph.node],
+            opset_imports=[helper.make_opsetid("", opset)],
+            attributes=[attribute.name for attribute in node.attribute],
+        )
         attach_function(raised, twin, fresh, as_overload=bool(node.overload))

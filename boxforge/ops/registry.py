@@ -8,7 +8,6 @@ import hashlib
 import importlib.metadata
 import os
 import sys
-import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
 from boxforge.ops.declaring import check_declaration
 from boxforge.ops.schema import Op
+from boxforge.ops.user_code import line_in
 
 if TYPE_CHECKING:
     import onnx
@@ -85,7 +85,7 @@ def declaration_files(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"{path} does not exist: give an op's folder, or its {DECLARATION_FILE}")
     if path.is_file():
-        files = [path] * (path.suffix.lower() == ".py")
+        files = [path] if path.suffix.lower() == ".py" else []
     else:
         files = list(path.glob(DECLARATION_FILE)) or sorted(path.glob(f"*/{DECLARATION_FILE}"))
     if not files:
@@ -119,9 +119,7 @@ def _run(file: Path, source: bytes) -> tuple[Op, ...]:
     try:
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [one.lineno for one in frames if one.filename == str(file)]
-        where = f", line {lines[-1]}" if lines else ""
+        where = f", line {line}" if (line := line_in(file, error)) else ""
         raise InputError(f"{file}{where}: {type(error).__name__}: {error}") from None
     return _ops_among(vars(module).values(), file)
 

@@ -1,37 +1,140 @@
-"""How an op is declared, and the checks and shapes that follow from a declaration."""
+"""How an op is declared, and the checks and shapes that follow from a declaration.
+
+A size is a number, a symbol, an attribute, or arithmetic on them.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 
 from boxforge._util.spelling import hint
+from boxforge._util.validators import LARGEST_FLOAT32
 from boxforge.errors import InputError
 from boxforge.graph.domains import DOMAIN as DOMAIN
 from boxforge.graph.domains import USER_DOMAIN as USER_DOMAIN
-from boxforge.ops.dimensions import LARGEST_SIZE, Expression, combined, evaluate, leaves
-from boxforge.ops.dimensions import ByChoice as ByChoice
-from boxforge.ops.dimensions import Dim as Dim
-from boxforge.ops.dimensions import Multiple as Multiple
-from boxforge.ops.dimensions import Symbol as Symbol
 from boxforge.rules import shortest_float32
 
 if TYPE_CHECKING:
     from boxforge.ops.builder import Builder, Value
 
+LARGEST_SIZE = 2**31 - 1
+#: By the names that TensorRT gives them.
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "SUM": operator.add,
+    "SUB": operator.sub,
+    "PROD": operator.mul,
+    "FLOOR_DIV": operator.floordiv,
+    "CEIL_DIV": lambda a, b: -(-a // b),
+    "MIN": min,
+    "MAX": max,
+}
+_SIGNS = {"SUM": "+", "SUB": "-", "PROD": "*", "FLOOR_DIV": "//"}
+_NEUTRAL = {"SUM": 0, "SUB": 0, "PROD": 1, "FLOOR_DIV": 1, "CEIL_DIV": 1}
+
+_Size = TypeVar("_Size")
+
 MAX_RANK = 8
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
 
 Values = Mapping[str, Any]
 #: A dimension is a size, the name of one that is only known at run time, or unknown.
 Shape = Sequence[int | str | None]
+
+
+def _operator(operation: str, reflected: bool = False) -> Callable[[Any, Any], Expression]:
+    def apply(size: Any, other: Any) -> Expression:
+        return Expression(operation, *((other, size) if reflected else (size, other)))
+
+    return apply
+
+
+class _Arithmetic:
+    __add__, __radd__ = _operator("SUM"), _operator("SUM", reflected=True)
+    __sub__, __rsub__ = _operator("SUB"), _operator("SUB", reflected=True)
+    __mul__, __rmul__ = _operator("PROD"), _operator("PROD", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("FLOOR_DIV"), _operator("FLOOR_DIV", reflected=True)
+    ceil_div, at_most, at_least = _operator("CEIL_DIV"), _operator("MIN"), _operator("MAX")
+
+
+@dataclass(frozen=True)
+class Symbol(_Arithmetic):
+    """A size shared by every tensor that names it; `per_entry` gives each repeat its own."""
+
+    name: str
+    per_entry: bool = False
+    low: int = 0
+    high: int = LARGEST_SIZE
+
+
+@dataclass(frozen=True)
+class Multiple(_Arithmetic):
+    """An integer attribute times a factor."""
+
+    attribute: str
+    factor: int = 1
+
+
+@dataclass(frozen=True)
+class ByChoice(_Arithmetic):
+    """One size for each choice of an attribute, in the order of its choices."""
+
+    attribute: str
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Expression(_Arithmetic):
+    operation: str
+    left: Any
+    right: Any
+
+
+Dim = int | Symbol | Multiple | ByChoice | Expression
+
+
+def evaluate(
+    dim: Any, leaf: Callable[[Any], _Size], combine: Callable[[str, _Size, _Size], _Size]
+) -> _Size:
+    """One walk serves numbers, ONNX's names, TensorRT's expressions and generated text."""
+    if not isinstance(dim, Expression):
+        return leaf(dim)
+    left, right = (evaluate(one, leaf, combine) for one in (dim.left, dim.right))
+    return combine(dim.operation, left, right)
+
+
+def leaves(dim: Any) -> Iterator[Any]:
+    if isinstance(dim, Expression):
+        yield from leaves(dim.left)
+        yield from leaves(dim.right)
+    else:
+        yield dim
+
+
+def combined(operation: str, left: int | str | None, right: int | str | None) -> int | str | None:
+    """A number, or else a name for the result, such as "batch*2", or else unknown."""
+    if right == 0 and operation.endswith("DIV"):
+        raise InputError("a size would be divided by 0")
+    if isinstance(left, int) and isinstance(right, int):
+        return OPERATIONS[operation](left, right)
+    if left is None or right is None:
+        return None
+    if right == _NEUTRAL.get(operation):
+        return left
+    if operation not in _SIGNS:
+        return f"{operation.lower()}({left},{right})"
+    left, right = (
+        one if str(one).replace("_", "").isalnum() else f"({one})" for one in (left, right)
+    )
+    return f"{left}{_SIGNS[operation]}{right}"
 
 
 @dataclass(frozen=True)
@@ -51,8 +154,8 @@ class Attribute:
         object.__setattr__(self, "choices", tuple(self.choices))
         if self.kind != "choice" and self.low == self.high == 0:
             is_whole = self.kind in ("int", "ints")
-            object.__setattr__(self, "low", -LARGEST_SIZE - 1 if is_whole else -_LARGEST_FLOAT)
-            object.__setattr__(self, "high", LARGEST_SIZE if is_whole else _LARGEST_FLOAT)
+            object.__setattr__(self, "low", -LARGEST_SIZE - 1 if is_whole else -LARGEST_FLOAT32)
+            object.__setattr__(self, "high", LARGEST_SIZE if is_whole else LARGEST_FLOAT32)
 
     def allowed(self) -> str:
         if self.kind == "choice":
@@ -68,7 +171,7 @@ class Attribute:
         def in_range(number: Any, kind: Any) -> bool:
             if not isinstance(number, kind):
                 return False
-            if kind is not Real or not abs(number) < 2 * _LARGEST_FLOAT:
+            if kind is not Real or not abs(number) < 2 * LARGEST_FLOAT32:
                 return self.low <= number <= self.high
             with np.errstate(over="ignore"):  # As it is stored, and as the C++ core compares it.
                 return bool(np.float32(self.low) <= np.float32(number) <= np.float32(self.high))
@@ -174,6 +277,16 @@ class Op:
             self.check_together(values)
         return values
 
+    def as_float32(self, values: Values) -> dict[str, Any]:
+        """As a kernel has them: the float32 nearest to 0.1 is not above a threshold of 0.1."""
+        rounded = dict(values)
+        for name, value in values.items():
+            if (kind := self.attribute(name).kind) == "float":
+                rounded[name] = np.float32(value).item()
+            elif kind == "floats":
+                rounded[name] = tuple(np.array(value, np.float32).tolist())
+        return rounded
+
     def plugin_key(self) -> dict[str, str]:
         # TensorRT's parser prefers the plugin to the function only if both of these are present.
         return {"plugin_version": str(self.version), "plugin_namespace": ""}
@@ -202,7 +315,7 @@ class Op:
         for tensor, suffix in self._present(self.inputs, values):
             for symbol in (one for dim in tensor.dims for one in leaves(dim)):
                 if isinstance(symbol, Symbol):
-                    name = symbol.name + suffix * symbol.per_entry
+                    name = symbol.name + suffix if symbol.per_entry else symbol.name
                     low, high = ranges.get(name, (0, LARGEST_SIZE))
                     ranges[name] = max(low, symbol.low), min(high, symbol.high)
         return ranges
@@ -286,14 +399,16 @@ class Sizes:
         def size_of(leaf: Any) -> int | str | None:
             return self.bound.get(leaf, leaf)
 
-        shape = [*(self.leading or ())] * slot.has_leading_axes
+        shape = list(self.leading or ()) if slot.has_leading_axes else []
         shape += [evaluate(dim, size_of, combined) for dim in slot.dims]
         if len(shape) > MAX_RANK or any(isinstance(size, int) and size < 0 for size in shape):
             raise InputError(f"{slot.name} would have shape {shape}")
         return shape
 
     def _refuse(self, slot: Slot, shape: Shape) -> NoReturn:
-        wanted = ["..."] * (slot.has_leading_axes and self.leading is None) + self.shape_of(slot)
+        wanted = self.shape_of(slot)
+        if slot.has_leading_axes and self.leading is None:
+            wanted.insert(0, "...")
         raise InputError(f"{slot.name} must have shape {wanted}, not {list(shape)}")
 
 

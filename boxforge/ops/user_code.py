@@ -5,10 +5,17 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.ops.chains import Decline
 from boxforge.ops.schema import Op
+
+
+def line_in(file: Path | None, error: Exception) -> int | None:
+    """The last line of that file which the error passed through."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame.lineno for frame in frames if frame.filename == str(file)), None)
 
 
 @contextlib.contextmanager
@@ -19,9 +26,8 @@ def blaming(op: Op, part: str) -> Iterator[None]:
     except (BoxforgeError, Decline):
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [one for one in frames if one.filename == str(op.declared_in)]
-        where = f"{own[-1].filename}, line {own[-1].lineno}" if own else op.declared_in
+        line = line_in(op.declared_in, error)
+        where = f"{op.declared_in}, line {line}" if line else op.declared_in
         raise InputError(
             f"the {part} of {op.name} failed ({where}): {type(error).__name__}: {error}"
         ) from None

@@ -11,10 +11,10 @@ from onnx import helper
 from boxforge.errors import InputError
 from boxforge.graph.io.interface import copy_of, metadata
 from boxforge.graph.io.variants import with_overloads
-from boxforge.graph.protos import names_read
+from boxforge.graph.protos import names_read, walk
 from boxforge.ops import nodes
 from boxforge.ops.chains import Operand
-from boxforge.ops.inference import Placed, describe, nested, placed_nodes, tensor_info
+from boxforge.ops.inference import ScopedNode, describe, scoped_nodes, tensor_info
 from boxforge.ops.registry import user_ops
 from boxforge.ops.schema import DOMAIN, USER_DOMAIN, Op
 from boxforge.ops.user_code import blaming
@@ -26,7 +26,7 @@ CONVERTED_KEY = "boxforge.user_ops"
 
 def user_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """Also those in the body of an If or a Loop."""
-    return [node for node in nested(model.graph.node) if node.domain == USER_DOMAIN]
+    return [node for node in walk(model.graph.node) if node.domain == USER_DOMAIN]
 
 
 def mark_converted(model: onnx.ModelProto) -> None:
@@ -34,19 +34,19 @@ def mark_converted(model: onnx.ModelProto) -> None:
         helper.set_model_props(model, metadata(model) | {CONVERTED_KEY: ",".join(names)})
 
 
-def adopted(model: onnx.ModelProto) -> onnx.ModelProto:
+def normalise_user_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
     """With each node of a loaded op in our domain, complete, typed, and with its op's body."""
     model = with_overloads(model)
-    every = nested(model.graph.node)
+    every = walk(model.graph.node)
     unknown = [one for one in every if one.domain != DOMAIN and not onnx.defs.has(one.op_type)]
     ops = user_ops() if unknown else {}
     if not any(node.op_type in ops for node in unknown):
         return model
     result = copy_of(model)
     earlier = {node.domain for node in unknown if node.op_type in ops} - {"", "ai.onnx"}
-    for node in nested(result.graph.node):
+    for node in walk(result.graph.node):
         if node.op_type in ops:
-            _normalise(result, node, ops[node.op_type])
+            _normalise_node(result, node, ops[node.op_type])
     drop_unused_functions(result, earlier)
     _describe_outputs(result, ops)
     return _with_bodies(result, ops)
@@ -55,7 +55,7 @@ def adopted(model: onnx.ModelProto) -> onnx.ModelProto:
 def drop_unused_functions(model: onnx.ModelProto, domains: set[str]) -> None:
     """And the imports of those of `domains` that nothing is left in."""
     bodies = (node for function in model.functions for node in function.node)
-    called = {(n.domain, n.op_type, n.overload) for n in nested([*model.graph.node, *bodies])}
+    called = {(n.domain, n.op_type, n.overload) for n in walk([*model.graph.node, *bodies])}
     for index, one in reversed(list(enumerate(model.functions))):
         if one.domain in domains and (one.domain, one.name, one.overload) not in called:
             del model.functions[index]
@@ -64,7 +64,7 @@ def drop_unused_functions(model: onnx.ModelProto, domains: set[str]) -> None:
             del model.opset_import[index]
 
 
-def _normalise(model: onnx.ModelProto, node: onnx.NodeProto, op: Op) -> None:
+def _normalise_node(model: onnx.ModelProto, node: onnx.NodeProto, op: Op) -> None:
     own = nodes.function_for(model, node)
     stated = onnx.NodeProto(attribute=node.attribute)
     if all(one.name != "plugin_version" for one in node.attribute):
@@ -99,7 +99,7 @@ def _describe_outputs(model: onnx.ModelProto, ops: Mapping[str, Op]) -> None:
     count = sum(_is_bare(model, node, ops) for node in user_nodes(model))
     while len(done) < count:
         later = set[str]()
-        for position, (node, graph, known, within) in enumerate(placed_nodes(model)):
+        for position, (node, graph, known, within) in enumerate(scoped_nodes(model)):
             # A body's own inputs may stem from any tensor before it.
             if (later and within) or not later.isdisjoint(names_read(node)):
                 later.update(node.output)
@@ -148,8 +148,8 @@ def _with_bodies(model: onnx.ModelProto, ops: Mapping[str, Op]) -> onnx.ModelPro
         return model
     if any(ops[node.op_type].body for node in lacking):
         model = nodes.with_min_opset(model)
-    placed = [one for one in placed_nodes(model) if _is_bare(model, one.node, ops)]
-    functions = [(one.node, _body(model, one, ops[one.node.op_type])) for one in placed]
+    scoped = [one for one in scoped_nodes(model) if _is_bare(model, one.node, ops)]
+    functions = [(one.node, _body(model, one, ops[one.node.op_type])) for one in scoped]
     bare = {node.op_type for node, function in functions if not function}
     for node, function in functions:
         if function:
@@ -157,8 +157,8 @@ def _with_bodies(model: onnx.ModelProto, ops: Mapping[str, Op]) -> onnx.ModelPro
     return model
 
 
-def _body(model: onnx.ModelProto, placed: Placed, op: Op) -> onnx.FunctionProto | None:
-    node, _, known, within = placed
+def _body(model: onnx.ModelProto, scoped: ScopedNode, op: Op) -> onnx.FunctionProto | None:
+    node, _, known, within = scoped
     values, (shapes, dtypes) = nodes.read_node(op, node), _inputs(node, op, known)
     if op.body and all(shape is not None for shape in shapes):
         function = nodes.make_function(op, values, shapes, nodes.standard_opset(model))
@@ -174,3 +174,6 @@ def _body(model: onnx.ModelProto, placed: Placed, op: Op) -> onnx.FunctionProto 
 
 def _label(node: onnx.NodeProto) -> str:
     return f"the {node.op_type} node {node.name or next(iter(node.output), '')}"
+
+
+adopted = normalise_user_nodes  # Moved: delete once nothing imports it from here.

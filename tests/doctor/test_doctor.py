@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import boxforge
 from boxforge.calib.fp16.simulate import with_explicit_rounding
 from boxforge.cli.doctor import doctor
-from boxforge.doctor import children, gathering, sample, system
+from boxforge.doctor import gathering, probes, sample
 from boxforge.doctor.facts import Jetson, Machine, Part
 from boxforge.doctor.self_test import check_against_cpu, failures_of, self_test
 from boxforge.engine import plan_engine
@@ -64,18 +64,21 @@ def test_the_command_survives_a_tensorrt_that_crashes(tmp_path, monkeypatch):
 def test_a_package_is_asked_in_a_child(tmp_path, monkeypatch, source, version, error):
     monkeypatch.delitem(sys.modules, "tensorrt", raising=False)
     monkeypatch.syspath_prepend(write(tmp_path, {"tensorrt/__init__.py": source}))
-    part = Part(**children.ask("tensorrt", 300))
+    part = Part(**probes.ask("tensorrt", 300))
     assert part.version == version == toolchain.tensorrt_version.__wrapped__()
     assert error in part.error if error else part.works
     assert "tensorrt" not in sys.modules
 
 
 def test_a_program_that_hangs_fails_or_is_absent_comes_back_as_text(tmp_path):
-    assert "no answer in 0.1 seconds" in children.run(["sh", "-c", "sleep 60 & wait"], 0.1).error
     assert (
-        children.run(["sh", "-c", "echo 'error: x' >&2; echo y >&2; false"], 60).error == "error: x"
+        "no answer in 0.1 seconds" in probes.run_program(["sh", "-c", "sleep 60 & wait"], 0.1).error
     )
-    assert "does not start" in children.run([tmp_path / "absent"], 60).error
+    assert (
+        probes.run_program(["sh", "-c", "echo 'error: x' >&2; echo y >&2; false"], 60).error
+        == "error: x"
+    )
+    assert "does not start" in probes.run_program([tmp_path / "absent"], 60).error
 
 
 def test_nvcc_and_its_architectures(monkeypatch):
@@ -97,8 +100,8 @@ def test_headers_that_are_too_old_are_found_but_not_used(tmp_path, monkeypatch):
 
 
 def test_facts_are_read_from_a_file_system(tmp_path):
-    assert (system.find_jetson(tmp_path), system.driver_version(tmp_path)) == (None, None)
-    assert not system.is_container(tmp_path) and not system.system_tensorrt(tmp_path)
+    assert (gathering.find_jetson(tmp_path), gathering.driver_version(tmp_path)) == (None, None)
+    assert not gathering.is_container(tmp_path) and not gathering.system_tensorrt(tmp_path)
     files = {
         ".dockerenv": "",
         "proc/device-tree/model": "Orin Nano\0",
@@ -112,23 +115,26 @@ def test_facts_are_read_from_a_file_system(tmp_path):
         files[f"sys/bus/pci/devices/{slot}/vendor"] = f"0x{vendor}\n"
         files[f"sys/bus/pci/devices/{slot}/class"] = f"0x{kind}00\n"
     write(tmp_path, files)
-    assert system.find_jetson(tmp_path) == Jetson("Orin Nano", "36.4.0")
+    assert gathering.find_jetson(tmp_path) == Jetson("Orin Nano", "36.4.0")
     write(tmp_path, {"etc/nv_tegra_release": "# R36 (release), REVISION: 4.3, GCID: 1\n"})
-    assert system.find_jetson(tmp_path).l4t == "36.4.3"
-    assert (system.driver_version(tmp_path), system.count_pci_gpus(tmp_path)) == ("540.4.0", 1)
-    assert system.is_container(tmp_path)
-    assert system.system_tensorrt(tmp_path).endswith("3.10/dist-packages/tensorrt")
+    assert gathering.find_jetson(tmp_path).l4t == "36.4.3"
+    assert (gathering.driver_version(tmp_path), gathering.count_pci_gpus(tmp_path)) == (
+        "540.4.0",
+        1,
+    )
+    assert gathering.is_container(tmp_path)
+    assert gathering.system_tensorrt(tmp_path).endswith("3.10/dist-packages/tensorrt")
 
 
 def test_wheels_and_the_cache_are_listed(tmp_path, monkeypatch):
     write(tmp_path, {"tensorrt_cu12_libs-10.3.0.dist-info/A": "", "1/libboxforge_cuda.so": ""})
     monkeypatch.syspath_prepend(tmp_path)
-    assert system.tensorrt_wheels()["tensorrt-cu12-libs"] == "10.3.0"
+    assert gathering.tensorrt_wheels()["tensorrt-cu12-libs"] == "10.3.0"
     monkeypatch.setenv("BOXFORGE_CACHE", str(tmp_path))
-    cache = system.describe_cache()
+    cache = gathering.describe_cache()
     assert cache.is_writable and cache.libraries == (str(tmp_path / "1/libboxforge_cuda.so"),)
     monkeypatch.setenv("BOXFORGE_CACHE", f"{cache.libraries[0]}/under-a-file")
-    assert not system.describe_cache().is_writable
+    assert not gathering.describe_cache().is_writable
 
 
 def test_the_package_holds_the_sample_itself():

@@ -9,7 +9,7 @@ from boxforge.boxes import corners
 from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.evaluation import Scorer, Truth, paired_change, read_labels
-from boxforge.evaluation.precision import METRICS, average_precision
+from boxforge.evaluation.average_precision import METRICS, average_precision
 from boxforge.evaluation.shapes import as_polygons, shared_areas
 from tests.support.paths import public_data
 from tests.support.scoring import (

@@ -7,7 +7,7 @@ import pytest
 
 from boxforge.errors import InputError
 from boxforge.evaluation import read_labels
-from boxforge.evaluation.coco_classes import CATEGORIES, coco_names
+from boxforge.evaluation.classes import CATEGORIES, coco_names
 from boxforge.evaluation.dataset import read_yaml
 from tests.support.paths import public_data
 

@@ -175,8 +175,8 @@ def test_no_compiler_outlives_us(number):
     """The pipe ends when the last process that holds it has gone, a grandchild too."""
     script = (
         "import signal, time; signal.signal(2, signal.default_int_handler)\n"
-        "from boxforge._util.processes import tethered\n"
-        "with tethered(['sh', '-c', 'sleep 60 & echo child; wait']):\n"
+        "from boxforge._util.processes import supervised\n"
+        "with supervised(['sh', '-c', 'sleep 60 & echo child; wait']):\n"
         "    print('parent', flush=True); time.sleep(60)"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

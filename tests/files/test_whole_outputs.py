@@ -18,7 +18,8 @@ import pytest
 
 from boxforge.errors import InputError, NoSpaceError
 from boxforge.files import commit
-from boxforge.files.writing import check_output, recover, staged, write_atomically
+from boxforge.files.commit import recover
+from boxforge.files.writing import check_output, staged, write_atomically
 from boxforge.models import read_model
 from tests.support.paths import SAMPLE
 

@@ -17,16 +17,15 @@ from typer.testing import CliRunner
 from boxforge.cli.custom_ops import check_op as command
 from boxforge.custom import Attribute, InputError, Symbol, Tensor, load_ops, using_ops
 from boxforge.native.executor import executor_library
-from boxforge.op_checks import Cause, check_op, checking, compiling
+from boxforge.op_checks import Cause, check_op, checking
 from boxforge.op_checks.alone import check_kernels
-from boxforge.op_checks.attribute_values import draw_values, fixed_values
 from boxforge.op_checks.bench import Bench
 from boxforge.op_checks.case import Case
-from boxforge.op_checks.drawing import draw_cases
-from boxforge.op_checks.faults import Fault
+from boxforge.op_checks.drawing import draw_cases, draw_values, fixed_values
 from boxforge.op_checks.memory import DeviceRegion, Memory
 from boxforge.op_checks.oracle import Oracle
-from boxforge.op_checks.reporting import Reporter
+from boxforge.op_checks.results import Fault
+from boxforge.op_checks.watching import Reporter
 from boxforge.op_checks.whole_model import check_model
 from tests.support.paths import ROOT
 from tests.support.user_ops import CLAMP, shared_cache  # noqa: F401
@@ -268,4 +267,4 @@ def test_a_kernel_that_does_not_compile_is_bad_input(tmp_path):
     ):
         (folder / "kernel.cu").write_text(source)
         with pytest.raises(InputError, match=words):
-            compiling.executor_libraries(load_ops(folder))
+            checking.executor_libraries(load_ops(folder))

@@ -21,7 +21,7 @@ from boxforge.graph_rewrite.user_rules import apply_rules
 from boxforge.models import copy_of, declared_shape, open_session, read_model, run_on
 from boxforge.ops.nodes import single_op_model, with_min_opset, without_functions
 from boxforge.ops.registry import user_ops_in
-from boxforge.ops.user_nodes import adopted, drop_unused_functions, user_nodes
+from boxforge.ops.user_nodes import drop_unused_functions, normalise_user_nodes, user_nodes
 from boxforge.runners.loaded import Model
 from boxforge.verify import verify
 from tests.support.clamp_chains import CHAIN, OP, X, assert_same_everywhere, model, saved
@@ -53,7 +53,9 @@ def test_no_two_functions_in_a_file_have_one_name(tmp_path):
 
 def test_a_node_without_a_function_does_not_get_that_of_a_chain():
     with using_ops(CLAMP):
-        result = apply_rules(adopted(model(f"{CHAIN} z = mine.ClampScale(x)", "y z")), [OP])[0]
+        result = apply_rules(
+            normalise_user_nodes(model(f"{CHAIN} z = mine.ClampScale(x)", "y z")), [OP]
+        )[0]
         np.testing.assert_array_equal(run_on(open_session(result), {"x": X})["z"], X.clip(0, 6))
 
 
@@ -68,10 +70,10 @@ def test_a_node_in_a_branch_runs_as_its_body_or_is_refused_by_name(monkeypatch):
     branches = f"then_branch = {branch(1)}, else_branch = {branch(2)}"
     original = model(f"y = If(b) <{branches}>", inputs="float[N,3,W] x, bool b")
     with using_ops(CLAMP), pytest.raises(InputError, match=r"node a is inside the If .* `body`"):
-        adopted(original)
+        normalise_user_nodes(original)
     ops = {OP.name: replace(OP, body=body)}
     monkeypatch.setattr("boxforge.ops.user_nodes.user_ops", lambda: ops)
-    result = with_min_opset(adopted(original), 19)
+    result = with_min_opset(normalise_user_nodes(original), 19)
     for taken, high in (True, 1), (False, 2):
         found = Model(result).run({"x": X, "b": np.array(taken)})["y"]
         np.testing.assert_array_equal(found, -X.clip(0, high))
@@ -135,7 +137,7 @@ def test_an_exporters_node_gets_its_defaults_shapes_and_body(monkeypatch):
         "a = mine.ClampScale(x) b = Neg(a) c = mine.ClampScale<low = -2>(b) y = Neg(c)"
     )
     with using_ops(CLAMP):
-        bare = adopted(original)
+        bare = normalise_user_nodes(original)
         found = run_on(open_session(bare), {"x": X})["y"]
     np.testing.assert_array_equal(found, X.clip(0, 2))
     assert [declared_shape(one) for one in bare.graph.value_info] == [["N", 3, "W"]] * 2
@@ -145,7 +147,7 @@ def test_an_exporters_node_gets_its_defaults_shapes_and_body(monkeypatch):
 
     ops = {OP.name: replace(OP, body=body)}
     monkeypatch.setattr("boxforge.ops.user_nodes.user_ops", lambda: ops)
-    with_body = with_min_opset(adopted(original), 19)
+    with_body = with_min_opset(normalise_user_nodes(original), 19)
     np.testing.assert_array_equal(run_on(open_session(with_body), {"x": X})["y"], found)
 
 

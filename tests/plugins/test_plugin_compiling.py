@@ -9,9 +9,9 @@ import pytest
 
 from boxforge.errors import MissingCapabilityError
 from boxforge.native import toolchain
-from boxforge.native.architectures import FIRST_CUDA, check_architectures, known_architectures
 from boxforge.native.cache import SOURCES
 from boxforge.native.cuda import cuda_library
+from boxforge.native.toolchain import FIRST_CUDA, check_architectures, known_architectures
 from tests.support.builds import required, run, tool
 from tests.support.models import command
 from tests.support.paths import ROOT

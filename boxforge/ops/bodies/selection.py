@@ -1,4 +1,7 @@
-"""From merits to padded detections: what the two NMS ops share."""
+"""From merits to padded detections: what the two NMS ops share.
+
+Candidates are taken a round at a time, with fixed shapes so that TensorRT can build it.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from boxforge.ops.bodies.lists import Lists, zeros
-from boxforge.ops.bodies.overlap import all_finite
-from boxforge.ops.bodies.suppression import Suppression
+from boxforge.ops.bodies.overlap import all_finite, measure_for, shape_columns
 from boxforge.ops.schema import Values
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 TOP_K_LIMIT = 3840
 #: Candidates are ranked, decoded and suppressed this many at a time. Most images need one round.
 ROUND = 1024
+
+_TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -157,3 +160,135 @@ class _Quota:
         members = members.cast(np.float32) * kept.unsqueeze(2)
         place_in_class = ((g.op("CumSum", members, 1) + counts.unsqueeze(1)) * members).sum(2)
         return g.where(place_in_class > self._most, 0.0, kept), [counts + members.sum(1)]
+
+
+class Suppression:
+    """Its state is a list of the candidates of earlier rounds that can suppress later ones."""
+
+    def __init__(
+        self, g: Builder, values: Values, limit: Value, step: int, most: int, offered: int | Value
+    ) -> None:
+        """`step` candidates make a round. There are `offered` of them, and never over `most`."""
+        self._g, self._values, self._limit, self._step = g, values, limit, step
+        self._kind = values["suppression"]
+        # Otherwise only detections suppress.
+        if self._kind == "greedy" and not values["max_per_class"]:
+            most = offered = min(most, values["max_det"])
+        self._most = most
+        # A shape, a class and a priority.
+        columns = shape_columns(values["overlap"], values["box_kind"] == "rotated") + 2
+        self._earlier = Lists(g, offered, step, [np.float32] * columns)
+        self.dtypes = [] if self._kind == "none" else self._earlier.dtypes
+
+    def start(self, batch: Value) -> list[Value]:
+        return self._earlier.empty(batch) if self.dtypes else []
+
+    def apply(
+        self,
+        state: Sequence[Value],
+        box: Sequence[Value],
+        labels: Value,
+        priority: Value,
+        valid: Value,
+    ) -> tuple[Value, list[Value]]:
+        """1 for each candidate of a round that is kept, and the next state.
+
+        The tensors are [B, step], best first. `priority` is positive, and falls with the rank.
+        """
+        g, alive = self._g, valid.cast(np.float32)
+        if self._kind == "none":
+            return alive, []
+        overlap, shapes = measure_for(g, self._values["overlap"], box)
+        form, candidates = type(shapes), [*shapes, labels.cast(np.float32), priority * alive]
+        *later_shapes, later_labels, later_priority = (column.unsqueeze(1) for column in candidates)
+
+        def hits(rows: Sequence[Value]) -> Value:
+            """[B, rows, step]: whether a row's box would suppress a candidate's."""
+            *row_shapes, row_labels, row_priority = (column.unsqueeze(2) for column in rows)
+            above = overlap(g, form(*row_shapes), form(*later_shapes)) > self._limit
+            above = above & (row_priority > later_priority)
+            if self._values["class_agnostic"]:
+                return above
+            return above & g.op("Equal", row_labels, later_labels)
+
+        if self._kind == "fast":
+            state = self._earlier.extended(state, alive, candidates)
+            return self._spared(state, alive, hits), state
+        kept = self._greedy(candidates, self._spared(state, alive, hits), hits)
+        return kept, self._earlier.extended(state, kept, candidates)
+
+    def _spared(
+        self, state: Sequence[Value], alive: Value, hits: Callable[[Sequence[Value]], Value]
+    ) -> Value:
+        """Those of `alive` that no listed box suppresses."""
+        g, (lengths, *columns) = self._g, state
+        longest = lengths.cast(np.float32).max(0, 1).cast(np.int64)
+        last = g.op("Max", longest - 1, 0)
+
+        def apply_a_tile(trip: Value, alive: Value) -> tuple[Value, list[Value]]:
+            tile = g.op("Min", trip * _TILE_ROWS + np.arange(_TILE_ROWS), last)
+            hit = hits([column.pick(tile, axis=1) for column in columns])
+            alive = alive * (1.0 - hit.cast(np.float32).max(1))
+            return ((trip + 1) * _TILE_ROWS < longest) & (alive.max(0, 1) > 0.0), [alive]
+
+        return g.loop(-(-self._most // _TILE_ROWS), [alive], apply_a_tile, start=longest > 0)[0]
+
+    def _greedy(
+        self, candidates: Sequence[Value], alive: Value, hits: Callable[[Sequence[Value]], Value]
+    ) -> Value:
+        g, step = self._g, self._step
+
+        def keep_the_best(_trip: Value, waiting: Value, kept: Value) -> tuple[Value, list[Value]]:
+            best = g.op("ArgMax", waiting, axis=1, keepdims=1)
+            is_best = g.op("Equal", best, np.arange(step))
+            rows = [g.op("GatherElements", column, best, axis=1) for column in candidates]
+            kept = g.where(is_best & (waiting > 0.0), 1.0, kept)
+            waiting = g.where(hits(rows).reshape(-1, step) | is_best, 0.0, waiting)
+            return waiting.max(0, 1) > 0.0, [waiting, kept]
+
+        waiting = alive * candidates[-1]
+        return g.loop(min(self._most, step), [waiting, alive * 0.0], keep_the_best)[1]
+
+
+@dataclass(frozen=True)
+class Lists:
+    """A list for each image, which grows within a loop, in tensors of a fixed shape for TensorRT.
+
+    Its state is the lengths [B, 1], and then a matrix for each column. Rows past a list's length
+    are zero. The matrices have room for one more `step` past the capacity, where the rows that do
+    not fit are left.
+    """
+
+    g: Builder
+    capacity: int | Value
+    #: How many rows are offered at a time.
+    step: int
+    column_types: Sequence[type]
+
+    @property
+    def dtypes(self) -> list[type]:
+        return [np.int64, *self.column_types]
+
+    def empty(self, batch: Value) -> list[Value]:
+        widths = [1, *[self.capacity + self.step] * len(self.column_types)]
+        return [zeros(self.g, batch, *pair) for pair in zip(widths, self.dtypes, strict=True)]
+
+    def extended(
+        self, state: Sequence[Value], chosen: Value, offered: Sequence[Value]
+    ) -> list[Value]:
+        """With the rows of `offered` for which `chosen` is 1, in order. All are [B, step]."""
+        g, (length, *columns) = self.g, state
+        descending = chosen * np.arange(self.step, 0, -1.0)
+        priority, rows = g.multi_op("TopK", 2, descending, [self.step], axis=1)
+        used, places = priority > 0.0, length + np.arange(self.step)
+        result = [g.op("Min", length + chosen.sum(1).cast(np.int64).unsqueeze(1), self.capacity)]
+        for column, values, dtype in zip(columns, offered, self.column_types, strict=True):
+            packed = g.where(used, g.op("GatherElements", values, rows, axis=1), dtype(0))
+            result.append(g.op("ScatterElements", column, places, packed, axis=1))
+        return result
+
+
+def zeros(g: Builder, batch: Value, width: int | Value, dtype: type) -> Value:
+    """[batch, width], from two scalars."""
+    columns = [width] if isinstance(width, int) else width.unsqueeze(0)
+    return g.op("Expand", dtype(0), g.op("Concat", batch.unsqueeze(0), columns, axis=0))

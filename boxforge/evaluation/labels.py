@@ -1,4 +1,4 @@
-"""What every format of labels gives."""
+"""What every format of labels gives: for each image, its objects."""
 
 from __future__ import annotations
 
@@ -7,12 +7,30 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from boxforge.errors import InputError
 from boxforge.evaluation.pairing import absolute
-from boxforge.evaluation.truth import Truth
 
 
-@dataclass
+@dataclass(frozen=True)
+class Truth:
+    """Upright boxes [N, 4] or polygons [N, V, 2] in the image's pixels, in the model's classes."""
+
+    boxes: np.ndarray
+    classes: np.ndarray
+    #: What decides small, medium and large. Without it, the area of the shape that is compared.
+    areas: np.ndarray | None = None
+    #: A crowd need not be found, and any number of detections inside it are ignored.
+    crowd: np.ndarray | None = None
+    #: A difficult object need not be found, and finding it is no mistake.
+    difficult: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+
+@dataclass(kw_only=True)
 class Labels(ABC):
     place: Path
     format: str
@@ -32,7 +50,7 @@ class Labels(ABC):
         return self._truth(absolute(image), size)
 
     def describe(self) -> str:
-        objects = f"{self.objects} object{'s' * (self.objects != 1)}"
+        objects = "1 object" if self.objects == 1 else f"{self.objects} objects"
         images = f"{self.labelled_images} of {len(self.images)} images"
         return f"{self.format} in {self.place}: {objects} for {images}, classes {self.class_rule}"
 

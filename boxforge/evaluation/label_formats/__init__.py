@@ -1,4 +1,7 @@
-"""Finds the labels of some images, and tells their format."""
+"""Finds the labels of some images, and tells their format.
+
+A format is a module here with a subclass of `Labels`, and a branch in `read_labels`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from boxforge.errors import InputError
-from boxforge.evaluation.coco_labels import read_coco_labels
 from boxforge.evaluation.dataset import (
     Dataset,
     find_dataset,
@@ -15,11 +17,12 @@ from boxforge.evaluation.dataset import (
     looks_like_yaml,
     read_yaml,
 )
+from boxforge.evaluation.label_formats.coco import read_coco_labels
+from boxforge.evaluation.label_formats.yolo_dota import read_text_labels
+from boxforge.evaluation.labels import Labels, no_match
 from boxforge.evaluation.pairing import Entry, absolute, pair
-from boxforge.evaluation.source import Labels, no_match
-from boxforge.evaluation.text_files import read_start
-from boxforge.evaluation.text_labels import read_text_labels
 from boxforge.files.finding import files_in
+from boxforge.files.text import read_start
 
 
 def read_labels(

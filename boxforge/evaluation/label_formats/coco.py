@@ -1,0 +1,211 @@
+"""Labels in COCO's JSON. Only the boxes of the images in question are kept."""
+
+from __future__ import annotations
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from boxforge.boxes import corners
+from boxforge.errors import InputError, reason_of
+from boxforge.evaluation.classes import map_categories
+from boxforge.evaluation.dataset import find_dataset
+from boxforge.evaluation.labels import Labels, Truth, no_match
+from boxforge.evaluation.pairing import Entry, pair
+from boxforge.files.text import MEBIBYTE, faults_in, quoted, read_text
+
+LARGEST_FILE = 2048 * MEBIBYTE
+_LARGEST_NUMBER = 1e15
+_USED_KEYS = frozenset(
+    {"images", "annotations", "categories", "id", "name", "file_name", "coco_url"}
+    | {"width", "height", "image_id", "category_id", "bbox", "area", "iscrowd"}
+    | {"attributes", "rotation"}
+)
+
+
+@dataclass(frozen=True)
+class _Image:
+    size: tuple[float, float] | None
+    #: x, y, width, height, area, crowd, degrees and category, for each object.
+    rows: array
+
+
+@dataclass(kw_only=True)
+class CocoLabels(Labels):
+    entries: Mapping[Path, _Image]
+    class_of: Mapping[int, int]
+    #: Whether any box of the file is turned. Then all are polygons, so that all are judged alike.
+    is_rotated: bool
+
+    def _truth(self, image: Path, size: tuple[int, int]) -> Truth:
+        entry = self.entries.get(image) or _Image(None, array("d"))
+        (width, height), rows = entry.size or size, np.array(entry.rows).reshape(-1, 8)
+        # A resized copy keeps its shape, but for the rounding of each side.
+        if len(rows) and abs(width * size[1] - height * size[0]) > max(width + height, sum(size)):
+            raise InputError(
+                f"{self.place} labels {image} as {width:g}x{height:g}, but it is displayed as "
+                f"{size[0]}x{size[1]}: it was turned, cropped or stretched"
+            )
+        zoom = np.divide(size, (width, height))
+        if self.is_rotated:
+            centres = rows[:, :2] + rows[:, 2:4] / 2
+            boxes = corners(np.hstack([centres, rows[:, 2:4], np.radians(rows[:, 6:7])])) * zoom
+        else:
+            boxes = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]]) * np.tile(zoom, 2)
+        classes = np.array([self.class_of[int(key)] for key in rows[:, 7]], np.int64)
+        return Truth(boxes, classes, rows[:, 4] * zoom.prod(), rows[:, 5] != 0)
+
+
+def read_coco_labels(
+    path: Path, images: Sequence[Path], class_names: Mapping[int, str], class_count: int
+) -> CocoLabels:
+    text = read_text(path, LARGEST_FILE)
+    with faults_in(path):
+        content = parsed(text)
+        del text
+        categories = categories_in(content)
+        by_id, by_entry = images_in(content)
+        paired = pair(images, by_entry)
+        entries = {image: by_id[by_entry[entry]] for image, entry in paired.items()}
+        wanted = {by_entry[entry] for entry in paired.values()}
+        counts: dict[int, int] = defaultdict(int)
+        is_rotated = False
+        for where, annotation in _items(content, "annotations"):
+            with faults_in(where):
+                image, row = _annotation(annotation, by_id, categories)
+            is_rotated |= row[6] != 0
+            if image in wanted:
+                by_id[image].rows.extend(row)
+                counts[int(row[-1])] += 1
+    if not entries:
+        raise no_match(path, images, next((entry.whole for entry in by_entry), None))
+    with faults_in(path):
+        class_of, names, rule = map_categories(
+            categories, counts, class_names, class_count, lambda: find_dataset(path.parent).names
+        )
+    return CocoLabels(
+        place=path,
+        format="COCO with rotations" if is_rotated else "COCO",
+        names=names,
+        class_rule=rule,
+        images=frozenset(images),
+        labelled_images=len(entries),
+        objects=sum(counts.values()),
+        entries=entries,
+        class_of=class_of,
+        is_rotated=is_rotated,
+    )
+
+
+def parsed(text: str) -> dict[str, Any]:
+    try:
+        # Masks are most of a file, and each is dropped as soon as it is read.
+        content = json.loads(
+            text, object_hook=lambda item: {key: item[key] for key in item.keys() & _USED_KEYS}
+        )
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{where} is not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"it is not valid JSON: {reason_of(error)}") from None
+    if not isinstance(content, dict):
+        raise InputError("it is a list, like a file of results: labels have images and annotations")
+    return content
+
+
+def _items(content: dict[str, Any], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if not isinstance(content.get(key), list):
+        raise InputError(f"it has no list of {key}, as COCO's labels do")
+    for number, item in enumerate(content[key]):
+        if not isinstance(item, dict):
+            raise InputError(f"{key}[{number}] is not an object")
+        yield f"{key}[{number}]", item
+
+
+def categories_in(content: dict[str, Any]) -> dict[int, str]:
+    categories: dict[int, str] = {}
+    for where, item in _items(content, "categories"):
+        with faults_in(where):
+            key = _whole_number(item, "id")
+            name = str(item.get("name", key))
+            if categories.setdefault(key, name) != name:
+                raise InputError(f"the id {key} is already that of {quoted(categories[key])}")
+    return categories
+
+
+def images_in(content: dict[str, Any]) -> tuple[dict[str, _Image], dict[Entry, str]]:
+    by_id: dict[str, _Image] = {}
+    by_entry: dict[Entry, str] = {}
+    for where, item in _items(content, "images"):
+        with faults_in(where):
+            key, name = _image_id(item, "id"), item.get("file_name", item.get("coco_url"))
+            if not isinstance(name, str):
+                raise InputError("it has no file_name")
+            file = PurePosixPath(name.replace("\\", "/"))
+            if key in by_id or by_entry.setdefault(Entry(file, file), key) != key:
+                raise InputError(f"an earlier image has the id {key} or the name {quoted(name)}")
+            width, height = (_number(item.get(side) or 0, side) for side in ("width", "height"))
+            by_id[key] = _Image((width, height) if min(width, height) >= 1 else None, array("d"))
+    return by_id, by_entry
+
+
+def _annotation(
+    item: dict[str, Any], images: Mapping[str, _Image], categories: Mapping[int, str]
+) -> tuple[str, list[float]]:
+    image, category = _image_id(item, "image_id"), _whole_number(item, "category_id")
+    if image not in images:
+        raise InputError(f"no image has the id {quoted(item['image_id'])}")
+    if category not in categories:
+        raise InputError(f"no category has the id {category}")
+    box = item.get("bbox")
+    if not isinstance(box, list) or len(box) != 4:
+        raise InputError(f"bbox must be x, y, width and height, not {quoted(box)}")
+    x, y, width, height = (_number(value, "bbox") for value in box)
+    area = width * height if item.get("area") is None else _number(item["area"], "area")
+    if min(width, height, area) < 0:
+        raise InputError("its size is negative")
+    crowd = _number(item.get("iscrowd") or 0, "iscrowd")
+    return image, [x, y, width, height, area, crowd, _degrees(item), category]
+
+
+def _degrees(item: dict[str, Any]) -> float:
+    """CVAT writes the box before it is turned, and the turn: clockwise, about its centre."""
+    attributes = item.get("attributes")
+    if isinstance(attributes, dict) and "rotation" in attributes:
+        return _number(attributes["rotation"] or 0, "rotation") % 360
+    if item.get("rotation") not in (None, 0, "0", ""):
+        raise InputError(
+            "tools differ on what its rotation means: give it as CVAT does, in attributes, "
+            "as degrees clockwise about the box's centre"
+        )
+    return 0.0
+
+
+def _image_id(item: dict[str, Any], key: str) -> str:
+    value = item.get(key)
+    if not isinstance(value, int | float | str):
+        raise InputError(f"{key} must be a number or text, not {quoted(value)}")
+    return str(value).removesuffix(".0")
+
+
+def _whole_number(item: dict[str, Any], key: str) -> int:
+    value = _number(item.get(key), key)
+    if not value.is_integer():
+        raise InputError(f"{key} must be a whole number, not {value}")
+    return int(value)
+
+
+def _number(value: Any, key: str) -> float:
+    """Some tools write numbers as text."""
+    try:
+        if abs(number := float(value)) <= _LARGEST_NUMBER:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{key} has {quoted(value)}, which is not a usable number")
