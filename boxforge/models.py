@@ -1,4 +1,4 @@
-"""Reading and running a model, with users' ops. It also offers what `onnx_files` knows of one."""
+"""Reading and running a model, with users' ops. It also offers `graph.io`'s questions."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from boxforge.graph.io import external, structure
 from boxforge.graph.io.image_input import ImageInput, exported_size, sample_feeds, takes_size
 from boxforge.graph.io.interface import (
     RECORD_KEY,
+    ModelInterface,
+    ModelOrInterface,
     class_names,
     copy_of,
     declared_shape,
@@ -32,6 +34,8 @@ from boxforge.ops.user_nodes import adopted
 __all__ = [
     "RECORD_KEY",
     "ImageInput",
+    "ModelInterface",
+    "ModelOrInterface",
     "class_names",
     "copy_of",
     "declared_shape",
@@ -52,7 +56,7 @@ __all__ = [
 
 
 def read_model(path: Path) -> onnx.ModelProto:
-    """Checked, and with its nodes in order. A large model's weights are held: see `weights`."""
+    """Checked, and with its nodes in order. A large model's weights are memory-mapped."""
     model = parse(path)
     try:
         structure.check_and_sort(model)
@@ -73,8 +77,8 @@ def open_session(
     model: onnx.ModelProto, optimise: bool = True, fuse_quantisers: bool = True
 ) -> onnxruntime.InferenceSession:
     """Where a user's op has no function, it is a stand-in that runs the op's reference."""
-    defined = {(one.domain, one.name, one.overload) for one in model.functions}
-    called = {(one.domain, one.op_type, one.overload) for one in model.graph.node}
+    defined = {(body.domain, body.name, body.overload) for body in model.functions}
+    called = {(node.domain, node.op_type, node.overload) for node in model.graph.node}
     if any(key[0] == USER_DOMAIN for key in called - defined):
         return StagedSession(model, optimise, fuse_quantisers)
     return in_onnxruntime(model, optimise, fuse_quantisers)

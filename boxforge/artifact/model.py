@@ -1,23 +1,26 @@
-"""A converted model: its ops, and the record of how it was made."""
+"""A converted model: its ops, its outputs' names, and the record of how it was made."""
 
 from __future__ import annotations
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import onnx
 
 from boxforge import __version__
 from boxforge._util.spelling import hint
-from boxforge.errors import MALFORMED, InputError
+from boxforge.errors import InputError
+from boxforge.files.formats import parsed_json, validated
 from boxforge.graph_rewrite.detector.heads.spec import Spec, spec_from_dict
-from boxforge.models import RECORD_KEY, metadata
-from boxforge.ops import DECODE_NMS, DOMAIN, OPS, Op
-from boxforge.ops.nms_common import THRESHOLD_INPUTS
+from boxforge.models import RECORD_KEY, ModelInterface, ModelOrInterface, metadata
+from boxforge.ops import DECODE_NMS, DOMAIN, NMS, OPS, Op
+from boxforge.ops.nms_common import DETECTIONS, THRESHOLD_INPUTS, rules_of
 from boxforge.ops.nodes import read_node
 from boxforge.ops.user_nodes import CONVERTED_KEY
 from boxforge.preprocessing import Preprocessing
@@ -25,14 +28,118 @@ from boxforge.rules import NmsRules
 
 RECORD_FORMAT = 1
 #: The rules that a user may set.
-OVERRIDABLE = tuple(one.name for one in fields(NmsRules))
+OVERRIDABLE = tuple(rule.name for rule in fields(NmsRules))
+THRESHOLD_NAMES = tuple(tensor.name for tensor in THRESHOLD_INPUTS)
+
+NUM_DETS, DET_BOXES, DET_SCORES, DET_CLASSES, DET_INDICES, NUM_OVERFLOW = (
+    tensor.name for tensor in DETECTIONS
+)
+DET_EXTRAS = "det_extras"
+#: The outputs that every converted detector has, unless it keeps the original's.
+DETECTION_OUTPUTS = (NUM_DETS, DET_BOXES, DET_SCORES, DET_CLASSES)
+#: With those that only some have. Any other output is the original's own.
+OWN_OUTPUTS = (*DETECTION_OUTPUTS, DET_INDICES, NUM_OVERFLOW, DET_EXTRAS)
+
+_Length = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+#: One pixel of the input along x and along y, in the units of the boxes.
+BoxUnits = tuple[_Length, _Length]
 
 
 @dataclass(frozen=True)
 class OpNode:
+    """A node of one of boxforge's ops, with its checked attributes."""
+
     op: Op
     node: onnx.NodeProto
     values: dict[str, Any]
+
+    @property
+    def is_nms(self) -> bool:
+        return self.op in (DECODE_NMS, NMS)
+
+    @property
+    def threshold_tensors(self) -> dict[str, str]:
+        """By rule, the tensor that sets it. Empty where the thresholds are attributes."""
+        if self.values.get("thresholds") != "inputs":
+            return {}
+        return dict(zip(THRESHOLD_NAMES, self.node.input[-2:], strict=True))
+
+    @property
+    def operands(self) -> list[str]:
+        """Its inputs without the thresholds: the head's maps, or boxes and scores."""
+        return list(self.node.input[: len(self.node.input) - len(self.threshold_tensors)])
+
+    @property
+    def rules(self) -> NmsRules:
+        return rules_of(self.values)
+
+    @property
+    def rotated(self) -> bool:
+        return self.values["box_kind"] == "rotated"
+
+    def output(self, name: str) -> str:
+        """The tensor of the op's output `name`, such as NUM_OVERFLOW, or "" if it is left out."""
+        names = (tensor.name for tensor in self.op.outputs)
+        return dict(zip(names, self.node.output, strict=False)).get(name, "")
+
+
+@dataclass(frozen=True)
+class ConvertedModel:
+    """Reads a model that boxforge may have converted: `ConvertedModel(model).nms`.
+
+    For an original, `ops` is empty, `nms` is None and `record` has its defaults. Answers are
+    cached, so wrap the model anew after an edit.
+    """
+
+    model: onnx.ModelProto
+
+    @cached_property
+    def ops(self) -> list[OpNode]:
+        return op_nodes(self.model)
+
+    @property
+    def nms_ops(self) -> list[OpNode]:
+        """A detector has one. Ops that stand in for another toolchain's nodes may be more."""
+        return [found for found in self.ops if found.is_nms]
+
+    @property
+    def nms(self) -> OpNode | None:
+        return next(iter(self.nms_ops), None)
+
+    @property
+    def is_detector(self) -> bool:
+        """An op that only stands in for another toolchain's node may not give the final boxes."""
+        has_boxes = DET_BOXES in self.interface.output_names or self.record.keep_outputs
+        return len(self.nms_ops) == 1 and has_boxes
+
+    @property
+    def operands(self) -> list[str]:
+        """The tensors that the NMS op reads, without its thresholds."""
+        return self.nms.operands if self.nms else []
+
+    @property
+    def thresholds(self) -> dict[str, np.ndarray]:
+        """Feeds for those of the model's inputs that replace an op's thresholds: its attributes."""
+        inputs = {info.name for info in self.model.graph.input}
+        return {
+            tensor: np.array([found.values[rule]], np.float32)
+            for found in self.ops
+            for rule, tensor in found.threshold_tensors.items()
+            if tensor in inputs
+        }
+
+    @cached_property
+    def record(self) -> Record:
+        return Record.of(self.model)
+
+    @cached_property
+    def interface(self) -> ModelInterface:
+        return ModelInterface.of(self.model)
+
+    @property
+    def box_units(self) -> BoxUnits | None:
+        """At the size in `record.preprocessing`. None for a model that is no detector."""
+        return self.record.box_units
 
 
 def op_nodes(model: onnx.ModelProto) -> list[OpNode]:
@@ -50,6 +157,25 @@ def is_converted(model: onnx.ModelProto) -> bool:
     return bool(op_nodes(model)) or CONVERTED_KEY in metadata(model)
 
 
+def default_thresholds(model: onnx.ModelProto) -> dict[str, np.ndarray]:
+    return ConvertedModel(model).thresholds
+
+
+class _StoredRecord(msgspec.Struct):
+    """The keys without a default are those that format 1 has always had."""
+
+    overrides: dict[str, Any]
+    head_spec: dict[str, Any] | None
+    preprocessing: dict[str, Any] | None
+    dequantised: bool
+    keep_outputs: bool
+    preprocessing_origins: dict[str, str]
+    max_drop: float | None
+    box_units: BoxUnits | None
+    raised_limits: tuple[str, ...] = ()
+    failures: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Record:
     """The user's choices, apart from the op's attributes, so that `verify` can tell a fault."""
@@ -63,80 +189,48 @@ class Record:
     preprocessing_origins: Mapping[str, str] = field(default_factory=dict)
     #: The AP that INT8 was allowed to cost: 1 if the budget was off.
     max_drop: float | None = None
-    #: One pixel of the input along x and along y, in the units of the boxes. Early files lack it.
-    box_units: tuple[float, float] | None = None
+    #: None for a model that is no detector.
+    box_units: BoxUnits | None = None
     #: Those of `overrides` that `convert` set, as the images filled our default.
     raised_limits: tuple[str, ...] = ()
     #: Why INT8's budget does not hold, or is not known to.
     failures: tuple[str, ...] = ()
 
-    def write(self, model: onnx.ModelProto) -> None:
-        record = {
-            "format": RECORD_FORMAT,
-            "version": __version__,
+    def to_json(self) -> str:
+        tables = {
             "overrides": dict(self.overrides),
             "head_spec": self.head_spec.to_dict() if self.head_spec else None,
             "preprocessing": self.preprocessing.to_dict() if self.preprocessing else None,
-            "dequantised": self.dequantised,
-            "keep_outputs": self.keep_outputs,
             "preprocessing_origins": dict(self.preprocessing_origins),
-            "max_drop": self.max_drop,
-            "box_units": self.box_units,
-            "raised_limits": self.raised_limits,
-            "failures": self.failures,
         }
-        onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: json.dumps(record)})
+        return json.dumps({"format": RECORD_FORMAT, "version": __version__} | vars(self) | tables)
+
+    def write(self, model: onnx.ModelProto) -> None:
+        onnx.helper.set_model_props(model, metadata(model) | {RECORD_KEY: self.to_json()})
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> Record:
-        text = metadata(model).get(RECORD_KEY)
+    def of(cls, model: ModelOrInterface) -> Record:
+        text, name = metadata(model).get(RECORD_KEY), f"the model's {RECORD_KEY!r} metadata"
         if text is None:
             return cls()
-        try:
-            record = json.loads(text)
-            if record["format"] > RECORD_FORMAT:
-                raise InputError(
-                    f"the model has format {record['format']}: it needs a newer boxforge"
-                )
-            spec, preprocessing = record.get("head_spec"), record.get("preprocessing")
-            return cls(
-                checked_overrides(record["overrides"]),
-                spec_from_dict(spec) if spec else None,
-                Preprocessing.from_dict(preprocessing) if preprocessing else None,
-                bool(record.get("dequantised")),
-                bool(record.get("keep_outputs")),
-                {key: str(one) for key, one in record.get("preprocessing_origins", {}).items()},
-                None if record.get("max_drop") is None else float(record["max_drop"]),
-                checked_units(record.get("box_units")),
-                tuple(map(str, record.get("raised_limits", ()))),
-                tuple(map(str, record.get("failures", ()))),
-            )
-        except InputError:
-            raise
-        except MALFORMED:
-            raise InputError(f"the model's {RECORD_KEY!r} metadata is damaged") from None
+        stored = validated(parsed_json(text, name), _StoredRecord, RECORD_FORMAT, name, "the model")
+        return cls.from_tables(**msgspec.structs.asdict(stored))
 
-
-def checked_units(units: Any) -> tuple[float, float] | None:
-    """A stored `box_units`. Its caller names the file, if this raises one of MALFORMED."""
-    if units is None:
-        return None
-    x, y = map(float, units)
-    if not (0 < x < math.inf and 0 < y < math.inf):
-        raise ValueError
-    return x, y
-
-
-def default_thresholds(model: onnx.ModelProto) -> dict[str, np.ndarray]:
-    """The ops' attributes, for those of the model's inputs that replace them."""
-    inputs = {one.name for one in model.graph.input}
-    return {
-        name: np.array([found.values[tensor.name]], np.float32)
-        for found in op_nodes(model)
-        if found.values.get("thresholds") == "inputs"
-        for name, tensor in zip(found.node.input[-2:], THRESHOLD_INPUTS, strict=True)
-        if name in inputs
-    }
+    @classmethod
+    def from_tables(
+        cls,
+        overrides: Mapping[str, Any],
+        head_spec: Mapping[str, Any] | None,
+        preprocessing: Mapping[str, Any] | None,
+        **others: Any,
+    ) -> Record:
+        """Users write these three too, so each has its own checks and messages."""
+        return cls(
+            checked_overrides(overrides),
+            spec_from_dict(head_spec) if head_spec else None,
+            Preprocessing.from_dict(preprocessing) if preprocessing else None,
+            **others,
+        )
 
 
 def checked_overrides(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,11 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-import onnx
 
 from boxforge._util.spelling import hint
 from boxforge.errors import InputError
 from boxforge.graph.limits import check_image_input
-from boxforge.models import ImageInput, declared_shape, fed_inputs
+from boxforge.models import ImageInput, ModelOrInterface, declared_shape, fed_inputs
 
 Dims = tuple[int, ...]
 #: As trtexec writes them ("images:1x3x640x640,scale:1x2"), or by name. The image may go unnamed.
@@ -30,13 +29,6 @@ class ShapeRange:
     min: Dims
     opt: Dims
     max: Dims
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> ShapeRange:
-        found = cls(*(tuple(map(int, stored[end])) for end in _ENDS))
-        if not found.holds(found.opt):
-            raise ValueError
-        return found
 
     def holds(self, shape: Sequence[int]) -> bool:
         ranks = {len(shape), len(self.min), len(self.max)}
@@ -67,28 +59,27 @@ class AskedShapes:
         if max_batch and most:
             raise InputError("give --max-batch or --max-shapes, not both")
         given = zip(_ENDS, (least, usual, most), strict=True)
-        return cls(tuple(_parsed(f"--{end}-shapes", one) for end, one in given), max_batch)
+        return cls(tuple(_parsed(f"--{end}-shapes", shapes) for end, shapes in given), max_batch)
 
     def __bool__(self) -> bool:
         return bool(self.max_batch or any(self.ends))
 
     def profile_for(
         self,
-        model: onnx.ModelProto,
+        model: ModelOrInterface,
         feeds: Mapping[str, np.ndarray],
         earlier: Mapping[str, ShapeRange] | None = None,
     ) -> Profile:
         """What is left open follows the main input, the `earlier` profile, or else `feeds`."""
-        declared = {one.name: declared_shape(one) for one in fed_inputs(model)}
+        declared = {info.name: declared_shape(info) for info in fed_inputs(model)}
         image = ImageInput.find(model)
         main = image.name if image else max(declared, key=lambda name: feeds[name].size)
         ends = [{name or main: dims for name, dims in end.items()} for end in self.ends]
         for end, shapes in zip(_ENDS, ends, strict=True):
             for name, dims in shapes.items():
                 _check_fits(f"--{end}-shapes", name, dims, declared)
-        usual = {name: ShapeRange(*[feeds[name].shape] * 3) for name in declared} | {
-            **(earlier or {})
-        }
+        usual = {name: ShapeRange(*[feeds[name].shape] * 3) for name in declared}
+        usual.update(earlier or {})
         profile = {
             name: _completed(name, usual[name], [end.get(name) for end in ends], bool(earlier))
             for name in declared
@@ -172,13 +163,11 @@ def _following(
         for axis, dim in enumerate(declared)
         if not isinstance(dim, int) and (axis == 0 or (dim and dim in main_declared))
     }
-    sources = {
-        axis: one for axis, one in sources.items() if not isinstance(main_declared[one], int)
-    }
+    sources = {axis: at for axis, at in sources.items() if not isinstance(main_declared[at], int)}
 
     def end(name: str) -> Dims:
-        theirs, ours = getattr(main, name), enumerate(getattr(own, name))
-        return tuple(theirs[sources[axis]] if axis in sources else size for axis, size in ours)
+        leading, sizes = getattr(main, name), enumerate(getattr(own, name))
+        return tuple(leading[sources[axis]] if axis in sources else size for axis, size in sizes)
 
     return ShapeRange(*map(end, _ENDS))
 
@@ -202,4 +191,4 @@ def image_sizes(profile: Mapping[str, ShapeRange], image: ImageInput | None) -> 
         return []
     own = profile[image.name]
     sizes = [tuple(end[axis] for axis in image.size_axes) for end in (own.min, own.max)]
-    return sizes * (sizes[0] != sizes[1])
+    return sizes if sizes[0] != sizes[1] else []

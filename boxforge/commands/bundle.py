@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +12,19 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from boxforge.artifact.folder import (
+    BUILD_SCRIPT,
+    MANIFEST_FILE,
+    OPS_FOLDER,
+    ORIGINAL_FILE,
+    PLUGIN_MODEL,
+    PLUGIN_SOURCES,
+    REFERENCE_FILE,
+    files_in,
+)
+from boxforge.artifact.manifest import Engine
 from boxforge.artifact.model import Record
-from boxforge.commands.output_folder import files_in
-from boxforge.engine import Engine, by_hand
+from boxforge.engine import by_hand
 from boxforge.engine.build import dynamic_inputs
 from boxforge.engine.parser_rules import parser_warnings
 from boxforge.engine.targets import Target
@@ -33,22 +41,20 @@ from boxforge.ops.registry import DECLARATION_FILE, load_ops, modules_beside, us
 from boxforge.results import Rewrite
 from boxforge.verify.sides import SavedSource
 
-REFERENCE, ORIGINAL, SAMPLES = "reference.zip", "original.onnx", BUNDLED_SAMPLES
-OPS = "ops"
 #: The files and folders that only a bundle has.
 ENTRIES = (
-    OPS,
-    *(f"{by_hand.PLUGIN_SOURCES}/{name}" for name in files_in(SOURCES)),
-    by_hand.PLUGIN_MODEL,
-    data_name(by_hand.PLUGIN_MODEL),
-    by_hand.SCRIPT,
-    REFERENCE,
-    ORIGINAL,
-    data_name(ORIGINAL),
-    SAMPLES,
+    OPS_FOLDER,
+    *(f"{PLUGIN_SOURCES}/{name}" for name in files_in(SOURCES)),
+    PLUGIN_MODEL,
+    data_name(PLUGIN_MODEL),
+    BUILD_SCRIPT,
+    REFERENCE_FILE,
+    ORIGINAL_FILE,
+    data_name(ORIGINAL_FILE),
+    BUNDLED_SAMPLES,
 )
 _MOST_SAMPLES = 32
-_LARGEST_DATA_FILE, _MOST_SEARCHED = 16 << 20, 5000
+_MOST_DATA_FILES, _MOST_DATA_BYTES = 50, 16 << 20
 _FORWARDING = """from pathlib import Path
 
 from boxforge.custom import load_ops
@@ -71,34 +77,37 @@ def add_bundle(
     samples: Sequence[Sample],
 ) -> Engine:
     """Fills `folder`, which may hold the reference results. Returns `engine` with more notes."""
-    sources = folder / by_hand.PLUGIN_SOURCES
+    sources = folder / PLUGIN_SOURCES
     shutil.copytree(SOURCES, sources, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     (sources / "defaults.cmake").write_text(by_hand.cmake_defaults(target))
     ops = list(filter(None, user_ops_in(model).values()))
     write_sources(generated_sources(ops, with_paths=False), sources / "user_ops")
-    about_copies = copy_ops(ops, folder / OPS)
-    save_model(without_functions(model), folder / by_hand.PLUGIN_MODEL)
+    about_copies = copy_ops(ops, folder / OPS_FOLDER)
+    save_model(without_functions(model), folder / PLUGIN_MODEL)
     lines = by_hand.commands(engine, dynamic_inputs(model))
-    (folder / by_hand.SCRIPT).write_text(by_hand.script(target, lines), encoding="utf-8")
-    (folder / by_hand.SCRIPT).chmod(0o755)
+    (folder / BUILD_SCRIPT).write_text(by_hand.script(target, lines), encoding="utf-8")
+    (folder / BUILD_SCRIPT).chmod(0o755)
 
-    if (folder / REFERENCE).exists():
-        counts = SavedSource(folder / REFERENCE).detection_counts()
-        samples = sorted(samples, key=lambda one: -counts[one.digest()])
+    if (folder / REFERENCE_FILE).exists():
+        counts = SavedSource(folder / REFERENCE_FILE).detection_counts()
+        samples = sorted(samples, key=lambda sample: -counts[sample.digest()])
     else:
-        save_model(original, folder / ORIGINAL)
+        save_model(original, folder / ORIGINAL_FILE)
     # From the busiest to the emptiest.
     ranks = np.linspace(0, len(samples) - 1, min(len(samples), _MOST_SAMPLES)).round()
-    _copy_samples([samples[int(rank)] for rank in ranks], folder / SAMPLES)
+    _copy_samples([samples[int(rank)] for rank in ranks], folder / BUNDLED_SAMPLES)
 
     notes = [*engine.notes, *(f"  {line}" for line in lines)]
     if ops:
-        notes.append(f"It holds your ops: give `build` the flag --ops FOLDER/{OPS}.")
+        notes.append(f"It holds your ops: give `build` the flag --ops FOLDER/{OPS_FOLDER}.")
     notes += about_copies
     if len(ranks):
-        notes.append(f"{SAMPLES} holds copies of {len(ranks)} of your images, to verify on.")
+        notes.append(
+            f"{BUNDLED_SAMPLES} holds copies of {len(ranks)} of your images, to verify on."
+        )
     warnings = parser_warnings(model, target.oldest_tensorrt)
-    return replace(engine, notes=(*notes, *(f"It may not build: {one}." for one in warnings)))
+    notes += [f"It may not build: {warning}." for warning in warnings]
+    return replace(engine, notes=tuple(notes))
 
 
 def copy_ops(ops: Sequence[Op], folder: Path) -> list[str]:
@@ -107,46 +116,51 @@ def copy_ops(ops: Sequence[Op], folder: Path) -> list[str]:
     for file in dict.fromkeys(op.declared_in for op in ops if op.declared_in):
         own = [op for op in user_ops().values() if op.declared_in == file]
         files = {file, *modules_beside(file)}
-        files.update(one for op in own for one in included_files(Path(str(op.kernel))))
-        root = Path(os.path.commonpath([one.parent for one in files]))
+        files.update(path for op in own for path in included_files(Path(str(op.kernel))))
+        root = Path(os.path.commonpath([path.parent for path in files]))
         copy = folder / own[0].name
-        for source in files:
+        data = [path for path in _data_files(file) if path not in files]
+        for source in (*files, *data):
             (copy / source.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy / source.relative_to(root))
         if file.relative_to(root) != Path(DECLARATION_FILE):
             name = str(file.relative_to(root))
             (copy / DECLARATION_FILE).write_text(_FORWARDING.format(name=name), encoding="utf-8")
-        notes += _add_data_files(root, copy)
+        place = f"{OPS_FOLDER}/{copy.name}"
+        if data:
+            names = ", ".join(str(path.relative_to(root)) for path in data)
+            notes.append(f"{place} also holds the rest of the op's folder: {names}.")
+        if problem := _why_not_loaded(copy):
+            notes.append(f"{place} does not load, so add what it lacks: {problem}")
     return notes
 
 
-def _add_data_files(root: Path, copy: Path) -> list[str]:
-    """Only those that loading the copy asks for, since an op's folder may hold anything."""
-    notes: list[str] = []
-    while problem := _why_not_loaded(copy):
-        wanted = [
-            one.relative_to(root)
-            for one in itertools.islice(root.rglob("*"), _MOST_SEARCHED)
-            if re.search(rf"/{re.escape(str(one.relative_to(root)))}(['\" ]|$)", problem)
-            and one.is_file()
-            and one.stat().st_size <= _LARGEST_DATA_FILE
-            and not (copy / one.relative_to(root)).exists()
-        ]
-        if not wanted:
-            reason = problem.replace(f"{copy.resolve()}{os.sep}", "")
-            return [*notes, f"{OPS}/{copy.name} does not load, so add what it lacks: {reason}"]
-        name = max(wanted, key=lambda one: len(one.parts))
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(root / name, copy / name)
-        notes.append(f"{OPS}/{copy.name} also holds {name}, which the op reads.")
-    return notes
+def _data_files(declaration: Path) -> list[Path]:
+    """The rest of an op's own folder. A declaration of another name may lie among anything."""
+    if declaration.name != DECLARATION_FILE:
+        return []
+    found, size = [], 0
+    for place, folders, names in os.walk(declaration.parent):
+        folders[:] = sorted(name for name in folders if _may_hold_data(Path(place, name)))
+        for path in (Path(place, name) for name in sorted(names) if not name.startswith(".")):
+            if path.suffix == ".py" or not path.is_file():
+                continue
+            found.append(path)
+            size += path.stat().st_size
+            if len(found) > _MOST_DATA_FILES or size > _MOST_DATA_BYTES:
+                return []  # It is a project's folder, and not only the op's.
+    return found
+
+
+def _may_hold_data(folder: Path) -> bool:
+    return not (folder.name.startswith((".", "__pycache__")) or (folder / MANIFEST_FILE).exists())
 
 
 def _why_not_loaded(copy: Path) -> str | None:
     try:
         load_ops(copy)
     except InputError as error:
-        return str(error)
+        return str(error).replace(f"{copy.resolve()}{os.sep}", "")
     finally:
         for compiled in list(copy.rglob("__pycache__")):
             shutil.rmtree(compiled)

@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import onnx
 
-from boxforge.artifact.model import default_thresholds
+from boxforge.artifact.folder import (
+    CALIBRATION_FILE,
+    DATA_FILE,
+    ENGINE_PARTS,
+    LIBRARIES,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    REFERENCE_FILE,
+    REPORTS,
+    files_in,
+)
+from boxforge.artifact.model import ConvertedModel
 from boxforge.artifact.profiles import Profile, check_holds_image, image_sizes
-from boxforge.calib.int8.cache import CALIBRATION_FILE
 from boxforge.calib.options import Data
-from boxforge.commands import bundle as portable
-from boxforge.commands import convert_folder as bundle
-from boxforge.commands.output_folder import OutputFolder, files_in
-from boxforge.commands.rewriting import Choices, files_read, rewrite_model, samples_if_given
+from boxforge.commands import bundle
+from boxforge.commands.convert_folder import write_conversion
+from boxforge.commands.output_folder import OutputFolder
+from boxforge.commands.rewriting import files_read, samples_if_given
 from boxforge.engine import EnginePlan, build_engine, engine_runner, plan_engine
 from boxforge.engine.options import BuildOptions
 from boxforge.evaluation import Labels
@@ -25,14 +35,18 @@ from boxforge.feeding import Request, Sample, checked_samples, resolve_preproces
 from boxforge.feeding.input_files import label_files
 from boxforge.feeding.request import Source
 from boxforge.files.basics import real_path
-from boxforge.files.writing import StrPath, check_output, check_outputs, sha256_of, staged
+from boxforge.files.staging import committing, staging_for
+from boxforge.files.writing import StrPath, check_output, check_outputs, sha256_of
 from boxforge.graph.io.saving import embed_if_it_fits
 from boxforge.graph.io.weights import is_large
-from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.results import Conversion, Rewrite
+from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
 from boxforge.verify import Progress, Settings, labels_for, verify_prepared
+
+#: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
+_USUAL_FILES = (MODEL_FILE, *ENGINE_PARTS, *REPORTS, MANIFEST_FILE)
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +56,7 @@ class Job:
     source: Path
     images: StrPath | None
     folder: Path
-    choices: Choices
+    choices: RewriteOptions
     building: BuildOptions
     settings: Settings
     target: str
@@ -57,59 +71,66 @@ class Job:
 
 def convert(job: Job) -> Conversion:
     _check_outputs(job)
-    original, choices = _fed_within_the_profile(read_model(job.source), job)
+    original, options = _fed_within_the_profile(read_model(job.source), job)
     samples = checked_samples(original, job.images)
     plan = plan_engine(job.target, job.require_plugin, bool(job.building.version_compatible))
     if not job.force:
         OutputFolder.at(job.folder).check_replaceable(_entries(job, plan, original))
-    truth = None
-
-    def read_labels(found: Recognition | None) -> None:
-        nonlocal truth
-        count = found.class_count if found else None
-        truth = None if job.labels is None else labels_for(job.labels, original, count, samples)
-
     data = Data(samples, samples_if_given(original, job.calib_images), job.progress)
-    choices = replace(choices, raises_limits=True)
-    rewritten = rewrite_model(job.source, original, choices, True, data, read_labels)
-    names = list(bundle.files_of(rewritten, job.folder, choices.lowering.cache_file))
-    result: Conversion
 
-    def settle() -> None:
-        nonlocal result
-        result = _settled(result, names, job, staging)
+    options = replace(options, raises_limits=True)
+    draft = recognise_model(job.source, original, options, dequantise=True)
+    # Bad labels are refused ahead of a long calibration.
+    class_count = draft.found.class_count if draft.found else None
+    labels = None if job.labels is None else labels_for(job.labels, original, class_count, samples)
+    rewritten = finish_model(draft, data)
 
-    with staged(job.folder, names, settle) as staging:
+    with staging_for(job.folder) as staging:
         unseen = list(rewritten.plan.unseen or samples)
-        result = _built_and_verified(job, plan, original, rewritten, unseen, truth, staging)
-        bundle.write(result, staging, names)
+        result = _built_and_verified(job, plan, original, rewritten, unseen, labels, staging)
+        if (calibration := rewritten.plan.calibration) and calibration.model and not _reuses(job):
+            (staging / CALIBRATION_FILE).write_bytes(calibration.to_bytes())
+        write_conversion(result, plan.target, staging)
+        place = _commit(job, result, staging)
     embed_if_it_fits(rewritten.model)
-    return result
+    return replace(result, folder=place)
 
 
-def _settled(result: Conversion, names: list[str], job: Job, staging: Path) -> Conversion:
-    """Sets `names` to what is replaced and removed. Another run may have written the folder."""
-    folder = OutputFolder.at(job.folder)
-    inputs = {real_path(path) for path in _inputs(job, job.calibration)}
-    if folder.must_outlive(result.passed, result.model_passed):
-        aside, names[:] = folder.set_aside(staging, inputs)
-        return replace(result, folder=aside)
+def _commit(job: Job, result: Conversion, staging: Path) -> Path:
+    """Returns the folder that the files went into."""
+    with committing(staging, job.folder) as commit:
+        folder = OutputFolder.at(job.folder)  # Another run may have written it meanwhile.
+        inputs = {real_path(path) for path in _inputs(job, job.calibration)}
+        if folder.must_outlive(result.passed, result.model_passed):
+            place, names = folder.set_aside(staging, inputs)
+        else:
+            place, names = job.folder, _replaced_files(folder, staging, inputs)
+            if not job.force:
+                folder.check_replaceable(names)
+        commit(names)
+    return place
 
+
+def _replaced_files(folder: OutputFolder, staging: Path, inputs: Collection[Path]) -> list[str]:
+    """Or removed. A calibration that an earlier run left never is: it took long to make."""
     written, recorded = files_in(staging), folder.recorded_files()
-    stale = set(recorded) - {CALIBRATION_FILE, *bundle.FILES}
+    stale = set(recorded) - {CALIBRATION_FILE, *_USUAL_FILES}
     # A library that `build-plugin` put beside an engine is not this command's to remove.
-    kept = set(bundle.LIBRARIES).difference(recorded, written)
+    kept = set(LIBRARIES).difference(recorded, written)
     for name in {*written, *stale}:
-        if real_path(path := job.folder / name) in inputs:
+        if real_path(path := folder.path / name) in inputs:
             if name not in written:
                 kept.add(name)
             elif sha256_of(path) != sha256_of(staging / name):
                 check_output(path, [path])
-    names[:0] = sorted({*stale, *written} - set(names))
-    names[:] = [name for name in names if name not in kept]
-    if not job.force:
-        folder.check_replaceable(names)
-    return result
+    names = [*sorted({*stale, *written} - {*_USUAL_FILES}), *_USUAL_FILES]
+    return [name for name in names if name not in kept]
+
+
+def _reuses(job: Job) -> bool:
+    """Whether the calibration is read from its place in the output folder."""
+    read, own = job.choices.lowering.cache_file, job.folder / CALIBRATION_FILE
+    return bool(read and own.exists() and own.samefile(read))
 
 
 def _inputs(job: Job, calibration: StrPath | None) -> Iterator[Path]:
@@ -120,7 +141,7 @@ def _inputs(job: Job, calibration: StrPath | None) -> Iterator[Path]:
 
 def _check_outputs(job: Job) -> None:
     check_output(job.folder, is_folder=True)
-    written = [job.folder / name for name in bundle.FILES]
+    written = [job.folder / name for name in _USUAL_FILES]
     written += filter(None, [job.building.timing_cache])
     check_outputs(written, lambda: _inputs(job, job.calibration))
     if job.choices.precision == "int8":
@@ -130,34 +151,36 @@ def _check_outputs(job: Job) -> None:
 
 def _entries(job: Job, plan: EnginePlan, original: onnx.ModelProto) -> Iterator[str]:
     """What the run may replace or remove. No engine may stay beside another model."""
-    yield from (name for name in bundle.FILES if name not in bundle.LIBRARIES)
+    yield from (name for name in _USUAL_FILES if name not in LIBRARIES)
     if plan.library_file:
         yield plan.library_file
     if plan.is_for_elsewhere:
-        yield from portable.ENTRIES
+        yield from bundle.ENTRIES
     if is_large(original.graph):
-        yield bundle.DATA_FILE
-    read, own = job.choices.lowering.cache_file, job.folder / CALIBRATION_FILE
-    if job.choices.precision == "int8" and not (read and real_path(read) == real_path(own)):
+        yield DATA_FILE
+    if job.choices.precision == "int8" and not _reuses(job):
         yield CALIBRATION_FILE
 
 
-def _fed_within_the_profile(model: onnx.ModelProto, job: Job) -> tuple[onnx.ModelProto, Choices]:
+def _fed_within_the_profile(
+    model: onnx.ModelProto, job: Job
+) -> tuple[onnx.ModelProto, RewriteOptions]:
     """Unless the user names a size, a dynamic model is checked at the one it is tuned for."""
-    choices, shapes = job.choices, job.building.shapes
-    fed = resolve_preprocessing(model, choices.preprocessing).applied_to(model)
+    options, shapes = job.choices, job.building.shapes
+    fed = resolve_preprocessing(model, options.preprocessing).applied_to(model)
     if not shapes or not (image := ImageInput.find(fed)):
-        return fed, choices
+        return fed, options
     profile = shapes.profile_for(fed, sample_feeds(fed, image))
     size = [profile[image.name].opt[axis] for axis in image.size_axes]
     if size != list(image.shape[2:]):
-        sources = Request.of(choices.preprocessing).sources
-        own, inherited = ([n for n in sources if n.is_inherited == which] for which in (0, 1))
+        sources = Request.of(options.preprocessing).sources
+        own = [source for source in sources if not source.is_inherited]
+        inherited = [source for source in sources if source.is_inherited]
         request = Request((*own, Source("from the engine's shapes", {"size": size}), *inherited))
-        choices = replace(choices, preprocessing=request)
+        options = replace(options, preprocessing=request)
         fed = resolve_preprocessing(model, request).applied_to(model)
     check_holds_image(profile, ImageInput.find(fed))
-    return fed, choices
+    return fed, options
 
 
 def _built_and_verified(
@@ -166,30 +189,42 @@ def _built_and_verified(
     original: onnx.ModelProto,
     rewritten: Rewrite,
     samples: Sequence[Sample],
-    truth: Labels | None,
+    labels: Labels | None,
     staging: Path,
 ) -> Conversion:
     model, found = rewritten.model, rewritten.found
     feeds = found.feeds if found else next(Samples.choices(original)).usual()
-    profile = job.building.shapes.profile_for(model, {**default_thresholds(model), **feeds})
+    profile = job.building.shapes.profile_for(model, {**ConvertedModel(model).thresholds, **feeds})
     if plan.builder:
         _log.info("Building the engine with %s", plan.builder)
     engine = build_engine(
-        plan, model, staging, options=job.building, profile=profile, earlier=job.folder,
+        plan,
+        model,
+        staging,
+        options=job.building,
+        profile=profile,
+        earlier=job.folder,
         progress=job.build_progress,
-    )  # fmt: skip
+    )
     settings = _with_the_profiles_sizes(job.settings, profile, rewritten, samples)
-    if plan.is_for_elsewhere and portable.can_save_reference(rewritten, samples):
-        settings = replace(settings, save_reference=staging / portable.REFERENCE)
+    if plan.is_for_elsewhere and bundle.can_save_reference(rewritten, samples):
+        settings = replace(settings, save_reference=staging / REFERENCE_FILE)
     _log.info("Comparing results%s", f" on {len(samples)} images" if samples else "")
     verdict = verify_prepared(
-        original, rewritten.prepared, found, model, samples,
+        original,
+        rewritten.prepared,
+        found,
+        model,
+        samples,
         open_engine=partial(engine_runner, engine, staging) if engine.runs_here else None,
-        progress=job.progress, labels=truth, settings=settings, profile=profile,
-        files=(job.source.name, "model.onnx", engine.file or ""),
-    )  # fmt: skip
+        progress=job.progress,
+        labels=labels,
+        settings=settings,
+        profile=profile,
+        files=(job.source.name, MODEL_FILE, engine.file or ""),
+    )
     if plan.is_for_elsewhere:
-        engine = portable.add_bundle(staging, plan.target, engine, model, original, samples)
+        engine = bundle.add_bundle(staging, plan.target, engine, model, original, samples)
     return Conversion(rewritten, engine, verdict, job.folder, plan.target)
 
 

@@ -14,38 +14,43 @@ import numpy as np
 import onnx
 
 from boxforge._util.spelling import checks_keywords
-from boxforge.artifact.manifest import (
+from boxforge.artifact.folder import (
+    DATA_FILE,
+    ENGINE_FILE,
+    ENGINE_FILES,
+    ENGINE_PARTS,
+    ENGINE_REPORTS,
     MANIFEST_FILE,
-    damage_named,
-    is_as_recorded,
-    profile_in,
-    read_manifest,
+    MODEL_FILE,
+    OPS_FOLDER,
+    ORIGINAL_FILE,
+    REFERENCE_FILE,
+    Folder,
+    write_manifest,
 )
-from boxforge.artifact.model import op_nodes
+from boxforge.artifact.manifest import STANDARD, Engine, EngineEntry, Manifest
+from boxforge.artifact.model import NUM_DETS, ConvertedModel
 from boxforge.artifact.profiles import Profile, check_holds_image
-from boxforge.commands import bundle as portable
-from boxforge.commands import convert_folder as bundle
+from boxforge.commands.convert_folder import write_reports
 from boxforge.commands.output_folder import OutputFolder
-from boxforge.engine import Engine, EnginePlan, build_engine, plan_engine
+from boxforge.engine import EnginePlan, build_engine, plan_engine
 from boxforge.engine.builder_process import BuildProgress
 from boxforge.engine.options import BuildOptions
-from boxforge.engine.plan import ENGINE_FILES, STANDARD
-from boxforge.engine.targets import target_named
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.feeding import checked_samples
 from boxforge.feeding.input_files import settings_files
-from boxforge.files.writing import StrPath, check_output, check_outputs, sha256_of, staged
+from boxforge.files.finding import BUNDLED_SAMPLES
+from boxforge.files.staging import committing, staging_for
+from boxforge.files.writing import StrPath, check_output, check_outputs, sha256_of
 from boxforge.graph.io.saving import data_name
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
-from boxforge.report import html_page
 from boxforge.results import Section, verdict_sections
-from boxforge.verify import Progress, Settings, Verdict, files_read, verify_files
-from boxforge.verify.interface import check_same_input
+from boxforge.verify import Progress, Settings, Verdict, check_same_input, files_read, verify_files
 from boxforge.verify.sides import is_results
 
-REPORTS = ("engine-report.json", "engine-report.html")
-_WRITTEN = (*bundle.ENGINE_PARTS, *REPORTS, MANIFEST_FILE)
+#: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
+_WRITTEN = (*ENGINE_PARTS, *ENGINE_REPORTS, MANIFEST_FILE)
 
 _log = logging.getLogger(__name__)
 
@@ -62,11 +67,12 @@ class Build:
 
     @property
     def failures(self) -> list[str]:
-        converted = ["the model failed its checks in `convert`: see report.html"]
         own = [*filter(None, [self.engine.error]), *(self.verdict.failures if self.verdict else [])]
         if self.verdict and not (own or self.verdict.engine_ran):
             own.append("the engine was not run: give --images with tensors of shapes that it takes")
-        return own + converted * (not self.model_passed)
+        if not self.model_passed:
+            own.append("the model failed its checks in `convert`: see report.html")
+        return own
 
     @property
     def passed(self) -> bool:
@@ -96,60 +102,50 @@ def build(
     """Adds the engine to a `folder` that `convert` wrote.
 
     The target and `build_options`, those of `BuildOptions.checked`, default to what `convert` was
-    given. The engine is held to the bundle's reference results. On other `images` it is held to
-    the `original`, or else to the converted model. With `force`, it replaces files that boxforge
-    did not write.
+    given. The engine is compared with the bundle's reference results. On other `images` it is
+    compared with the `original`, or else the converted model. With `force`, it replaces files that
+    boxforge did not write.
     """
-    folder, settings = Path(folder), Settings.checked(tolerance)
+    settings = Settings.checked(tolerance)
     options = BuildOptions.checked(**build_options, force=force)
-    manifest = read_manifest(folder)
-    check_output(folder, is_folder=True)
-    _check_is_whole(folder, manifest)
-    model = read_model(folder / "model.onnx")
-    with damage_named(folder):
-        target, options, profile = _as_converted(manifest, model, target, options)
-        model_passed = manifest.get("model_passed", manifest["passed"]) is True
-    check_holds_image(profile, ImageInput.find(model))
-    plan = _plan(target, require_plugin, options)
-    _check_has_ops(folder, model, plan)
-    names = _files_to_replace(folder, manifest, plan)
+    earlier = Folder.open(Path(folder))
+    check_output(earlier.path, is_folder=True)
+    _check_is_whole(earlier)
+    manifest, model = earlier.manifest, earlier.read_model().model
+    options = _as_converted(options, manifest.engine)
+    profile = _profile(model, manifest.engine, options)
+    plan = _plan(target or manifest.target.name, require_plugin, options)
+    _check_has_ops(earlier.path, model, plan)
+    stale = _earlier_engines_files(earlier, plan)
     inputs = [*files_read([Path(original)] if original else [], images), *settings_files()]
-    _check_outputs(earlier := OutputFolder(folder, manifest), plan, options, inputs)
-    result: Build
+    _check_outputs(earlier, plan, options, inputs)
 
-    def settle() -> None:
-        nonlocal result
-        _check_is_as_read(folder, manifest)
-        if earlier.must_outlive(result.passed, result.model_passed):
-            _make_whole(staging, earlier)
-            aside, names[:] = earlier.set_aside(staging, inputs)
-            result = replace(result, folder=aside)
-        elif not force:
-            earlier.check_replaceable(names)
-
-    with staged(folder, names, settle) as staging:
-        reference, images = _reference(folder, manifest, original, images, staging)
+    with staging_for(earlier.path) as staging:
+        reference = _reference(earlier, images) if original is None else Path(original)
+        images = _bundled_samples(earlier, staging) if images is None else images
         if plan.builder == STANDARD:
             _check_can_verify(model, manifest, reference, images)
         _log.info("Building the engine with %s", plan.builder)
         engine = build_engine(
-            plan, model, staging, options=options, profile=profile, earlier=folder,
+            plan,
+            model,
+            staging,
+            options=options,
+            profile=profile,
+            earlier=earlier.path,
             progress=build_progress,
-        )  # fmt: skip
+        )
+        if engine.error and not engine.file:
+            raise BoxforgeError(engine.error)
         if not engine.file:
-            raise (
-                BoxforgeError(engine.error)
-                if engine.error
-                else MissingCapabilityError(*engine.notes)
-            )
-        result = Build(engine, None, folder, model_passed)
-        _write_manifest(manifest, result, staging)
+            raise MissingCapabilityError(*engine.notes)
+        result = Build(engine, None, earlier.path, manifest.model_passed)
+        _write_manifest(earlier, result, staging)  # An engine is opened through its manifest.
         if engine.runs_here:
             _log.info("Comparing the engine with %s", reference.name)
             result = _verified(result, staging, reference, images, settings, progress)
-            _write_manifest(manifest, result, staging)
-        names[:0] = [one for one in _WRITTEN if one not in names and (staging / one).exists()]
-    return result
+            _write_manifest(earlier, result, staging)
+        return replace(result, folder=_commit(result, staging, earlier, stale, inputs, force))
 
 
 def _verified(
@@ -161,106 +157,128 @@ def _verified(
     progress: Progress | None,
 ) -> Build:
     """An engine takes long to build, so it is kept, as failed, whatever goes wrong here."""
-    (staging / "model.onnx").symlink_to((built.folder / "model.onnx").absolute())
+    (staging / MODEL_FILE).symlink_to((built.folder / MODEL_FILE).absolute())
     sides = reference, staging / str(built.engine.file)
     try:
         verdict = verify_files(*sides, images, None, progress, None, None, settings)[1]
     except BoxforgeError as error:
         return replace(built, engine=replace(built.engine, error=f"it was not verified: {error}"))
+    finally:
+        (staging / MODEL_FILE).unlink()
     result = replace(built, verdict=verdict)
-    _write_reports(result, verdict, staging)
+    report = verdict.to_json() | {
+        "passed": result.passed,
+        "failures": result.failures,
+        "engine": asdict(_engine_entry(result)),
+    }
+    title = str(result.engine.file)
+    write_reports(staging, ENGINE_REPORTS, title, verdict, result.sections(), report)
     return result
 
 
-def _files_to_replace(folder: Path, manifest: Mapping[str, Any], plan: EnginePlan) -> list[str]:
-    """Those of an earlier engine."""
-    earlier = OutputFolder(folder, manifest).recorded_files()
-    recorded = [name for name in earlier if name in _WRITTEN]
-    if plan.builder != STANDARD and ENGINE_FILES[STANDARD] in recorded:
+def _commit(
+    result: Build,
+    staging: Path,
+    earlier: Folder,
+    stale: Sequence[str],
+    inputs: Sequence[Path],
+    force: bool,
+) -> Path:
+    """Returns the folder that the files went into."""
+    folder = OutputFolder(earlier.path, earlier)
+    with committing(staging, folder.path) as commit:
+        if Folder.open(folder.path) != earlier:  # The engine would land beside another model.
+            raise InputError(f"another run wrote {folder.path} during the build: build again")
+        if folder.must_outlive(result.passed, result.model_passed):
+            _make_whole(staging, earlier)
+            place, names = folder.set_aside(staging, inputs)
+        else:
+            place = folder.path
+            names = [name for name in _WRITTEN if name in stale or (staging / name).exists()]
+            if not force:
+                folder.check_replaceable(names)
+        commit(names)
+    return place
+
+
+def _earlier_engines_files(folder: Folder, plan: EnginePlan) -> list[str]:
+    recorded = list(filter(folder.is_as_recorded, _WRITTEN))
+    if plan.builder != STANDARD and ENGINE_FILE in recorded:
         raise InputError(
-            f"{folder} holds an engine for {manifest['engine'].get('gpus')}, which one of "
+            f"{folder.path} holds an engine for {folder.manifest.engine.gpus}, which one of "
             "TensorRT-RTX would replace: build in a copy of the folder"
         )
-    return [*recorded, MANIFEST_FILE]
+    return recorded
 
 
 def _check_outputs(
-    folder: OutputFolder, plan: EnginePlan, options: BuildOptions, inputs: Sequence[Path]
+    folder: Folder, plan: EnginePlan, options: BuildOptions, inputs: Sequence[Path]
 ) -> None:
-    read = [folder.path / name for name in folder.manifest["files"] if name not in _WRITTEN]
+    read = [folder.path / name for name in folder.manifest.files if name not in _WRITTEN]
     written = [*(folder.path / name for name in _WRITTEN), *filter(None, [options.timing_cache])]
     check_outputs(written, lambda: [*read, *inputs])
     options.check_timing_cache()
     if not options.force:
         engine_parts = filter(None, [ENGINE_FILES[str(plan.builder)], plan.library_file])
-        folder.check_replaceable([*engine_parts, *REPORTS])
+        OutputFolder(folder.path, folder).check_replaceable([*engine_parts, *ENGINE_REPORTS])
 
 
-def _make_whole(staging: Path, earlier: OutputFolder) -> None:
+def _make_whole(staging: Path, earlier: Folder) -> None:
     """Adds the model and the rest, so that a failed build is a folder that every command takes."""
-    (staging / "model.onnx").unlink(missing_ok=True)  # The link that verifying needed.
     for name in earlier.recorded_files():
         if name not in _WRITTEN:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(earlier.path / name, staging / name)
 
 
-def _check_is_as_read(folder: Path, manifest: Mapping[str, Any]) -> None:
-    """Or the engine would land beside another model."""
-    if read_manifest(folder) != manifest:
-        raise InputError(f"another run wrote {folder} during the build: build again")
-
-
 def _check_has_ops(folder: Path, model: onnx.ModelProto, plan: EnginePlan) -> None:
-    absent, copies = (
-        [name for name, op in user_ops_in(model).items() if not op],
-        folder / portable.OPS,
-    )
+    absent = [name for name, op in user_ops_in(model).items() if not op]
     if absent and plan.adapter:
-        hint = f", such as the bundle's copy, {copies}" * copies.is_dir()
+        copies = folder / OPS_FOLDER
+        hint = f", such as the bundle's copy, {copies}" if copies.is_dir() else ""
         raise InputError(f"the model holds your op {absent[0]}: give it with --ops{hint}")
 
 
 def _check_can_verify(
-    model: onnx.ModelProto, manifest: Mapping[str, Any], reference: Path, images: StrPath | None
+    model: onnx.ModelProto, manifest: Manifest, reference: Path, images: StrPath | None
 ) -> None:
     checked_samples(model, images)
     if not is_results(reference):
         check_same_input(ImageInput.find(model), other := read_model(reference))
-        if op_nodes(other) and "num_dets" not in manifest["outputs"]:
+        if ConvertedModel(other).ops and NUM_DETS not in manifest.outputs:
             raise InputError("only the original can judge this engine: name it with --original")
 
 
-def _check_is_whole(folder: Path, manifest: Mapping[str, Any]) -> None:
-    read: tuple[str, ...] = ("model.onnx", portable.REFERENCE, portable.ORIGINAL, portable.SAMPLES)
-    read += (bundle.DATA_FILE, data_name(portable.ORIGINAL))
-    for name in ["model.onnx", *(one for one in manifest["files"] if one.split("/")[0] in read)]:
-        if not is_as_recorded(folder, name, manifest):
-            state = "has changed" if (folder / name).exists() else "is missing"
-            raise InputError(f"{folder / name} {state}: copy the folder again, or convert again")
+def _check_is_whole(folder: Folder) -> None:
+    read = (DATA_FILE, REFERENCE_FILE, ORIGINAL_FILE, data_name(ORIGINAL_FILE), BUNDLED_SAMPLES)
+    listed = [name for name in folder.manifest.files if name.split("/")[0] in read]
+    for name in (MODEL_FILE, *listed):
+        if not folder.is_as_recorded(name):
+            path = folder.path / name
+            state = "has changed" if path.exists() else "is missing"
+            raise InputError(f"{path} {state}: copy the folder again, or convert again")
 
 
-def _as_converted(
-    manifest: Mapping[str, Any], model: onnx.ModelProto, target: str | None, options: BuildOptions
-) -> tuple[str, BuildOptions, Profile]:
+def _as_converted(options: BuildOptions, before: Engine) -> BuildOptions:
     """Fills in what the user left open."""
-    before, own = manifest["engine"], target_named(manifest.get("target", {}).get("name", "local"))
     stored = BuildOptions.checked(
-        workspace=before["workspace"] if before.get("workspace_asked") else None,
-        optimization_level=before.get("optimization_level"),
-        version_compatible=before.get("version_compatible") is True,
+        workspace=before.workspace if before.workspace_asked else None,
+        optimization_level=before.optimization_level,
+        version_compatible=before.version_compatible,
     )
     left_open = [name for name, value in vars(options).items() if value is None]
-    options = replace(options, **{name: getattr(stored, name) for name in left_open})
-    feeds, profile = sample_feeds(model, ImageInput.find(model)), profile_in(manifest)
+    return replace(options, **{name: getattr(stored, name) for name in left_open})
+
+
+def _profile(model: onnx.ModelProto, before: Engine, options: BuildOptions) -> Profile:
+    image, profile = ImageInput.find(model), before.profile
+    feeds = sample_feeds(model, image)
     if options.shapes or profile.keys() != feeds.keys():
-        if not ImageInput.find(model):  # Its usual shapes are known only from the manifest.
-            feeds |= {name: np.broadcast_to(0, one.opt) for name, one in profile.items()}
-            if before["input_shape"]:
-                main = max(feeds, key=lambda name: (feeds[name].ndim, feeds[name].size))
-                feeds[main] = np.broadcast_to(0, before["input_shape"])
+        if not image:  # Its usual shapes are known only from the manifest.
+            feeds |= {name: np.broadcast_to(0, sizes.opt) for name, sizes in profile.items()}
         profile = options.shapes.profile_for(model, feeds, profile)
-    return target or own.name, options, profile
+    check_holds_image(profile, image)
+    return profile
 
 
 def _plan(target: str, require_plugin: bool, options: BuildOptions) -> EnginePlan:
@@ -275,44 +293,40 @@ def _plan(target: str, require_plugin: bool, options: BuildOptions) -> EnginePla
     return plan
 
 
-def _reference(
-    folder: Path,
-    manifest: Mapping[str, Any],
-    original: StrPath | None,
-    images: StrPath | None,
-    scratch: Path,
-) -> tuple[Path, StrPath | None]:
-    """What to hold the engine to, and on what. Saved results only know the bundle's images."""
-    usable = [portable.ORIGINAL, *[portable.REFERENCE] * (images is None)]
-    name = next((one for one in usable if one in manifest["files"]), "model.onnx")
-    if images is None:  # Only those that the manifest lists: a stray one has no results.
-        for sample in (one for one in manifest["files"] if one.startswith(f"{portable.SAMPLES}/")):
-            (scratch / sample).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / sample, scratch / sample)
-            images = scratch / portable.SAMPLES
-    return folder / name if original is None else Path(original), images
+def _reference(folder: Folder, images: StrPath | None) -> Path:
+    """What to compare the engine with. Saved results only know the bundle's images."""
+    usable = (ORIGINAL_FILE, REFERENCE_FILE) if images is None else (ORIGINAL_FILE,)
+    listed = (name for name in usable if name in folder.manifest.files)
+    return folder.path / next(listed, MODEL_FILE)
 
 
-def _engine_entry(result: Build) -> dict[str, Any]:
-    return asdict(result.engine) | {"ran": bool(result.verdict and result.verdict.engine_ran)}
+def _bundled_samples(folder: Folder, scratch: Path) -> Path | None:
+    """Copies only those that the manifest lists: a stray one has no results."""
+    names = [name for name in folder.manifest.files if name.startswith(f"{BUNDLED_SAMPLES}/")]
+    for name in names:
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder.path / name, scratch / name)
+    return scratch / BUNDLED_SAMPLES if names else None
 
 
-def _write_reports(result: Build, verdict: Verdict, folder: Path) -> None:
-    outcome = {"passed": result.passed, "failures": result.failures}
-    report = verdict.to_json() | outcome | {"engine": _engine_entry(result)}
-    page = html_page(str(result.engine.file), verdict, result.sections(), report)
-    (folder / REPORTS[0]).write_bytes(bundle.json_bytes(report))
-    (folder / REPORTS[1]).write_text(page, encoding="utf-8", errors="replace")
+def _engine_entry(result: Build) -> EngineEntry:
+    return EngineEntry(
+        **vars(result.engine), ran=bool(result.verdict and result.verdict.engine_ran)
+    )
 
 
-def _write_manifest(before: Mapping[str, Any], result: Build, folder: Path) -> None:
-    files = {name: one for name, one in before["files"].items() if name not in _WRITTEN}
-    files |= {name: sha256_of(folder / name) for name in _WRITTEN[:-1] if (folder / name).exists()}
-    changes = {
-        "files": files,
-        "engine": _engine_entry(result),
-        "passed": result.passed,
-        "model_passed": result.model_passed,
-        "failures": result.failures,
+def _write_manifest(earlier: Folder, result: Build, staging: Path) -> None:
+    files = {
+        name: digest for name, digest in earlier.manifest.files.items() if name not in _WRITTEN
     }
-    (folder / MANIFEST_FILE).write_bytes(bundle.json_bytes({**before, **changes}))
+    for name in (*ENGINE_PARTS, *ENGINE_REPORTS):
+        if (staging / name).exists():
+            files[name] = sha256_of(staging / name)
+    manifest = replace(
+        earlier.manifest,
+        files=files,
+        engine=_engine_entry(result),
+        passed=result.passed,
+        failures=result.failures,
+    )
+    write_manifest(staging, manifest, earlier)

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from boxforge.artifact.manifest import MANIFEST_FILE, read_manifest
-from boxforge.calib.int8.cache import CALIBRATION_FILE
-from boxforge.engine import ENGINE_FILES
-from boxforge.errors import InputError
+from boxforge.artifact.folder import (
+    CALIBRATION_FILE,
+    ENGINE_FILES,
+    ENGINE_REPORTS,
+    MANIFEST_FILE,
+    MODEL_FILE,
+    REPORTS,
+    Folder,
+    files_in,
+)
 from boxforge.files.basics import real_path
-from boxforge.graph.io.provenance import Kind, check_replaceable, has_hash, why_not_ours
+from boxforge.graph.io.provenance import Kind, check_replaceable, why_not_ours
 from boxforge.native.plugin import PLUGIN_FILE
 
 FAILED = "failed"
 #: The files that are known by their content too. Any other needs its hash in the manifest.
 _KINDS = {
-    "model.onnx": Kind.MODEL,
+    MODEL_FILE: Kind.MODEL,
     MANIFEST_FILE: Kind.MANIFEST,
     PLUGIN_FILE: Kind.PLUGIN,
     CALIBRATION_FILE: Kind.CALIBRATION,
-    "report.json": Kind.JSON_REPORT,
-    "report.html": Kind.HTML_REPORT,
-    "engine-report.json": Kind.JSON_REPORT,
-    "engine-report.html": Kind.HTML_REPORT,
+    **dict(zip(REPORTS + ENGINE_REPORTS, [Kind.JSON_REPORT, Kind.HTML_REPORT] * 2, strict=True)),
 }
 
 
@@ -37,18 +38,15 @@ class OutputFolder:
     """As it was at one moment. Another run may write it, so look again under its lock."""
 
     path: Path
-    #: Empty if it has none that can be read.
-    manifest: Mapping[str, Any]
+    #: What an earlier run left. None if there is no manifest that can be read.
+    earlier: Folder | None
 
     @classmethod
     def at(cls, path: Path) -> OutputFolder:
-        with contextlib.suppress(InputError):
-            return cls(path, read_manifest(path))
-        return cls(path, {})
+        return cls(path, Folder.find(path))
 
     def recorded_files(self) -> list[str]:
-        """Those that an earlier run left, and nobody has changed."""
-        return [name for name, sha256 in self._hashes.items() if has_hash(self.path / name, sha256)]
+        return self.earlier.recorded_files() if self.earlier else []
 
     def check_replaceable(self, entries: Iterable[str]) -> None:
         """Their names are common, so they may well be the user's own."""
@@ -61,10 +59,10 @@ class OutputFolder:
 
     def must_outlive(self, passed: bool, model_passed: bool) -> bool:
         """Whether it holds something that passed, where a run with this outcome failed."""
-        if passed or not self.recorded_files():
+        if passed or not self.earlier or not self.recorded_files():
             return False
-        had_passed = self.manifest.get("passed") is True
-        return had_passed or (self.manifest.get("model_passed") is True and not model_passed)
+        manifest = self.earlier.manifest
+        return manifest.passed or (manifest.model_passed and not model_passed)
 
     def set_aside(self, staging: Path, inputs: Iterable[Path]) -> tuple[Path, list[str]]:
         """Moves a failed run into a subfolder of `staging`, and so of this folder.
@@ -88,12 +86,7 @@ class OutputFolder:
 
     @property
     def _hashes(self) -> Mapping[str, str]:
-        return self.manifest.get("files", {})
-
-
-def files_in(folder: Path) -> list[str]:
-    found = sorted(path for path in folder.rglob("*") if path.is_file())
-    return [path.relative_to(folder).as_posix() for path in found]
+        return self.earlier.manifest.files if self.earlier else {}
 
 
 def _takes_a_failed_run(path: Path, written: Sequence[str], read: Collection[Path]) -> bool:
@@ -102,5 +95,5 @@ def _takes_a_failed_run(path: Path, written: Sequence[str], read: Collection[Pat
     if path.is_symlink() or not path.is_dir() or real_path(path) in read:
         return False
     folder = OutputFolder.at(path)
-    has_failed = folder.manifest.get("passed") is False
+    has_failed = folder.earlier is not None and not folder.earlier.manifest.passed
     return has_failed and all(map(folder.is_ours, (*written, *ENGINE_FILES.values())))

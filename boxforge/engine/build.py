@@ -7,8 +7,8 @@ import hashlib
 import importlib.metadata
 import json
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,14 @@ import numpy as np
 import onnx
 from onnx import inliner
 
-from boxforge.artifact.manifest import is_as_recorded, read_manifest
+from boxforge.artifact.folder import ENGINE_FILES, Folder
+from boxforge.artifact.manifest import CPP, PYTHON, RTX, STANDARD, Engine, largest_input_shape
 from boxforge.artifact.profiles import Profile
-from boxforge.engine import builder_process, built_precision, tensorrt_calls
+from boxforge.engine import builder_process, built_layers, tensorrt_calls
 from boxforge.engine.builder_process import BuildProgress
-from boxforge.engine.built_layout import layout_notes
 from boxforge.engine.options import BuildOptions
-from boxforge.engine.plan import CPP, ENGINE_FILES, PYTHON, RTX, STANDARD, EnginePlan
-from boxforge.errors import BoxforgeError, InputError
+from boxforge.engine.plan import EnginePlan
+from boxforge.errors import BoxforgeError
 from boxforge.files.scratch import temporary_folder
 from boxforge.files.writing import sha256_of, write_atomically
 from boxforge.graph.io.provenance import Kind, kind_of
@@ -32,7 +32,7 @@ from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
 from boxforge.native import toolchain
 from boxforge.native.cuda import build_cuda_library
 from boxforge.native.plugin import PLUGIN_FILE, build_plugin
-from boxforge.ops import DOMAIN
+from boxforge.ops import DOMAIN, Op
 from boxforge.ops.bodies.selection import TOP_K_LIMIT
 from boxforge.ops.nodes import function_for, has_capped_function, without_functions
 from boxforge.ops.registry import files_in_use, user_ops_in
@@ -42,39 +42,15 @@ _RTX_ARCHITECTURES = (86, 89, 120)
 _RTX_GPUS = "RTX 30, 40 and 50 series GPUs (sm_86, sm_89, sm_120)"
 
 
-@dataclass(frozen=True)
-class Engine:
-    #: The engine's file name, or None if none was built.
-    file: str | None
-    #: What the user should know about it, in sentences.
-    notes: tuple[str, ...]
-    builder: str | None = None
-    builder_version: str | None = None
-    gpus: str | None = None
-    plugin_file: str | None = None
-    #: The shape of its largest input that it is tuned for.
-    input_shape: tuple[int, ...] | None = None
-    #: Why a build that should have worked did not.
-    error: str | None = None
-    #: These four also tell what a later `build` is to do.
-    profile: Profile = field(default_factory=dict)
-    workspace: int | None = None
-    optimization_level: int | None = None
-    version_compatible: bool = False
-    #: Whether the workspace is the user's choice, and not a target's.
-    workspace_asked: bool = False
-    adapter: str | None = None
-    architecture: int | None = None
-    #: Its convolutions and matrix products by precision: as parsed, and as built.
-    parsed_layers: Mapping[str, int] = field(default_factory=dict)
-    built_layers: Mapping[str, int] = field(default_factory=dict)
-    #: A hash of all that it depends on, and whether an earlier engine with that hash was kept.
-    key: str | None = None
-    reused: bool = False
+@dataclass(frozen=True, kw_only=True)
+class _Outcome:
+    """What the builder told of an engine, now or in an earlier run."""
 
-    @property
-    def runs_here(self) -> bool:
-        return self.file is not None and self.builder == STANDARD
+    version: str | None
+    parsed_layers: Mapping[str, int]
+    built_layers: Mapping[str, int]
+    notes: Sequence[str]
+    reused: bool = False
 
 
 def build_engine(
@@ -98,11 +74,15 @@ def build_engine(
         feeds = feeds or sample_feeds(model, ImageInput.find(model))
         profile = options.shapes.profile_for(model, feeds)
     asked = Engine(
-        None, (), plan.builder, profile=profile,
+        file=None,
+        notes=(),
+        builder=plan.builder,
+        profile=profile,
         version_compatible=bool(options.version_compatible),
         workspace=options.workspace or plan.target.workspace,
-        optimization_level=options.optimization_level, workspace_asked=bool(options.workspace),
-    )  # fmt: skip
+        optimization_level=options.optimization_level,
+        workspace_asked=bool(options.workspace),
+    )
     if plan.builder is None:
         return replace(asked, notes=(f"No engine was built: {plan.obstacle}.", plan.advice()))
     bare = [node.op_type for node in user_nodes(model) if not function_for(model, node)]
@@ -113,8 +93,8 @@ def build_engine(
     try:
         plugin = _library(plan, model)
         key = _key(plan, model, plugin, asked)
-        answer = None if options.rebuild else _reuse(earlier, key, path)
-        answer = answer or _run_builder(plan, model, plugin, asked, path, options, progress)
+        outcome = None if options.rebuild else _reuse(earlier, key, path)
+        outcome = outcome or _run_builder(plan, model, plugin, asked, path, options, progress)
     except BoxforgeError as error:
         path.unlink(missing_ok=True)
         return replace(asked, error=f"the engine did not build: {error}")
@@ -122,16 +102,21 @@ def build_engine(
         shutil.copy(plugin, folder / str(plan.library_file))
     gpu = plan.gpu
     engine = replace(
-        asked, file=path.name, builder_version=answer["version"], key=key,
+        asked,
+        file=path.name,
+        builder_version=outcome.version,
+        key=key,
+        reused=outcome.reused,
         gpus=f"{gpu.name} (sm_{gpu.architecture})" if gpu else _RTX_GPUS,
-        architecture=gpu.architecture if gpu else None, reused=answer.get("reused", False),
+        architecture=gpu.architecture if gpu else None,
         plugin_file=plan.library_file if plugin else None,
         adapter=plan.adapter if plugin else None,
-        input_shape=max((one.opt for one in profile.values()), key=np.prod),
-        parsed_layers=answer["parsed"], built_layers=answer["built"],
-        error=built_precision.precision_fault(answer["parsed"], answer["built"]),
-    )  # fmt: skip
-    return replace(engine, notes=(*answer.get("notes", ()), *_notes(plan, engine, model)))
+        input_shape=largest_input_shape(profile),
+        parsed_layers=outcome.parsed_layers,
+        built_layers=outcome.built_layers,
+        error=built_layers.precision_fault(outcome.parsed_layers, outcome.built_layers),
+    )
+    return replace(engine, notes=(*outcome.notes, *_notes(plan, engine, model)))
 
 
 def engine_runner(engine: Engine, folder: Path) -> Any:
@@ -140,13 +125,18 @@ def engine_runner(engine: Engine, folder: Path) -> Any:
     return tensorrt_calls.open_runner(folder / str(engine.file), plugin, engine.version_compatible)
 
 
+def build_library(plan: EnginePlan, ops: Sequence[Op]) -> Path:
+    """The one that the plan's adapter loads, with the user's `ops`."""
+    if plan.adapter == PYTHON and plan.gpu:
+        return build_cuda_library(plan.gpu.architecture, ops)
+    return build_plugin((), ops)
+
+
 def _library(plan: EnginePlan, model: onnx.ModelProto) -> Path | None:
     ops = list(filter(None, user_ops_in(model).values()))
     if not plan.adapter or not (ops or any(node.domain == DOMAIN for node in model.graph.node)):
         return None
-    if plan.adapter == PYTHON and plan.gpu:
-        return build_cuda_library(plan.gpu.architecture, ops)
-    return build_plugin((), ops)
+    return build_library(plan, ops)
 
 
 def _key(plan: EnginePlan, model: onnx.ModelProto, plugin: Path | None, asked: Engine) -> str:
@@ -162,17 +152,19 @@ def _rtx_version() -> str | None:
     return None
 
 
-def _reuse(earlier: Path | None, key: str, path: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(InputError, KeyError, TypeError):
-        manifest = read_manifest(earlier) if earlier else {}
-        before = manifest["engine"]
-        if earlier and before["key"] == key and is_as_recorded(earlier, path.name, manifest):
-            parsed, built = dict(before["parsed_layers"]), dict(before["built_layers"])
-            shutil.copyfile(earlier / path.name, path)
-            note = "Nothing has changed, so the earlier engine stays. --rebuild builds it anew."
-            answer = {"version": before["builder_version"], "parsed": parsed, "built": built}
-            return answer | {"reused": True, "notes": [note]}
-    return None
+def _reuse(earlier: Path | None, key: str, path: Path) -> _Outcome | None:
+    folder = Folder.find(earlier) if earlier else None
+    if not (folder and folder.manifest.engine.key == key and folder.is_as_recorded(path.name)):
+        return None
+    shutil.copyfile(folder.path / path.name, path)
+    before = folder.manifest.engine
+    return _Outcome(
+        version=before.builder_version,
+        parsed_layers=before.parsed_layers,
+        built_layers=before.built_layers,
+        notes=["Nothing has changed, so the earlier engine stays. --rebuild builds it anew."],
+        reused=True,
+    )
 
 
 def _run_builder(
@@ -183,7 +175,8 @@ def _run_builder(
     engine: Path,
     options: BuildOptions,
     progress: BuildProgress | None,
-) -> dict[str, Any]:
+) -> _Outcome:
+    notes = []
     with temporary_folder() as folder:
         source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
         save_model(_for_the_parser(without_functions(model) if plugin else model), source)
@@ -206,19 +199,23 @@ def _run_builder(
         if cache and answer["cache_fits"]:
             write_atomically(cache, timings.read_bytes())
         elif cache:
-            answer["notes"] = [
+            notes.append(
                 f"{cache} is no timing cache of this TensorRT and GPU, and was left as it is."
-            ]
+            )
         # A TensorRT-RTX engine is only finished on the GPU that runs it.
         layers = _layers(request, folder) if plan.builder == STANDARD else ""
-    notes = [*answer.get("notes", ()), *layout_notes(layers)]
-    return answer | {"built": built_precision.count_built(layers), "notes": notes}
+    return _Outcome(
+        version=answer["version"],
+        parsed_layers=answer["parsed"],
+        built_layers=built_layers.count_built(layers),
+        notes=[*notes, *built_layers.layout_notes(layers)],
+    )
 
 
 def _layers(request: Mapping[str, Any], scratch: Path) -> str:
     """In a fresh process, so an embedded plugin meets no copy. Verifying judges a failure."""
     asked = {key: request[key] for key in ("engine", "plugin", "version_compatible", "ops")}
-    asked["profile"] = {name: one["opt"] for name, one in request["profile"].items()}
+    asked["profile"] = {name: ends["opt"] for name, ends in request["profile"].items()}
     with contextlib.suppress(BoxforgeError):
         return builder_process.run_builder(asked, scratch)["layers"]
     return ""
@@ -226,12 +223,12 @@ def _layers(request: Mapping[str, Any], scratch: Path) -> str:
 
 def _for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
     """It knows a function by its name alone, so two bodies of one op would be confused."""
-    overloaded = {(one.domain, one.name) for one in model.functions if one.overload}
+    overloaded = {(body.domain, body.name) for body in model.functions if body.overload}
     return inliner.inline_selected_functions(model, list(overloaded)) if overloaded else model
 
 
 def dynamic_inputs(model: onnx.ModelProto) -> list[str]:
-    shapes = {one.name: declared_shape(one) for one in fed_inputs(model)}
+    shapes = {info.name: declared_shape(info) for info in fed_inputs(model)}
     return [name for name, dims in shapes.items() if not all(isinstance(n, int) for n in dims)]
 
 
@@ -245,10 +242,10 @@ def _notes(plan: EnginePlan, engine: Engine, model: onnx.ModelProto) -> list[str
             f"It is for {engine.gpus}, and does not load on a Jetson or in standard TensorRT.",
             "It holds no plugin: our ops are standard layers, from their ONNX functions.",
         ]
-    is_known = built_precision.is_known(engine.built_layers)
+    is_known = built_layers.is_known(engine.built_layers)
     if counts := engine.built_layers if is_known else engine.parsed_layers:
         stage = "built" if is_known else "parsed"
-        notes.append(f"Its convolutions, as {stage}: {built_precision.describe(counts)}.")
+        notes.append(f"Its convolutions, as {stage}: {built_layers.describe(counts)}.")
     if plan.gpu and engine.parsed_layers and not is_known:
         notes.append("TensorRT did not tell every layer's type, so the precision is not checked.")
     if plan.obstacle:

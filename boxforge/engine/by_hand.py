@@ -5,24 +5,20 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from boxforge.engine.build import Engine
-from boxforge.engine.plan import ENGINE_FILES, STANDARD
+from boxforge.artifact.folder import ENGINE_FILE, PLUGIN_MODEL, PLUGIN_SOURCES
+from boxforge.artifact.manifest import Engine
 from boxforge.engine.targets import Target
 from boxforge.native.plugin import PLUGIN_FILE
-
-#: The model without our functions, which TensorRT before 10.7 would prefer to the plugin.
-PLUGIN_MODEL = "model.plugin.onnx"
-PLUGIN_SOURCES, SCRIPT = "plugins", "build.sh"
 
 
 def commands(engine: Engine, dynamic_inputs: Sequence[str]) -> list[str]:
     """To run in the bundle. The same flags serve TensorRT 10.3 to 11."""
     library = f"build/{PLUGIN_FILE}"
-    flags = [f"--onnx={PLUGIN_MODEL}", f"--saveEngine={ENGINE_FILES[STANDARD]}"]
+    flags = [f"--onnx={PLUGIN_MODEL}", f"--saveEngine={ENGINE_FILE}"]
     flags += ["--stronglyTyped", "--noTF32", f"--dynamicPlugins={library}"]
     for end in ("min", "opt", "max") if dynamic_inputs else ():
         sizes = {name: getattr(engine.profile[name], end) for name in dynamic_inputs}
-        shapes = ",".join(f"{name}:{'x'.join(map(str, one))}" for name, one in sizes.items())
+        shapes = ",".join(f"{name}:{'x'.join(map(str, dims))}" for name, dims in sizes.items())
         flags.append(f"--{end}Shapes={shapes}")
     if engine.workspace:
         flags.append(f"--memPoolSize=workspace:{engine.workspace}")
@@ -33,7 +29,7 @@ def commands(engine: Engine, dynamic_inputs: Sequence[str]) -> list[str]:
     build = shlex.join(["trtexec", *flags])
     if engine.version_compatible:
         # trtexec 10.3 saves the engine, then loads the plugin a second time and fails on that.
-        build = f"rm -f {ENGINE_FILES[STANDARD]} && {build} || test -s {ENGINE_FILES[STANDARD]}"
+        build = f"rm -f {ENGINE_FILE} && {build} || test -s {ENGINE_FILE}"
     cmake = [f"cmake -S {PLUGIN_SOURCES} -B build", "cmake --build build --parallel 2"]
     return [*cmake, f"cp {library} .", build]
 

@@ -5,19 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from boxforge.engine import targets
-from boxforge.engine.targets import Target, target_named, target_of
+from boxforge.artifact.manifest import CPP, PYTHON, RTX, STANDARD
+from boxforge.engine.targets import TARGETS, Target, target_named, target_of
 from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.native import toolchain
 from boxforge.native.cuda import CUDA_FILE
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.native.toolchain import Gpu
-
-STANDARD, RTX = "tensorrt", "tensorrt-rtx"
-ENGINE_FILES = {STANDARD: "model.engine", RTX: "model.rtx.engine"}
-#: What joins the kernels to TensorRT.
-CPP, PYTHON = "c++", "python"
-TARGETS = tuple(targets.TARGETS)
 
 _INSTALL_STANDARD = (
     'on the machine with the GPU, install TensorRT 10.3 or newer (`pip install ".[tensorrt]"`; '
@@ -35,7 +29,7 @@ class EnginePlan:
     obstacle: str | None = None
     #: Why the C++ plugin cannot be compiled, where the Python adapter takes its place.
     no_cpp_because: str | None = None
-    target: Target = targets.TARGETS["local"]
+    target: Target = TARGETS["local"]
 
     @property
     def adapter(self) -> str | None:
@@ -88,7 +82,7 @@ def _for_rtx(require_plugin: bool, version_compatible: bool) -> EnginePlan:
         raise InputError("a TensorRT-RTX engine cannot hold the plugin")
     if not toolchain.is_installed("tensorrt_rtx"):
         raise MissingCapabilityError(f"TensorRT-RTX is not installed: run {_INSTALL_RTX}")
-    return EnginePlan(RTX, obstacle="the target is rtx", target=targets.TARGETS["rtx"])
+    return EnginePlan(RTX, obstacle="the target is rtx", target=TARGETS["rtx"])
 
 
 def _best(wanted: Target) -> EnginePlan:

@@ -30,8 +30,8 @@ class Target:
 
 
 TARGETS = {
-    one.name: one
-    for one in (
+    target.name: target
+    for target in (
         Target("local", "this machine"),
         Target("rtx", "RTX cards, through TensorRT-RTX"),
         # A Jetson's GPU shares its memory with the system, and the smallest Orin has 4 GiB.
@@ -54,4 +54,5 @@ def target_named(name: str) -> Target:
 
 
 def target_of(gpu: Gpu) -> Target:
-    return next((one for one in TARGETS.values() if one.is_met_by(gpu)), TARGETS["local"])
+    met = (target for target in TARGETS.values() if target.is_met_by(gpu))
+    return next(met, TARGETS["local"])

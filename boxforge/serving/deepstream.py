@@ -6,15 +6,15 @@ import shlex
 from pathlib import Path
 
 from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.folder import ENGINE_FILE
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
 from boxforge.native.cache import SOURCES
 from boxforge.native.plugin import PLUGIN_FILE
-from boxforge.serving.destination import Content, Destination, sha256
-from boxforge.serving.export import Export
+from boxforge.serving.destination import Content, Destination, Export, ExportedModel, sha256
 from boxforge.serving.labels import LABELS_FILE, labels_file
 from boxforge.serving.nvinfer_config import config_text
-from boxforge.serving.source import ENGINE_FILE, Source
+from boxforge.serving.source import ServedFolder
 
 CONFIG_FILE = "config_infer.txt"
 _PARSER_SOURCES = ("CMakeLists.txt", "detections.hpp", "parser.cpp")
@@ -35,7 +35,7 @@ def export_deepstream(
     `average_std` accepts one scale for channels whose `std` differs, which nvinfer cannot express.
     With `force`, it takes a folder that failed its checks, and replaces files that are not ours.
     """
-    source, destination = Source.at(Path(folder), force), Destination.at(Path(output), force)
+    source, destination = ServedFolder.at(Path(folder), force), Destination.at(Path(output), force)
     place = destination.folder
     if ";" in str(place.absolute()):
         raise InputError(f"CMake cannot build the parser in {place}, as its path holds a ';'")
@@ -53,8 +53,8 @@ def export_deepstream(
     files["parser/settings.cmake"] = settings.encode()
     files[LABELS_FILE], renamed = labels_file(source.classes, for_nvinfer=True)
     files[CONFIG_FILE] = config.encode()
-    facts = {"source_sha256": source.original_sha256}
-    destination.write(files, facts, [] if source.needs_plugin else [PLUGIN_FILE])
+    stale = [] if source.needs_plugin else [PLUGIN_FILE]
+    destination.write(files, ExportedModel(source.original.sha256), stale)
 
     sources = place.absolute() / "parser"
     commands = (
@@ -66,7 +66,7 @@ def export_deepstream(
     return Export(place, tuple(files), tuple(missing), said, commands)
 
 
-def _parser_settings(source: Source) -> tuple[str, str]:
+def _parser_settings(source: ServedFolder) -> tuple[str, str]:
     """The parser's name and settings.cmake.
 
     The name follows from the settings, so nvinfer refuses a library built for other ones.

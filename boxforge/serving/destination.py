@@ -1,17 +1,19 @@
-"""A folder that an export shares with the user. A record tells our files from theirs."""
+"""Where an export goes, and what it reports. A record tells its files from the user's."""
 
 from __future__ import annotations
 
 import hashlib
-import json
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from boxforge.errors import MALFORMED, InputError
-from boxforge.files.writing import check_output, recover, sha256_of, staged
+import msgspec
+
+from boxforge.errors import InputError
+from boxforge.files.formats import DamagedError, json_bytes, parsed_json, validated
+from boxforge.files.staging import committing, staging_for
+from boxforge.files.writing import check_output, recover, sha256_of
 from boxforge.graph.io.provenance import has_hash
 
 RECORD_FILE = "boxforge-export.json"
@@ -22,12 +24,46 @@ Content = bytes | Path
 
 
 @dataclass(frozen=True)
+class Export:
+    folder: Path
+    #: Relative to `folder`.
+    files: tuple[str, ...]
+    #: Each file that the server needs and that is not there yet, with how to get it.
+    missing: tuple[str, ...]
+    warnings: tuple[str, ...]
+    #: Shell lines: Triton's starts the server, and DeepStream's build the parser.
+    commands: tuple[str, ...]
+
+    def sections(self) -> list[tuple[str, list[str]]]:
+        return [
+            ("Wrote", [str(self.folder), ", ".join(self.files)]),
+            ("Warning", list(self.warnings)),
+            ("Missing", list(self.missing)),
+            ("Then run" if self.missing else "Run", list(self.commands)),
+        ]
+
+
+class ExportedModel(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What an export notes of its model. Only one for Triton notes what the server needs."""
+
+    source_sha256: str
+    needs_plugin: bool | None = None
+    version_compatible: bool | None = None
+
+
+class _StoredExport(msgspec.Struct):
+    format: int
+    files: dict[str, str]
+    model: ExportedModel
+
+
+@dataclass(frozen=True)
 class Destination:
     folder: Path
     #: The hash of each file as an export wrote it.
     hashes: Mapping[str, str] = field(default_factory=dict)
-    #: What the last export noted of its model. None if there was none.
-    facts: Mapping[str, Any] | None = None
+    #: That of the last export, if there was one.
+    model: ExportedModel | None = None
     #: Whether files that are not ours are replaced too.
     force: bool = False
 
@@ -38,16 +74,13 @@ class Destination:
         if not file.is_file():
             return cls(folder, force=force)
         try:
-            record = json.loads(file.read_bytes())
-            if record["format"] <= RECORD_FORMAT:
-                return cls(folder, dict(record["files"]), dict(record["model"]), force)
-        except MALFORMED:
+            table = parsed_json(file.read_bytes(), file)
+            record = validated(table, _StoredExport, RECORD_FORMAT, file)
+        except DamagedError as error:
             if force:
                 return cls(folder, force=force)
-            raise InputError(
-                f"{file} is damaged: export to another place, or give --force"
-            ) from None
-        raise InputError(f"{file} has format {record['format']}: it needs a newer boxforge")
+            raise InputError(f"{error}: export to another place, or give --force") from None
+        return cls(folder, record.files, record.model, force)
 
     def owns(self, name: str) -> bool:
         path = self.folder / name
@@ -62,7 +95,7 @@ class Destination:
             )
 
     def write(
-        self, files: Mapping[str, Content], facts: Mapping[str, Any], stale: Iterable[str] = ()
+        self, files: Mapping[str, Content], model: ExportedModel, stale: Iterable[str] = ()
     ) -> None:
         """Writes all or nothing. Those of `stale` that are still as we wrote them are removed."""
         check_output(self.folder, is_folder=True)
@@ -79,22 +112,20 @@ class Destination:
             changed.append(name)
         removed = [name for name in stale if name not in files and self.owns(name)]
         kept = {name: digest for name, digest in hashes.items() if name not in removed}
-        record = {"format": RECORD_FORMAT, "files": kept, "model": dict(facts)}
+        record = _StoredExport(RECORD_FORMAT, kept, model)
 
-        with staged(
-            self.folder, [*changed, *removed, RECORD_FILE], self._check_is_as_read
-        ) as staging:
+        with staging_for(self.folder) as staging:
             for name in changed:
                 (staging / name).parent.mkdir(exist_ok=True)
                 if isinstance(content := files[name], Path):
                     shutil.copyfile(content, staging / name)
                 else:
                     (staging / name).write_bytes(content)
-            (staging / RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
-
-    def _check_is_as_read(self) -> None:
-        if self.at(self.folder, self.force) != self:
-            raise InputError(f"another export wrote {self.folder} meanwhile: export again")
+            (staging / RECORD_FILE).write_bytes(json_bytes(msgspec.to_builtins(record)))
+            with committing(staging, self.folder) as commit:
+                if self.at(self.folder, self.force) != self:
+                    raise InputError(f"another export wrote {self.folder} meanwhile: export again")
+                commit([*changed, *removed, RECORD_FILE])
 
 
 def sha256(content: Content) -> str:

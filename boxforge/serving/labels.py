@@ -18,11 +18,11 @@ def labels_file(classes: Sequence[str], for_nvinfer: bool = False) -> tuple[byte
     changes = [f"{a!r} as {b!r}" for a, b in zip(classes, labels, strict=True) if a != b]
     more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
     warning = f"{LABELS_FILE} cannot hold every name as it is. It has {', '.join(changes[:3])}"
-    return "".join(f"{one}\n" for one in labels).encode(), [warning + more] if changes else []
+    return "".join(f"{label}\n" for label in labels).encode(), [warning + more] if changes else []
 
 
 def _label(name: str, for_nvinfer: bool) -> str:
-    label = "".join(" " if unicodedata.category(one) in _BREAKING else one for one in name)
+    label = "".join(" " if unicodedata.category(char) in _BREAKING else char for char in name)
     if for_nvinfer:  # It ends a name at a semicolon.
         label = label.replace(";", ",").encode()[:_NVINFER_BYTES].decode(errors="ignore")
     return label.strip()

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
+from boxforge.artifact.folder import ENGINE_FILE
+from boxforge.artifact.model import DET_BOXES, DETECTION_OUTPUTS
 from boxforge.errors import InputError
+from boxforge.ops.nms_common import DETECTIONS
 from boxforge.preprocessing import Preprocessing, check_integer
 from boxforge.serving.labels import LABELS_FILE
-from boxforge.serving.source import DETECTION_TYPES, ENGINE_FILE, Axis, Source
+from boxforge.serving.source import AxisRange, ServedFolder
 
 PARSER_FILE = "libboxforge_parser.so"
 _LARGEST_BATCH = 1024
+_PARSED_TYPES = {out.name: out.dtype for out in DETECTIONS if out.name in DETECTION_OUTPUTS}
 _NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2}
 
 
 def config_text(
-    source: Source, parser: str, batch_size: int | None, gie_id: int, average_std: bool
+    source: ServedFolder, parser: str, batch_size: int | None, gie_id: int, average_std: bool
 ) -> tuple[str, list[str]]:
     """The file, with paths relative to its folder, and the warnings."""
     spec = _checked(source)
     batch, channels, height, width = _input_axes(source, spec)
     most = min(batch.most, _LARGEST_BATCH)
     pixels, warnings = _pixel_keys(spec, channels, average_std)
-    shapes = {one.name: one.declared for one in source.outputs}
-    _, rows, columns = shapes["det_boxes"]
-    others = [name for name in shapes if name not in DETECTION_TYPES]
+    shapes = {tensor.name: tensor.declared for tensor in source.outputs}
+    _, rows, columns = shapes[DET_BOXES]
+    others = [name for name in shapes if name not in DETECTION_OUTPUTS]
     if columns == 5:
         warnings.append(
             "Objects carry their angle from DeepStream 9.0 on. Before that they get the enclosing "
@@ -70,21 +74,21 @@ def config_text(
     return "\n".join(lines) + "\n", warnings
 
 
-def _checked(source: Source) -> Preprocessing:
-    types = {one.name: one.dtype for one in source.outputs}
-    ranks = {one.name: len(one.axes) for one in source.outputs}
+def _checked(source: ServedFolder) -> Preprocessing:
+    types = {tensor.name: tensor.dtype for tensor in source.outputs}
+    ranks = {tensor.name: len(tensor.axes) for tensor in source.outputs}
     if not source.classes:
         raise InputError(f"{source.folder} does not hold a recognised detector")
-    if source.keeps_outputs or DETECTION_TYPES.items() - types.items() or ranks["det_boxes"] != 3:
+    if source.keeps_outputs or _PARSED_TYPES.items() - types.items() or ranks[DET_BOXES] != 3:
         raise InputError("the parser reads boxforge's own outputs: convert without --keep-outputs")
     if source.version_compatible:
         raise InputError(
             "nvinfer does not allow the host code in a version-compatible engine: build a plain "
             "one, or serve this one with Triton"
         )
-    if len(source.inputs) > 1:
+    if len(names := [tensor.name for tensor in source.inputs]) > 1:
         raise InputError(
-            f"nvinfer feeds only an image, and the inputs are {[one.name for one in source.inputs]}"
+            f"nvinfer feeds only an image, and the inputs are {names}"
             ": convert a model with one input, without --threshold-inputs, or serve it with Triton"
         )
     if not (source.preprocessing and source.box_units and len(source.inputs[0].axes) == 4):
@@ -100,7 +104,7 @@ def _checked(source: Source) -> Preprocessing:
     return source.preprocessing
 
 
-def _input_axes(source: Source, spec: Preprocessing) -> tuple[Axis, int, int, int]:
+def _input_axes(source: ServedFolder, spec: Preprocessing) -> tuple[AxisRange, int, int, int]:
     """The batch, channels, height and width. nvinfer sizes its buffers by the profile's optimum."""
     batch, *axes = source.inputs[0].axes
     if spec.layout == "nhwc":
@@ -118,7 +122,7 @@ def _input_axes(source: Source, spec: Preprocessing) -> tuple[Axis, int, int, in
             f"the boxes' units were measured at another size than the engine's {width}x{height}: "
             f"convert with --input-size {width}x{height}"
         )
-    return batch or Axis(1, 1, 1), channels, height, width
+    return batch or AxisRange(1, 1, 1), channels, height, width
 
 
 def _pixel_keys(

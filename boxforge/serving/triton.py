@@ -9,14 +9,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.folder import MANIFEST_FILE
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath, check_output
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.preprocessing import check_integer
-from boxforge.serving.destination import RECORD_FILE, Content, Destination, sha256
-from boxforge.serving.export import Export
+from boxforge.serving.destination import (
+    RECORD_FILE,
+    Content,
+    Destination,
+    Export,
+    ExportedModel,
+    sha256,
+)
 from boxforge.serving.labels import LABELS_FILE, labels_file
-from boxforge.serving.source import Source
+from boxforge.serving.source import ServedFolder
 from boxforge.serving.triton_config import batch_limit, config_text
 
 CONFIG_FILE = "config.pbtxt"
@@ -42,9 +49,9 @@ def export_triton(
     It runs `instances` copies on each of `gpus`, or else on every GPU.
     With `force`, it takes a folder that failed its checks, and replaces files that are not ours.
     """
-    source, repository = Source.at(Path(folder), force), Path(output)
+    source, repository = ServedFolder.at(Path(folder), force), Path(output)
     check_output(repository, is_folder=True)
-    if (repository / CONFIG_FILE).exists() or (repository / "manifest.json").exists():
+    if (repository / CONFIG_FILE).exists() or (repository / MANIFEST_FILE).exists():
         raise InputError(f"{repository} holds one model: give a repository, with a folder for each")
     if ";" in str(repository.absolute()):
         raise InputError(f"Triton splits the plugin's path at ';', so it cannot be in {repository}")
@@ -70,17 +77,16 @@ def export_triton(
     others = _other_versions(model, model_version)
     warnings += _version_warnings(model, model_version, others, config)
     # Other versions stay servable, so what they need of the server stays too.
-    earlier = (destination.facts or {}) if others else {}
-    facts = {
-        "source_sha256": source.original_sha256,
-        "needs_plugin": source.needs_plugin or bool(earlier.get("needs_plugin")),
-        "version_compatible": source.version_compatible or bool(earlier.get("version_compatible")),
-    }
-    destination.write(files, facts, [LABELS_FILE] + [PLUGIN_FILE] * (not facts["needs_plugin"]))
+    earlier = destination.model if others and destination.model else ExportedModel("")
+    needs_plugin = source.needs_plugin or bool(earlier.needs_plugin)
+    version_compatible = source.version_compatible or bool(earlier.version_compatible)
+    stale = [LABELS_FILE] if needs_plugin else [LABELS_FILE, PLUGIN_FILE]
+    exported = ExportedModel(source.original.sha256, needs_plugin, version_compatible)
+    destination.write(files, exported, stale)
     (model / plan).parent.mkdir(exist_ok=True)
     command, conflicts = _server_line(repository, model)
     missing = source.missing(model / plan, model / PLUGIN_FILE)
-    if missing and any(one.is_dir() and one != model for one in repository.iterdir()):
+    if missing and any(path.is_dir() and path != model for path in repository.iterdir()):
         warnings.append(
             "Until this model is whole, Triton stops at its start and serves no other either, "
             "unless it gets --exit-on-error=false"
@@ -89,8 +95,10 @@ def export_triton(
     return Export(model, tuple(files), tuple(missing), said, (command,))
 
 
-def _destination(source: Source, repository: Path, name: str | None, force: bool) -> Destination:
-    stem = re.sub(r"[^A-Za-z0-9_.-]+", "_", Path(source.original).stem).strip("_.-")
+def _destination(
+    source: ServedFolder, repository: Path, name: str | None, force: bool
+) -> Destination:
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "_", Path(source.original.file).stem).strip("_.-")
     chosen = (stem[:200] or "model") if name is None else name
     if not _NAME.fullmatch(chosen):
         raise InputError(
@@ -101,22 +109,22 @@ def _destination(source: Source, repository: Path, name: str | None, force: bool
     destination = Destination.at(repository / chosen, force)
     if force:
         return destination
-    folder, facts = destination.folder, destination.facts
-    if facts is None and folder.exists() and any(folder.iterdir()):
+    folder, earlier = destination.folder, destination.model
+    if earlier is None and folder.exists() and any(folder.iterdir()):
         raise InputError(
             f"{folder} is a model that boxforge did not write: choose another --name, "
             "or give --force"
         )
     # Many originals are called best.onnx.
-    if name is None and facts and facts.get("source_sha256") != source.original_sha256:
+    if name is None and earlier and earlier.source_sha256 != source.original.sha256:
         raise InputError(
-            f"{folder} is from another {source.original}: choose a --name, "
+            f"{folder} is from another {source.original.file}: choose a --name, "
             f"or give --name {chosen} to replace it"
         )
     return destination
 
 
-def _batch(source: Source, wanted: int | None, queue_delay_us: int) -> tuple[int, list[str]]:
+def _batch(source: ServedFolder, wanted: int | None, queue_delay_us: int) -> tuple[int, list[str]]:
     limit, obstacle = batch_limit(source)
     if obstacle and (wanted or queue_delay_us):
         raise InputError(f"Triton cannot batch requests to this model: {obstacle}")
@@ -126,8 +134,8 @@ def _batch(source: Source, wanted: int | None, queue_delay_us: int) -> tuple[int
 
 
 def _other_versions(model: Path, version: int) -> list[int]:
-    names = [one.parent.name for one in model.glob("*/model.plan")]
-    return sorted({int(one) for one in names if re.fullmatch("[1-9][0-9]*", one)} - {version})
+    names = [plan.parent.name for plan in model.glob("*/model.plan")]
+    return sorted({int(name) for name in names if re.fullmatch("[1-9][0-9]*", name)} - {version})
 
 
 def _version_warnings(model: Path, version: int, others: list[int], config: bytes) -> list[str]:
@@ -143,14 +151,14 @@ def _version_warnings(model: Path, version: int, others: list[int], config: byte
 def _server_line(repository: Path, model: Path) -> tuple[str, list[str]]:
     """The backend's options hold for the whole server, so they cover every exported model."""
     plugins, version_compatible = [], False
-    others = sorted({one.parent for one in repository.glob(f"*/{RECORD_FILE}")} - {model})
+    others = sorted({record.parent for record in repository.glob(f"*/{RECORD_FILE}")} - {model})
     for folder in (model, *others):
         with contextlib.suppress(InputError):  # Another model's damage is no reason to fail.
-            facts = Destination.at(folder).facts or {}
-            version_compatible |= bool(facts.get("version_compatible"))
-            if facts.get("needs_plugin"):
+            exported = Destination.at(folder).model
+            version_compatible |= bool(exported and exported.version_compatible)
+            if exported and exported.needs_plugin:
                 plugins.append((folder / PLUGIN_FILE).absolute())
-    present = [one for one in plugins if one.is_file()]
+    present = [plugin for plugin in plugins if plugin.is_file()]
     words, warnings = ["tritonserver", f"--model-repository={repository.absolute()}"], []
     if plugins:
         words.append(f"--backend-config=tensorrt,plugins={(present or plugins)[0]}")

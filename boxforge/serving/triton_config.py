@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from boxforge.artifact.model import DETECTION_OUTPUTS
 from boxforge.errors import InputError
 from boxforge.preprocessing import check_integer
-from boxforge.serving.source import DETECTION_TYPES, Source, Tensor
+from boxforge.serving.source import ServedFolder, ServedTensor
 
 _TYPES = {
     "float32": "TYPE_FP32",
@@ -21,12 +22,12 @@ _TYPES = {
 }
 
 
-def batch_limit(source: Source) -> tuple[int, str | None]:
+def batch_limit(source: ServedFolder) -> tuple[int, str | None]:
     """The most images that Triton may join into a batch, or 0 and why it may join none.
 
     It joins every input and splits every output along the first axis, at any length from 1 up.
     """
-    image = max(source.inputs, key=lambda one: len(one.axes))
+    image = max(source.inputs, key=lambda tensor: len(tensor.axes))
     batch = image.axes[0] if image.axes else None
     if not batch:
         return 0, "the engine's range of batch sizes is not recorded"
@@ -34,21 +35,21 @@ def batch_limit(source: Source) -> tuple[int, str | None]:
         return 0, f"the engine takes only a batch of {batch.most}"
     if batch.least > 1:
         return 0, f"the engine takes no batch below {batch.least}"
-    for one in source.inputs:
-        if one.axes[:1] != (batch,):
-            return 0, f"the input {one.name!r} has no batch axis"
+    for tensor in source.inputs:
+        if tensor.axes[:1] != (batch,):
+            return 0, f"the input {tensor.name!r} has no batch axis"
     # Exporters also give the batch's name to a flat list of all images' detections.
-    is_flat = source.keeps_outputs and all(len(one.axes) < 3 for one in source.outputs)
-    for one in source.outputs:
-        is_ours = one.name in DETECTION_TYPES and not source.keeps_outputs
-        symbol = one.declared[0] if one.declared else None
+    is_flat = source.keeps_outputs and all(len(tensor.axes) < 3 for tensor in source.outputs)
+    for tensor in source.outputs:
+        is_ours = tensor.name in DETECTION_OUTPUTS and not source.keeps_outputs
+        symbol = tensor.declared[0] if tensor.declared else None
         if is_flat or not (is_ours or (isinstance(symbol, str) and symbol == image.declared[0])):
-            return 0, f"the output {one.name!r} is not known to have a batch axis"
+            return 0, f"the output {tensor.name!r} is not known to have a batch axis"
     return batch.most, None
 
 
 def config_text(
-    source: Source,
+    source: ServedFolder,
     name: str,
     max_batch_size: int,
     queue_delay_us: int,
@@ -63,7 +64,7 @@ def config_text(
     if max_batch_size > 1:
         lines += _block("dynamic_batching", [f"max_queue_delay_microseconds: {queue_delay_us}"])
     group = ["kind: KIND_GPU", f"count: {check_integer('instances', instances, 1, 1024)}"]
-    ids = sorted({check_integer("a GPU's id", one, 0, 1023) for one in gpus})
+    ids = sorted({check_integer("a GPU's id", gpu, 0, 1023) for gpu in gpus})
     lines += _block("instance_group", group + ([f"gpus: {ids}"] if ids else []))
     # Not label_filename: Triton would look a name up by a row's position, not by its class id.
     for_clients = {
@@ -78,7 +79,7 @@ def config_text(
     return "\n".join(lines) + "\n"
 
 
-def _tensor_fields(tensor: Tensor, batched: bool) -> list[str]:
+def _tensor_fields(tensor: ServedTensor, batched: bool) -> list[str]:
     if tensor.dtype not in _TYPES:
         raise InputError(
             f"Triton's TensorRT backend takes no {tensor.dtype}, as {tensor.name!r} is"
@@ -93,7 +94,7 @@ def _tensor_fields(tensor: Tensor, batched: bool) -> list[str]:
 
 
 def _block(name: str, fields: Sequence[str]) -> list[str]:
-    return [f"{name} {{", *(f"  {one}" for one in fields), "}"]
+    return [f"{name} {{", *(f"  {line}" for line in fields), "}"]
 
 
 def _quoted(text: str) -> str:

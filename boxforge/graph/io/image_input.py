@@ -14,6 +14,7 @@ import onnx
 from boxforge.errors import MALFORMED, InputError
 from boxforge.graph.io.interface import (
     RECORD_KEY,
+    ModelOrInterface,
     declared_shape,
     element_type,
     fed_inputs,
@@ -49,25 +50,25 @@ class ImageInput:
         return np.ascontiguousarray(laid_out, self.dtype)
 
     @classmethod
-    def find(cls, model: onnx.ModelProto) -> ImageInput | None:
+    def find(cls, model: ModelOrInterface) -> ImageInput | None:
         with contextlib.suppress(InputError):
             return cls.of(model)
         return None
 
     @classmethod
     def of(
-        cls, model: onnx.ModelProto, size: Sequence[int] | None = None, layout: str | None = None
+        cls, model: ModelOrInterface, size: Sequence[int] | None = None, layout: str | None = None
     ) -> ImageInput:
         """`size` and `layout` settle what the file leaves open, and must not contradict it.
 
         By default they are those that the model has recorded.
         """
         inputs = fed_inputs(model)
-        images = [one for one in inputs if len(declared_shape(one)) == 4] or inputs
+        images = [info for info in inputs if len(declared_shape(info)) == 4] or inputs
         if len(images) > 1:  # Beside a colour image, a depth map or a [1, C, 1, 1] is not one.
             images = list(filter(_is_in_colour, images)) or images
         if len(images) != 1:
-            names = ", ".join(one.name for one in images)
+            names = ", ".join(info.name for info in images)
             raise InputError(f"the model has {len(images)} inputs ({names}), not one image")
         info, recorded = images[0], _recorded_preprocessing(model)
         declared = declared_shape(info)
@@ -90,12 +91,12 @@ class ImageInput:
         return cls(info.name, tuple(declared), shape, channels_last, dtype)
 
 
-def exported_size(model: onnx.ModelProto) -> list[int] | None:
+def exported_size(model: ModelOrInterface) -> list[int] | None:
     return _as_size(metadata_literal(model, "imgsz"))
 
 
 def sample_feeds(
-    model: onnx.ModelProto, image: ImageInput | None, shape: Sequence[int] | None = None
+    model: ModelOrInterface, image: ImageInput | None, shape: Sequence[int] | None = None
 ) -> dict[str, np.ndarray]:
     """Black images of `shape`, and ones for any other input, which suits a scale factor."""
     batch, _, *size = shape = shape or (image.shape if image else (1, 1, 1, 1))
@@ -123,7 +124,7 @@ def _as_size(size: Any) -> list[int] | None:
     return size if fits else None
 
 
-def _recorded_preprocessing(model: onnx.ModelProto) -> dict[str, Any]:
+def _recorded_preprocessing(model: ModelOrInterface) -> dict[str, Any]:
     with contextlib.suppress(*MALFORMED):  # `Record.of` names the damage.
         return dict(json.loads(metadata(model)[RECORD_KEY])["preprocessing"])
     return {}
@@ -139,13 +140,13 @@ def _is_channels_last(info: onnx.ValueInfoProto, layout: str | None, recorded: A
             f"be {channels[layout]} channels"
         )
     evident = [key for key in possible if channels[key] in (1, 3)]
-    for one in (layout, recorded, *evident, "nchw"):
-        if one in possible:
-            return one == "nhwc"
-    raise InputError(
-        f"input {info.name} has shape {shape}, not [batch, 1 or 3, height, width]"
-        + ". If its channels come last, give --layout nhwc" * bool(possible)
-    )
+    for candidate in (layout, recorded, *evident, "nchw"):
+        if candidate in possible:
+            return candidate == "nhwc"
+    problem = f"input {info.name} has shape {shape}, not [batch, 1 or 3, height, width]"
+    if possible:
+        problem += ". If its channels come last, give --layout nhwc"
+    raise InputError(problem)
 
 
 def _is_in_colour(info: onnx.ValueInfoProto) -> bool:

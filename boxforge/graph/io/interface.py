@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,48 @@ from boxforge.errors import InputError
 RECORD_KEY = "boxforge"
 
 
-def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+@dataclass(frozen=True)
+class ModelInterface:
+    """All that is known of a model without its nodes, as for an engine with only its manifest.
+
+    It comes from `ModelInterface.of(model)` or `Manifest.interface`. Whatever takes a
+    `ModelOrInterface` takes either: `fed_inputs`, `metadata`, `class_names`, `ImageInput.of`,
+    `sample_feeds` and `Record.of` among them.
+    """
+
+    #: Those that a caller must give.
+    inputs: tuple[onnx.ValueInfoProto, ...]
+    outputs: tuple[onnx.ValueInfoProto, ...]
+    metadata: Mapping[str, str]
+
+    @classmethod
+    def of(cls, model: ModelOrInterface) -> ModelInterface:
+        if isinstance(model, ModelInterface):
+            return model
+        return cls(tuple(fed_inputs(model)), tuple(model.graph.output), metadata(model))
+
+    @property
+    def input_names(self) -> list[str]:
+        return [info.name for info in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [info.name for info in self.outputs]
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        return class_names(self)
+
+
+ModelOrInterface = onnx.ModelProto | ModelInterface
+
+
+def fed_inputs(model: ModelOrInterface) -> list[onnx.ValueInfoProto]:
     """The inputs that a caller must give; old exporters list the weights as inputs too."""
+    if isinstance(model, ModelInterface):
+        return list(model.inputs)
     stored = {tensor.name for tensor in model.graph.initializer}
-    return [one for one in model.graph.input if one.name not in stored]
+    return [info for info in model.graph.input if info.name not in stored]
 
 
 def declared_shape(info: onnx.ValueInfoProto) -> list[int | str | None]:
@@ -50,18 +89,20 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
     return exposed
 
 
-def metadata(model: onnx.ModelProto) -> dict[str, str]:
+def metadata(model: ModelOrInterface) -> dict[str, str]:
+    if isinstance(model, ModelInterface):
+        return dict(model.metadata)
     return {entry.key: entry.value for entry in model.metadata_props}
 
 
-def metadata_literal(model: onnx.ModelProto, key: str) -> Any:
+def metadata_literal(model: ModelOrInterface, key: str) -> Any:
     """A metadata entry written as a Python or JSON literal, or None."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return ast.literal_eval(metadata(model).get(key, "None"))
     return None
 
 
-def class_names(model: onnx.ModelProto) -> dict[int, str]:
+def class_names(model: ModelOrInterface) -> dict[int, str]:
     names = metadata_literal(model, "names")
     pairs = enumerate(names) if isinstance(names, list) else []
     if isinstance(names, dict):

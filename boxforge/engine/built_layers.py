@@ -1,4 +1,4 @@
-"""Holds the precision of a built engine's convolutions against what the model asked for."""
+"""What the inspector's JSON tells of a built engine: its precisions, and copies for the plugin."""
 
 from __future__ import annotations
 
@@ -39,15 +39,38 @@ def is_known(built: Mapping[str, int]) -> bool:
 
 
 def describe(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{counts[one]} in {one.upper()}" for one in _PRECISIONS if counts.get(one))
+    present = [name for name in _PRECISIONS if counts.get(name)]
+    return ", ".join(f"{counts[name]} in {name.upper()}" for name in present)
 
 
 def precision_fault(parsed: Mapping[str, int], built: Mapping[str, int]) -> str | None:
     """Layers fuse, so the counts need not match. But a precision must not vanish."""
-    lowest = next((one for one in _PRECISIONS if parsed.get(one)), None)
+    lowest = next((name for name in _PRECISIONS if parsed.get(name)), None)
     if not is_known(built) or lowest is None or built.get(lowest):
         return None
     return (
         f"the model has layers in {lowest.upper()}, but TensorRT built none: "
         f"the engine has {describe(built)}"
     )
+
+
+def layout_notes(engine_information: str) -> list[str]:
+    """Whether the builder chose a layout for the plugin that its inputs do not have."""
+    try:
+        layers = json.loads(engine_information)["Layers"]
+        plugins = [layer for layer in layers if layer["LayerType"].startswith("Plugin")]
+        read = {tensor["Name"] for layer in plugins for tensor in layer["Inputs"]}
+        copies = sum(
+            tensor["Name"] in read
+            for layer in layers
+            if layer["LayerType"] == "Reformat"
+            for tensor in layer["Outputs"]
+        )
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return []
+    if not copies:
+        return []
+    return [
+        f"TensorRT copies {copies} of the plugin's inputs into another layout or type in each "
+        "frame. `trtexec --dumpProfile` shows what that costs."
+    ]
