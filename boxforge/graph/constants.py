@@ -8,19 +8,30 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
+from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from boxforge.errors import InputError
 from boxforge.graph.edit import submodel
 from boxforge.graph.io.sessions import in_onnxruntime, run_session
-from boxforge.graph.io.weights import values_of
+from boxforge.graph.io.weights import values_of, weight_for
 from boxforge.graph.query import ancestors, graphs_in, is_op, is_standard, producer, reads, walk
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+#: As `through`, for the constants whose values stand in the file.
+LITERAL = ("Constant", "Identity")
+_LITERAL_TYPES = dict.fromkeys(["value_float", "value_floats"], "float32")
+_LITERAL_TYPES |= dict.fromkeys(["value_int", "value_ints"], "int64")
 
 
 def stored(constant: gs.Constant) -> onnx.TensorProto:
     """Use this or `Constants`, since `constant.values` cannot read a large model's weights."""
-    return OnnxExporter.export_tensor_proto(constant)
+    is_stored = isinstance(constant._values, LazyValues)
+    return constant._values.tensor if is_stored else OnnxExporter.export_tensor_proto(constant)
+
+
+def new_weight(name: str, values: np.ndarray, model: onnx.ModelProto) -> gs.Constant:
+    """For the main graph of `model`. If its weights stay out of the message, so does this one."""
+    return gs.Constant(name, LazyValues(weight_for(model.graph, values, name)))
 
 
 class Constants:
@@ -30,15 +41,16 @@ class Constants:
         self, graph: gs.Graph, model: onnx.ModelProto, through: Collection[str] | None = None
     ) -> None:
         self._graph, self._model = graph, model
-        self._computed: dict[str, np.ndarray | None] = {}
-        self._made: set[str] = set()
+        # By id, since sibling bodies may use the same names.
+        self._computed: dict[int, np.ndarray | None] = {}
+        self._made: dict[int, gs.Tensor] = {}
         for node in walk(graph.nodes):
             is_fixed = node.op in through if through else not node.op.startswith(_RANDOM)
             if is_fixed and is_standard(node) and all(tensor in self for tensor in reads(node)):
-                self._made.update(tensor.name for tensor in node.outputs)
+                self._made.update((id(tensor), tensor) for tensor in node.outputs)
 
     def __contains__(self, tensor: gs.Tensor) -> bool:
-        return isinstance(tensor, gs.Constant) or tensor.name in self._made
+        return isinstance(tensor, gs.Constant) or id(tensor) in self._made
 
     def value(self, tensor: gs.Tensor) -> np.ndarray | None:
         """None unless it is a constant tensor that can be worked out."""
@@ -47,13 +59,15 @@ class Constants:
         while (node := producer(tensor)) and is_op(node, "Identity"):
             tensor = node.inputs[0]
         if node and is_op(node, "Constant"):
+            for kind in node.attrs.keys() & _LITERAL_TYPES:
+                return np.array(node.attrs[kind], _LITERAL_TYPES[kind])
             tensor = node.attrs.get("value", tensor)
         if isinstance(tensor, gs.Constant):
             proto = stored(tensor)
             return values_of(proto) if isinstance(proto, onnx.TensorProto) else None
-        if tensor.name not in self._computed:
-            self._computed[tensor.name] = self._compute(tensor)
-        return self._computed[tensor.name]
+        if id(tensor) not in self._computed:
+            self._computed[id(tensor)] = self._compute(tensor)
+        return self._computed[id(tensor)]
 
     def _compute(self, tensor: gs.Tensor) -> np.ndarray | None:
         needed = ancestors([tensor])

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
+from onnx_graphsurgeon.ir.tensor import LazyValues
 from onnx_graphsurgeon.logger import G_LOGGER
 
 from boxforge.graph import protos
-from boxforge.graph.query import graphs_in, walk
+from boxforge.graph.query import graphs_in, reads, upstream, walk
 
 #: The attribute under which a node carries what graph-surgeon has no place for.
 _CARRIED = "boxforge.carried"
@@ -33,26 +36,39 @@ def to_graph(model: onnx.ModelProto) -> gs.Graph:
             opset=OnnxImporter.get_opset(model),
             import_domains=list(model.opset_import),
         )
+        declared = _interface(model)
+        for tensor in (*graph.inputs, *graph.outputs):  # A `value_info` must not overrule these.
+            if isinstance(tensor, gs.Variable) and declared[tensor.name].HasField("type"):
+                imported = OnnxImporter.import_tensor(declared[tensor.name])
+                tensor.dtype, tensor.shape = imported.dtype, imported.shape
+    for inner in graphs_in(graph):
+        for tensor in (*inner.inputs, *(made for node in inner.nodes for made in node.outputs)):
+            _forget_odd_type(tensor)
     _carry(graph.nodes, model.graph.node)
     return graph
 
 
 def to_model(graph: gs.Graph, like: onnx.ModelProto) -> onnx.ModelProto:
     """A new model of `graph`, with the opsets, functions and metadata of `like`."""
-    kept = {field.name: value for field, value in like.ListFields() if field.name != "graph"}
-    model = onnx.ModelProto(**kept)
+    model = protos.without(like, "graph")
     model.ir_version = max(like.ir_version, _LEAST_IR_VERSION)
+    _shield_source(graph.nodes, graph.outputs)
     with G_LOGGER.suppress():
         model.graph.CopyFrom(OnnxExporter.export_graph(graph, do_type_check=False))
-    for node in protos.walk(model.graph.node):
-        if carried := [at for at, found in enumerate(node.attribute) if found.name == _CARRIED]:
-            node.MergeFromString(node.attribute.pop(carried[0]).s)
+        declared = _interface(like)
+        for info in (*model.graph.input, *model.graph.output):
+            if info.name in declared and info == _after_a_round_trip(declared[info.name]):
+                info.CopyFrom(declared[info.name])
+    _restore(model.graph.node)
     _hoist_outer_weights(model.graph, like.graph)
-    declared = {info.name: info for info in (*like.graph.input, *like.graph.output)}
-    for info in (*model.graph.input, *model.graph.output):
-        if info.name in declared and info == _after_a_round_trip(declared[info.name]):
-            info.CopyFrom(declared[info.name])
     return model
+
+
+def to_proto(node: gs.Node) -> onnx.NodeProto:
+    """The node as it would be stored."""
+    _shield_source([node])
+    _restore([proto := OnnxExporter.export_node(node)])
+    return proto
 
 
 def submodel(
@@ -63,6 +79,21 @@ def submodel(
 ) -> onnx.ModelProto:
     """A model of some nodes of a graph, which stays as it is. They must be in order."""
     return to_model(gs.Graph(list(nodes), inputs, outputs, name="part"), like)
+
+
+def model_for(
+    graph: gs.Graph, outputs: Sequence[gs.Tensor], like: onnx.ModelProto
+) -> onnx.ModelProto:
+    """Computes `outputs` from the graph's inputs that they need, and declares only those."""
+    nodes = upstream(graph, outputs)
+    needed = {tensor.name for node in nodes for tensor in reads(node)}
+    needed.update(tensor.name for tensor in outputs)
+    inputs = [tensor for tensor in graph.inputs if tensor.name in needed]
+    model = submodel(nodes, inputs, outputs, like)
+    del model.graph.value_info[:]
+    for info in model.graph.output:
+        info.ClearField("type")
+    return model
 
 
 def import_nodes(graph: gs.Graph, nodes: Sequence[onnx.NodeProto]) -> list[gs.Node]:
@@ -87,6 +118,22 @@ def replace_nodes(graph: gs.Graph, old: Sequence[gs.Node], new: Sequence[gs.Node
         node.outputs.clear()
 
 
+def replace_inputs(node: gs.Node, replacements: Mapping[str, gs.Tensor]) -> None:
+    """Those that `replacements` names."""
+    for index, tensor in enumerate(node.inputs):
+        if tensor.name in replacements:
+            node.inputs[index] = replacements[tensor.name]
+
+
+def replace_tensor(old: gs.Tensor, new: gs.Tensor) -> None:
+    """In each node that makes or reads it, at any depth."""
+    slots = [*(node.inputs for node in old.outputs), *(node.outputs for node in old.inputs)]
+    for tensors in slots:
+        for index, tensor in enumerate(tensors):
+            if tensor is old:
+                tensors[index] = new
+
+
 class Names:
     """Hands out names that no tensor or node of a graph has, at any depth."""
 
@@ -99,6 +146,11 @@ class Names:
             stem += "_"
         self._taken.add(stem)
         return stem
+
+    def numbered(self, stem: str) -> str:
+        """As `fresh`, but a stem that is taken gets _1, _2 and so on."""
+        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+        return self.fresh(next(name for name in names if name not in self._taken))
 
     def prefix(self, stem: str) -> str:
         """A start that no name has, for a `Builder`."""
@@ -118,6 +170,40 @@ def _carry(nodes: Iterable[gs.Node], stored: Iterable[onnx.NodeProto]) -> None:
             node.attrs[_CARRIED] = rest.SerializeToString()
 
 
+def _restore(nodes: Iterable[onnx.NodeProto]) -> None:
+    for node in protos.walk(nodes):
+        for index, attribute in reversed(list(enumerate(node.attribute))):
+            if attribute.name == _CARRIED:
+                node.MergeFromString(node.attribute.pop(index).s)
+            elif attribute.type == AttributeProto.TENSOR and not attribute.t.name:
+                attribute.t.ClearField("name")
+
+
+def _shield_source(nodes: Iterable[gs.Node], outputs: Iterable[gs.Tensor] = ()) -> None:
+    """The exporter writes a constant's name into the model that it came from.
+
+    Even an empty one would change that model's bytes, which calibration caches are keyed by.
+    """
+    used = [value for node in walk(nodes) for value in (*node.inputs, *node.attrs.values())]
+    for constant in (*used, *outputs):
+        if isinstance(constant, gs.Constant) and type(constant._values) is LazyValues:
+            source = constant._values.tensor
+            if not source.HasField("name") or source.name != constant.name:
+                constant.values = copy.copy(constant._values)
+                constant._values.tensor = copy.deepcopy(source)
+
+
+def _forget_odd_type(tensor: gs.Tensor) -> gs.Tensor:
+    """The exporter fails on an optional or a map."""
+    if isinstance(tensor, gs.Variable) and tensor.type not in ("tensor_type", "sequence_type"):
+        tensor.dtype = None
+    return tensor
+
+
+def _interface(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
+    return {info.name: info for info in (*model.graph.output, *model.graph.input)}
+
+
 def _is_imported(attribute: AttributeProto) -> bool:
     """An empty list would lose its type."""
     return attribute.type in _SINGLE or bool(
@@ -129,7 +215,7 @@ def _hoist_outer_weights(graph: onnx.GraphProto, before: onnx.GraphProto) -> Non
     """graph-surgeon writes a weight, or an outer tensor's type, into each body that reads it."""
     here = {tensor.name for tensor in graph.initializer}
     outer = here | {tensor.name for tensor in before.initializer}
-    for body in _bodies(graph):
+    for body in protos.graphs_in(graph)[1:]:
         for tensor in [tensor for tensor in body.initializer if tensor.name in outer]:
             if tensor.name not in here:
                 graph.initializer.append(tensor)
@@ -140,9 +226,6 @@ def _hoist_outer_weights(graph: onnx.GraphProto, before: onnx.GraphProto) -> Non
             body.value_info.remove(info)
 
 
-def _bodies(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    return (body for node in protos.walk(graph.node) for body in protos.bodies(node))
-
-
 def _after_a_round_trip(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
-    return OnnxExporter.export_value_info_proto(OnnxImporter.import_tensor(info), False)
+    imported = _forget_odd_type(OnnxImporter.import_tensor(info))
+    return OnnxExporter.export_value_info_proto(imported, do_type_check=False)

@@ -65,9 +65,10 @@ def producer(tensor: gs.Tensor) -> gs.Node | None:
 
 
 def only_consumer(graph: gs.Graph, tensor: gs.Tensor) -> gs.Node | None:
-    """None unless the tensor can go when that node does."""
-    returned = any(output.name == tensor.name for output in graph.outputs)
-    return tensor.outputs[0] if len(tensor.outputs) == 1 and not returned else None
+    """None unless the tensor can go when that node of `graph` does."""
+    if len(tensor.outputs) != 1 or any(output.name == tensor.name for output in graph.outputs):
+        return None
+    return tensor.outputs[0] if id(tensor.outputs[0]) in map(id, graph.nodes) else None
 
 
 def ancestors(
@@ -98,13 +99,23 @@ def upstream(
     return [node for node in graph.nodes if id(node) in found]
 
 
-def data_tensors(nodes: Sequence[gs.Node], sources: Collection[str]) -> set[str]:
-    """The tensors that depend on the values in `sources`, not just on their shapes."""
+def data_tensors(
+    nodes: Sequence[gs.Node], sources: Collection[str], counts: bool = True
+) -> set[str]:
+    """The tensors that depend on the values in `sources`, not just on their shapes.
+
+    With `counts`, so does the shape of what a NonZero or the like has left of them.
+    """
     data, filtered = set(sources), set[str]()
     for node in nodes:
         inputs = {tensor.name for tensor in reads(node)}
         if inputs & (filtered if node.op in op_kinds.MEASURING else data):
             data |= (outputs := outputs_of([node]))
-            if node.op in op_kinds.FILTERING or inputs & filtered:
+            if counts and (node.op in op_kinds.FILTERING or inputs & filtered):
                 filtered |= outputs
     return data
+
+
+def activations(graph: gs.Graph) -> set[str]:
+    """The tensors that the values of the graph's inputs flow through."""
+    return data_tensors(graph.nodes, [tensor.name for tensor in graph.inputs], counts=False)

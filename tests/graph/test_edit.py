@@ -6,8 +6,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from boxforge.graph.constants import Constants
-from boxforge.graph.edit import Names, import_nodes, replace_nodes, to_graph, to_model
-from boxforge.graph.query import data_tensors, reads, upstream
+from boxforge.graph.edit import Names, import_nodes, replace_nodes, to_graph, to_model, to_proto
+from boxforge.graph.inference import FLOAT, nested_types
+from boxforge.graph.query import bodies, data_tensors, only_consumer, reads, upstream
 from boxforge.models import open_session
 
 
@@ -74,3 +75,43 @@ def test_replaced_nodes_keep_their_place_and_leave_nothing_behind(model):
     assert [weight.name for weight in edited.graph.initializer] == ["inner_weight"]
     feeds = {"x": np.float32([3, 4]), "flag": np.array(True)}
     assert open_session(edited).run(None, feeds)[0].tolist() == [-4, -6]
+
+
+def test_exporting_leaves_the_source_as_it_was_to_the_byte(model):
+    nameless = numpy_helper.from_array(np.ones(2, "f4"))
+    model.graph.node[0].CopyFrom(helper.make_node("Constant", [], ["two"], value=nameless))
+    model.graph.node[1].input[0] = "weight"
+    before, graph = model.SerializeToString(), to_graph(model)
+    assert Constants(graph, model).value(graph.tensors()["two"]).tolist() == [1, 1]
+    assert to_proto(graph.nodes[0]) == to_model(graph, model).graph.node[0] == model.graph.node[0]
+    graph.tensors()["weight"].name = "renamed"
+    assert to_model(graph, model).graph.initializer[0].name == "renamed"
+    assert model.SerializeToString() == before
+
+
+def test_the_interface_survives_a_second_declaration_and_an_optional_input(model):
+    optional = helper.make_value_info("maybe", helper.make_optional_type_proto(info("").type))
+    model.graph.input.append(optional)
+    model.graph.value_info.append(info("y", ["unknown"]))
+    result = to_model(to_graph(model), model)
+    assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
+
+
+def test_sibling_bodies_may_give_one_name_two_meanings():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (float[2] x, bool c) => (float[2] y) {
+            t = Tanh(x)
+            y = If(c) <
+                then_branch = a () => (float[2] p) {
+                    n = Constant<value_ints = [1, 2]>()
+                    p = Cast<to = 1>(n)
+                },
+                else_branch = b () => (float[2] p) { n = Neg(t)  p = Abs(n) }>
+        }""")
+    graph = to_graph(model)
+    fixed, computed = (body.tensors()["n"] for body in bodies(graph.nodes[1]))
+    constants, types = Constants(graph, model), nested_types(graph, model)
+    assert constants.value(fixed).tolist() == [1, 2] and computed not in constants
+    assert (types[id(fixed)], types[id(computed)]) == ((TensorProto.INT64, [2]), (FLOAT, [2]))
+    assert only_consumer(graph, graph.tensors()["t"]) is None
