@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -39,10 +40,9 @@ class Detections:
         return len(self.scores)
 
     def take(self, selection: np.ndarray | slice) -> Detections:
-        optional = (None if one is None else one[selection] for one in (self.anchors, self.extras))
-        return Detections(
-            self.boxes[selection], self.scores[selection], self.classes[selection], *optional
-        )
+        columns = self.boxes, self.scores, self.classes, self.anchors, self.extras
+        taken: list[Any] = [None if column is None else column[selection] for column in columns]
+        return Detections(*taken)
 
     def scaled(self, factors: Sequence[float]) -> Detections:
         """Along x and along y."""

@@ -138,7 +138,9 @@ def _resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
         left, right = np.arange(2 * width).reshape(2, width)
     # With a row's channels in line, NumPy's inner loops are long.
     channels = pixels.shape[2]
-    left, right = ((one[:, None] * channels + np.arange(channels)).ravel() for one in (left, right))
+    left, right = (np.stack([left, right])[..., None] * channels + np.arange(channels)).reshape(
+        2, -1
+    )
     rows, across = pixels.reshape(len(pixels), -1), across.repeat(channels)
     result = np.empty((height, width * channels), np.uint8)
     for top in range(0, height, _ROWS_IN_A_BAND):
@@ -215,7 +217,7 @@ def orientation(read_tags: Callable[[], Image.Exif]) -> int:
 def is_deep(opened: Image.Image) -> bool:
     """Whether its file has over 8 bits a channel. Only an image not yet loaded tells."""
     layouts = (str(tile[3]) for tile in getattr(opened, "tile", ()))
-    is_deep_colour = opened.format in ("PNG", "TIFF") and any(";16" in one for one in layouts)
+    is_deep_colour = opened.format in ("PNG", "TIFF") and any(";16" in layout for layout in layouts)
     return is_deep_colour or opened.mode.startswith(("I", "F"))
 
 
@@ -266,7 +268,7 @@ def check_images(paths: Sequence[Path]) -> None:
         _log.info("Checking %d images", len(paths))
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
         found = dict(zip(paths, pool.map(_examine, paths), strict=True))
-    if faults := [f"{path}: {one.fault}" for path, one in found.items() if one.fault]:
+    if faults := [f"{path}: {image.fault}" for path, image in found.items() if image.fault]:
         if len(paths) == 1:
             raise InputError(f"cannot read the image {faults[0]}")
         heading = f"cannot read {len(faults)} of the {len(paths)} images:"
@@ -275,7 +277,7 @@ def check_images(paths: Sequence[Path]) -> None:
         [path for path in paths if found[path].has_more_pages],
         "only the first page or frame is read",
     )
-    deep = {path: one.brightest for path, one in found.items() if one.brightest is not None}
+    deep = {path: image.brightest for path, image in found.items() if image.brightest is not None}
     if deep and max(deep.values()) < _DIM:
         warn_of(
             list(deep),

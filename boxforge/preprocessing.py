@@ -138,7 +138,9 @@ class Preprocessing:
         if len(pixels) == 1 and max(len(self.mean), len(self.std)) > 1:
             raise InputError("the model takes grey images, so mean and std must be single numbers")
         ordered = pixels[::-1] if self.channel_order == "bgr" else pixels
-        mean, std = (np.array(one, np.float32)[:, None, None] for one in (self.mean, self.std))
+        mean, std = (
+            np.array(values, np.float32)[:, None, None] for values in (self.mean, self.std)
+        )
         return (np.ascontiguousarray(ordered, np.float32) / np.float32(self.scale) - mean) / std
 
 
@@ -149,7 +151,7 @@ def _checked_size(size: Any) -> tuple[int, int]:
         sides = [int(written[-1]), int(written[0])]
     if len(sides) != 2 or any(type(side) is not int for side in sides):
         raise InputError(f"size must be one number, WIDTHxHEIGHT or [height, width], not {size!r}")
-    height, width = (check_integer("each side of size", one, 1, LARGEST_SIDE) for one in sides)
+    height, width = (check_integer("each side of size", side, 1, LARGEST_SIDE) for side in sides)
     return height, width
 
 

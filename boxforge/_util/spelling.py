@@ -22,7 +22,7 @@ class KeywordError(InputError, TypeError):
 
 def closest(word: Any, known: Iterable[str]) -> str | None:
     """Whatever the case of either."""
-    by_lower = {one.lower(): one for one in known}
+    by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(word)[:_LONGEST_WORD].lower(), by_lower, n=1)
     return by_lower[close[0]] if close else None
 
@@ -44,8 +44,8 @@ def checks_keywords(
     """`others` are the keywords that the function takes through `**`."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        parameters = inspect.signature(function).parameters.values()
-        own = [one.name for one in parameters if one.kind is not one.VAR_KEYWORD]
+        spec = inspect.getfullargspec(inspect.unwrap(function))
+        own = spec.args + spec.kwonlyargs
         known = dict.fromkeys(name for name in (*own, *others) if name != "self")
         title = function.__qualname__.removesuffix(".__init__")
 

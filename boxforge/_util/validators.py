@@ -45,4 +45,4 @@ def check_numbers(key: str, value: Any, positive: bool = False) -> tuple[float, 
     """A list of numbers, or one number for a list of one."""
     if not (isinstance(value, (list, tuple)) and value):
         return (check_number(key, value, positive),)
-    return tuple(check_number(f"each of {key}", one, positive) for one in value)
+    return tuple(check_number(f"each of {key}", number, positive) for number in value)

@@ -49,7 +49,7 @@ def command_of(app: typer.Typer) -> Callable[[Command], Command]:
 
 def start_logging() -> None:
     root = logging.getLogger()
-    if not any(isinstance(one, _ToStandardError) for one in root.handlers):
+    if not any(isinstance(handler, _ToStandardError) for handler in root.handlers):
         root.addHandler(_ToStandardError())
     logging.getLogger("boxforge").setLevel(logging.INFO)
 
@@ -104,7 +104,7 @@ def with_flags(*groups: Flags) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         def run(**arguments: Any) -> None:
-            command(**{name: one for name, one in arguments.items() if name not in flags})
+            command(**{name: value for name, value in arguments.items() if name not in flags})
 
         return standing_for(command, flags, run)
 
@@ -120,5 +120,5 @@ def standing_for(command: Command, flags: Flags, run: Command) -> Command:
     ]
     functools.update_wrapper(run, command)
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {one.name: one.annotation for one in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -59,9 +59,9 @@ def check_op(
     for setting in settings or ():
         if "=" not in setting:
             raise InputError(f"--set takes NAME=VALUE, not {setting!r}")
-    attributes = dict(one.split("=", 1) for one in settings or ())
+    attributes = dict(setting.split("=", 1) for setting in settings or ())
     result = op_checks.check_op(path, model, images, seed, attributes, time_limit=time_limit)
-    names = ", ".join(one.name for one in result.subjects)
+    names = ", ".join(subject.name for subject in result.subjects)
     outcome = ("PASS", [names]) if result.passed else ("FAIL", result.failures)
     show_sections([*result.sections(), outcome])
     if not result.passed:

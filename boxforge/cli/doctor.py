@@ -40,16 +40,16 @@ def doctor(
         except MissingCapabilityError as error:
             if as_json:
                 skipped = testing.Check("build", testing.SKIPPED, str(error))
-                say(
-                    json.dumps(record | {"passed": False, "self_test": [asdict(skipped)]}, indent=1)
-                )
+                record |= {"passed": False, "self_test": [asdict(skipped)]}
+                say(json.dumps(record, indent=1))
             raise
         if testing.failures_of(checks):
             failures.append("the self-test failed")
         success = "the sample runs through the plugin"
         record |= {"passed": not failures, "self_test": list(map(asdict, checks))}
         if not as_json:
-            show_sections([("Self-test", [f"{n.name} {n.status}: {n.detail}" for n in checks])])
+            lines = [f"{check.name} {check.status}: {check.detail}" for check in checks]
+            show_sections([("Self-test", lines)])
     if as_json:
         say(json.dumps(record, indent=1))
     else:

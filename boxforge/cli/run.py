@@ -83,7 +83,7 @@ def verify(
         )
     rules = [verdict.rules.describe()] if verdict.rules else []
     sections = [preprocessing_section(resolved), ("Rules", rules), *verdict_sections(verdict)]
-    report, title = verdict.to_json(), " against ".join(one.name for one in reversed(sides))
+    report, title = verdict.to_json(), " against ".join(side.name for side in reversed(sides))
     contents = {}  # All are made before any is written, so that they tell of the same run.
     if json_file:
         contents[json_file] = json_bytes(report)
@@ -149,7 +149,7 @@ def detect(
         raise
     # Standard output holds the detections or the summary, never both.
     with contextlib.redirect_stdout(sys.stdout if output else sys.stderr):
-        show_sections([*run.sections(), ("Wrote", [str(one) for one in (output, draw) if one])])
+        show_sections([*run.sections(), ("Wrote", [str(path) for path in (output, draw) if path])])
 
 
 @with_preprocessing_flags

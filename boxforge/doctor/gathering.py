@@ -69,7 +69,7 @@ def gather(seconds: float = 30) -> Machine:
 
 def probe_driver(seconds: float) -> Driver:
     answer, unmasked = ask("driver", seconds), dict(os.environ)
-    gpus = tuple(Device(**one) for one in answer.pop("gpus", ()))
+    gpus = tuple(Device(**gpu) for gpu in answer.pop("gpus", ()))
     if unmasked.pop("CUDA_VISIBLE_DEVICES", None) is not None and "path" in answer and not gpus:
         answer["hidden_gpus"] = len(ask("driver", seconds, unmasked).get("gpus", ()))
     return Driver(**answer, gpus=gpus)
@@ -81,7 +81,7 @@ def probe_nvcc(seconds: float) -> tuple[Part, tuple[int, ...]]:
     if not nvcc.works:
         return nvcc, ()
     listed = run_program([nvcc.path, "--list-gpu-arch"], seconds).printed
-    architectures = tuple(sorted({int(one) for one in re.findall(r"compute_(\d+)", listed)}))
+    architectures = tuple(sorted({int(number) for number in re.findall(r"compute_(\d+)", listed)}))
     # Preprocessing an empty file finds missing headers and a host compiler that nvcc refuses.
     error = run_program([nvcc.path, "-E", "-x", "cu", os.devnull], seconds).error
     return replace(nvcc, error=error), architectures

@@ -185,7 +185,8 @@ def run_program(
         return ProgramOutput(error=f"it crashed: {signal.strsignal(-child.returncode)}")
     if child.returncode:
         lines = (complaints or printed).strip().splitlines() or [f"exit status {child.returncode}"]
-        return ProgramOutput(error=next((n for n in lines if "error" in n.lower()), lines[-1]))
+        errors = (line for line in lines if "error" in line.lower())
+        return ProgramOutput(error=next(errors, lines[-1]))
     return ProgramOutput(printed)
 
 

@@ -118,7 +118,7 @@ def _gpu_access(machine: Machine) -> str:
 def _architecture(machine: Machine) -> Iterator[Problem]:
     if not (gpu := machine.gpu) or gpu.architecture >= _OLDEST_ARCHITECTURE:
         return
-    architectures = [one.architecture for one in machine.driver.gpus]
+    architectures = [device.architecture for device in machine.driver.gpus]
     fix = "convert for another machine with --target, and build the engine there"
     if max(architectures) >= _OLDEST_ARCHITECTURE:
         newest = machine.driver.gpus[architectures.index(max(architectures))]

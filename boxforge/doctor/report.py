@@ -67,13 +67,17 @@ class Report:
             ("CPU library", [_part(machine.cpu_library)]),
             ("Plugin", _plugin(machine)),
             ("Convert", [_conversion(machine)]),
-            *((one.severity.title(), [one.text, f"fix: {one.fix}"]) for one in self.problems),
+            *map(_problem, self.problems),
         ]
 
 
 def examine(seconds: float = 30) -> Report:
     """Looks at this machine. A probe that takes over `seconds` counts as broken."""
     return Report(gather(seconds))
+
+
+def _problem(problem: Problem) -> tuple[str, list[str]]:
+    return problem.severity.title(), [problem.text, f"fix: {problem.fix}"]
 
 
 def _part(part: Part) -> str:

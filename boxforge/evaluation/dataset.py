@@ -42,10 +42,10 @@ def looks_like_yaml(start: str) -> bool:
 def find_dataset(folder: Path) -> Dataset:
     """From a file in a folder of labels, or in one above it, as far as the data set's root."""
     folders = [absolute(folder), *absolute(folder).parents][:3]
-    kinds = [one.name.lower().startswith(("label", "annotations")) for one in folders[:2]]
-    for one in folders[: kinds.index(True) + 2 if any(kinds) else 1]:
+    kinds = [parent.name.lower().startswith(("label", "annotations")) for parent in folders[:2]]
+    for parent in folders[: kinds.index(True) + 2 if any(kinds) else 1]:
         try:
-            present = {path.name.lower(): path for path in one.iterdir()}
+            present = {path.name.lower(): path for path in parent.iterdir()}
         except OSError:
             continue
         for name in (*_YAML_FILES, *_LIST_FILES):
@@ -151,7 +151,7 @@ def _keypoint_values(content: dict[Any, Any]) -> int:
 
 def _label_folders(content: dict[Any, Any], home: Path) -> Iterator[Path]:
     """Paths often date from another machine, so each is also tried from the file's own folder."""
-    roots = [home / one for one in _paths(content, "path")] + [home]
+    roots = [home / root for root in _paths(content, "path")] + [home]
     for entry in (entry for split in _SPLITS for entry in _paths(content, split)):
         # Roboflow writes ../valid/images for a folder that lies beside the file.
         places = [root / entry for root in roots] + [home / entry.removeprefix("../")]

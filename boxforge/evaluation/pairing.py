@@ -52,10 +52,10 @@ def pair(images: Sequence[Path], entries: Iterable[Entry]) -> dict[Path, Entry]:
         folders = _folders(image)
         endings = (folders[start:] for start in range(len(folders) + 1))
         longest = next((ending for ending in endings if ending in known), None)
-        return [one for one in by_stem[stem(image)] if _folders(one.relative) == longest]
+        return [entry for entry in by_stem[stem(image)] if _folders(entry.relative) == longest]
 
     def in_any_folder(image: Path) -> list[Entry]:
-        return [one for one in by_stem[stem(image)] if not _is_of_another(one, image)]
+        return [entry for entry in by_stem[stem(image)] if not _is_of_another(entry, image)]
 
     return _settled(images, in_the_same_folder) or _settled(images, in_any_folder)
 
@@ -76,7 +76,7 @@ def _settled(
     claims: dict[Entry, list[Path]] = defaultdict(list)
     for image in images:
         if entries := candidates(image):
-            first, *others = _best(entries, [_likeness(image, one) for one in entries])
+            first, *others = _best(entries, [_likeness(image, entry) for entry in entries])
             if others:
                 raise InputError(
                     f"both {first.whole} and {others[0].whole} could be the labels of {image}: "
@@ -107,7 +107,7 @@ def _best(items: list[Item], merits: list[tuple[int, bool]]) -> list[Item]:
 def _likeness(image: Path, entry: Entry) -> tuple[int, bool]:
     """How many folders the two paths end in together, and whether their extensions agree."""
     ends = zip(reversed(_folders(image)), reversed(_folders(entry.whole)), strict=False)
-    same = [one == other for one, other in ends]
+    same = [folder == other for folder, other in ends]
     return [*same, False].index(False), image.suffix.lower() == entry.whole.suffix.lower()
 
 
@@ -118,4 +118,4 @@ def _folders(path: PurePath) -> Folders:
 
 def _split(folders: Folders) -> str | None:
     found = (_SPLIT.fullmatch(folder.lower()) for folder in reversed(folders))
-    return next((one[1] for one in found if one), None)
+    return next((match[1] for match in found if match), None)

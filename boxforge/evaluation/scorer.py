@@ -89,7 +89,7 @@ class Scorer:
         boxes = np.asarray(detections.boxes)[order]
         # An upright box says only how far an object reaches, so it meets the other side's bounds.
         keep_polygons = self.rotated and not is_upright(boxes) and not is_upright(truth.boxes)
-        found, labelled = (as_shapes(one, keep_polygons) for one in (boxes, truth.boxes))
+        found, labelled = (as_shapes(side, keep_polygons) for side in (boxes, truth.boxes))
         matches = match(found, classes[order], labelled, truth)
         self.tally.add(classes[order], scores[order], truth.classes, matches)
         self._over_limit += len(classes) - len(order)
@@ -112,7 +112,7 @@ class Scorer:
             **{metric: _figure(mean_over_classes(column, 1)) for metric, column in values.items()},
             per_class=tuple(per_class),
             images=self.tally.images,
-            objects=sum(one.objects for one in per_class),
+            objects=sum(summary.objects for summary in per_class),
             detections=self.tally.detections,
             max_detections=self.max_detections,
             over_limit=self._over_limit,
@@ -171,5 +171,5 @@ def _draws(images: int, resamples: int, seed: int) -> np.ndarray:
 
 
 def _scores(scorer: Scorer, metric: str, weights: np.ndarray) -> np.ndarray:
-    per_class = [average_precision(one, metric, weights) for one in scorer.tally.rankings()]
+    per_class = [average_precision(ranking, metric, weights) for ranking in scorer.tally.rankings()]
     return mean_over_classes(per_class, len(weights))

@@ -95,7 +95,7 @@ def commit(scratch: Path, folder: Path, names: Sequence[str]) -> None:
     changes = _changes(scratch / NEW, folder, names)
     journal = {"format": _JOURNAL_FORMAT, "inode": scratch.stat().st_ino, "changes": changes}
     (scratch / _JOURNAL).write_text(json.dumps(journal))
-    written, record = [one.name for one in changes if one.sha256], folder / COMMIT
+    written, record = [change.name for change in changes if change.sha256], folder / COMMIT
     flush([*(scratch / NEW / name for name in written), scratch / _JOURNAL, scratch])
     with signals_deferred():
         scratch.replace(record)
@@ -155,8 +155,8 @@ def _undo(folder: Path, changes: Sequence[_Change]) -> None:
 
 
 def _end(folder: Path, changes: Sequence[_Change]) -> None:
-    subfolders = {above for one in changes for above in Path(one.name).parents}
-    flush([folder / one for one in subfolders])
+    subfolders = {above for change in changes for above in Path(change.name).parents}
+    flush([folder / subfolder for subfolder in subfolders])
     (folder / COMMIT / _JOURNAL).unlink()
     with contextlib.suppress(OSError):  # The step has ended, so nothing here may undo it.
         flush([folder / COMMIT])
@@ -187,15 +187,15 @@ def _read_journal(folder: Path) -> list[_Change]:
     record = folder / COMMIT
     try:
         journal = json.loads((record / _JOURNAL).read_bytes())
-        changes = [_Change(*one) for one in journal["changes"]]
+        changes = [_Change(*change) for change in journal["changes"]]
         # A folder that came from elsewhere must not lead us out of it, through links or names.
         roots = [(record, _OLD)]
         if journal["inode"] != record.stat().st_ino:
             roots.append((folder, ""))
         if journal["format"] == _JOURNAL_FORMAT and all(
-            ".." not in Path(one.name).parts
-            and real_path((root / below / one.name).parent).is_relative_to(real_path(root))
-            for one in changes
+            ".." not in Path(change.name).parts
+            and real_path((root / below / change.name).parent).is_relative_to(real_path(root))
+            for change in changes
             for root, below in roots
         ):
             return changes

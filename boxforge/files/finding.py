@@ -55,8 +55,9 @@ def _is_worth_entering(folder: Path, top: Path) -> bool:
     if not folder.is_symlink():
         return True
     # Nothing above the first folder that was named counts, such as the "." of "../images".
-    target, above = folder.resolve(), [one for one in folder.parents if one.is_relative_to(top)]
-    return not any(one.resolve().is_relative_to(target) for one in above)
+    target = folder.resolve()
+    above = [parent for parent in folder.parents if parent.is_relative_to(top)]
+    return not any(parent.resolve().is_relative_to(target) for parent in above)
 
 
 def _refuse(error: OSError) -> None:

@@ -52,7 +52,7 @@ def scratch_in(parent: Path, mode: int = 0o777) -> Iterator[Path]:
 def sweep(parent: Path) -> None:
     """Removes the scratch folders of processes that have died."""
     with contextlib.suppress(OSError):
-        for scratch in [one for one in parent.iterdir() if _NAME.fullmatch(one.name)]:
+        for scratch in [entry for entry in parent.iterdir() if _NAME.fullmatch(entry.name)]:
             with contextlib.suppress(OSError):
                 if not scratch.is_symlink() and _is_abandoned(scratch):
                     discard(scratch)

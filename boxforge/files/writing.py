@@ -108,7 +108,7 @@ def _is_our_own_stream(path: Path) -> bool:
 
 
 def _nearest_existing(path: Path) -> Path:
-    return next(one for one in (path, *path.parents) if os.path.lexists(one))
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 
 sha256_of = basics.sha256_of  # Moved: delete once nothing imports it from here.

@@ -11,7 +11,7 @@ from pathlib import Path
 from boxforge.native.cache import SOURCES, cached_build
 from boxforge.native.library import open_library
 from boxforge.native.toolchain import check_architectures, find_nvcc, run_tool
-from boxforge.native.user_sources import generated_sources, write_sources
+from boxforge.native.user_sources import generated_sources, write_as_one_unit, write_sources
 from boxforge.ops.schema import Op
 
 CUDA_FILE = "libboxforge_cuda.so"
@@ -38,9 +38,8 @@ def build_cuda_library(architecture: int, user_ops: Sequence[Op] = ()) -> Path:
 
     def build(folder: Path) -> None:
         _log.info("Compiling the CUDA kernels for sm_%d", architecture)
-        # As one file, since the core's headers take most of its time.
-        names = sorted(path.name for path in SOURCES.glob("core/*.cpp"))
-        (core := folder / "core.cpp").write_text("".join(f'#include "core/{n}"\n' for n in names))
+        names = sorted(f"core/{path.name}" for path in SOURCES.glob("core/*.cpp"))
+        core = write_as_one_unit(names, folder / "core.cpp")
         nms = folder / "nms.o"
         run_tool(nvcc, *options, NMS_OPTION, "-c", SOURCES / "cuda/nms.cu", "-o", nms)
         sources = [

@@ -14,7 +14,7 @@ from boxforge.errors import MissingCapabilityError
 from boxforge.native.cache import SOURCES, cached_build
 from boxforge.native.library import open_library
 from boxforge.native.toolchain import run_tool
-from boxforge.native.user_sources import generated_sources
+from boxforge.native.user_sources import generated_sources, write_as_one_unit
 from boxforge.ops.schema import Op
 
 #: The part of the core that knows no op.
@@ -58,14 +58,14 @@ def build_executor_library(ops: Sequence[Op]) -> Path:
 
     def shared_part(part: str, level: str, files: Sequence[str]) -> Path:
         def build(folder: Path) -> None:
-            (folder / "all.cpp").write_text("".join(f'#include "{one}"\n' for one in files))
-            run_tool(*compiler, level, "-c", folder / "all.cpp", "-o", folder / part)
+            source = write_as_one_unit(files, folder / "all.cpp")
+            run_tool(*compiler, level, "-c", source, "-o", folder / part)
 
         return cached_build(part, (identity, level), build)
 
     def build(folder: Path) -> None:
         _log.info("Compiling %s for the CPU", ", ".join(op.name for op in ops))
-        core = shared_part("core.o", "-O0", [f"core/{one}.cpp" for one in _GENERIC])
+        core = shared_part("core.o", "-O0", [f"core/{unit}.cpp" for unit in _GENERIC])
         executor = shared_part("executor.o", "-O1", ["executor/device_guard.cpp"])
         # As one file, since the headers take most of the time.
         source = folder / "ops.cpp"

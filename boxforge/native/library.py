@@ -17,7 +17,7 @@ from boxforge.ops.schema import Op, Values
 
 #: The values of bf_type.
 TYPE_CODES = {
-    np.dtype(name): n for n, name in {0: "f4", 1: "f2", 2: "i4", 3: "u1", 5: "i1"}.items()
+    np.dtype(name): code for code, name in {0: "f4", 1: "f2", 2: "i4", 3: "u1", 5: "i1"}.items()
 }
 _OTHER_TYPE, _MAX_RANK, _MAX_STEPS = 4, 8, 16
 PLANS_KEPT = 256
@@ -139,7 +139,7 @@ def address_of(array: np.ndarray) -> int:
 Spec = tuple[tuple[int, ...], Any]
 
 
-class Plan:
+class CallPlan:
     """A checked call for inputs of one shape and type, in host or device memory."""
 
     def __init__(
@@ -179,11 +179,8 @@ class Plan:
         found, inputs = _Prepared(), (self._tensors, self._input_count)
         if self._library.bf_op_prepare(self._handle, *inputs, general_only, ctypes.byref(found)):
             raise InputError(last_error(self._library))
-        launches, scratch = (
-            found.launches[: found.launch_count],
-            found.scratch[: found.scratch_count],
-        )
-        return PreparedKernel(found.kernel.decode(), launches, scratch)
+        launches = found.launches[: found.launch_count]
+        return PreparedKernel(found.kernel.decode(), launches, found.scratch[: found.scratch_count])
 
     def run_observed(
         self,
@@ -232,15 +229,15 @@ class CompiledOp:
         if library.bf_op_create(op.name.encode(), fields, len(fields), ctypes.byref(self.handle)):
             raise InputError(last_error(library))
         weakref.finalize(self, library.bf_op_destroy, self.handle)
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, CallPlan] = {}
 
-    def plan(self, inputs: tuple[Spec, ...], channel_last: tuple[bool, ...] = ()) -> Plan:
+    def plan(self, inputs: tuple[Spec, ...], channel_last: tuple[bool, ...] = ()) -> CallPlan:
         """It is valid as long as this op lives. `channel_last` marks the inputs in BF_HWC8."""
         plan = self._plans.get((inputs, channel_last))
         if plan is None:
             if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()
-            plan = self._plans[inputs, channel_last] = Plan(self, inputs, channel_last)
+            plan = self._plans[inputs, channel_last] = CallPlan(self, inputs, channel_last)
         return plan
 
 
@@ -250,3 +247,6 @@ def _describe(specs: Sequence[Spec]) -> ctypes.Array[_Tensor]:
         return _Tensor(None, type_code, 0, len(shape), (ctypes.c_int64 * _MAX_RANK)(*shape))
 
     return (_Tensor * len(specs))(*(describe(*spec) for spec in specs))
+
+
+Plan = CallPlan  # Moved: delete once nothing imports it from here.

@@ -34,8 +34,8 @@ class Stages:
         optimise: bool = True,
         fuse_quantisers: bool = True,
     ) -> None:
-        self.input_names = [one.name for one in fed_inputs(model)]
-        self.output_names = [one.name for one in model.graph.output]
+        self.input_names = [info.name for info in fed_inputs(model)]
+        self.output_names = [info.name for info in model.graph.output]
         self._model, self._options = model, (optimise, fuse_quantisers)
         nodes = needed_nodes(model.graph.node, self.output_names)
         self._ops = [(node, run) for node in nodes if (run := runner_for(node))]
@@ -60,7 +60,9 @@ class Stages:
             raise InputError(f"the model's inputs are {self.input_names}, not {list(inputs)}")
         if any(node.domain == USER_DOMAIN for node, _ in self._ops):
             # onnxruntime may not get to see every input.
-            inputs = {one.name: _checked(one, inputs[one.name]) for one in fed_inputs(self._model)}
+            inputs = {
+                info.name: _checked(info, inputs[info.name]) for info in fed_inputs(self._model)
+            }
         tensors = self.finish({**inputs, **self._run_stage(0, inputs)})
         return {name: tensors[name] for name in self.output_names}
 
@@ -80,7 +82,7 @@ class Stages:
 
     def _session(self, stage: int, tensors: Mapping[str, np.ndarray]) -> Any:
         if stage not in self._sessions:
-            given = {name: one for name, one in tensors.items() if name not in self.input_names}
+            given = {name: array for name, array in tensors.items() if name not in self.input_names}
             part = part_of(self._model, self._stages[stage], given)
             self._sessions[stage] = in_onnxruntime(part, *self._options)
         return self._sessions[stage]
@@ -155,7 +157,7 @@ def _stages(
     constants = {node.output[0] for node in nodes if node.op_type == "Constant"}
 
     def want(names: Iterable[str]) -> None:
-        for name in (one for one in names if one not in from_ops and one not in inputs):
+        for name in (name for name in names if name not in from_ops and name not in inputs):
             wanted[stage_of.get(name, 0)][name] = None
 
     for node in nodes:

@@ -12,7 +12,7 @@ import torch
 from boxforge.errors import InputError
 from boxforge.native.cpu import cpu_library
 from boxforge.native.cuda import cuda_library
-from boxforge.native.library import PLANS_KEPT, CompiledOp, Plan
+from boxforge.native.library import PLANS_KEPT, CallPlan, CompiledOp
 from boxforge.ops.schema import Op, Values
 
 _TYPE_NAMES = {torch.float32: "float32", torch.float16: "float16"}
@@ -30,7 +30,7 @@ def library_for(device: torch.device) -> ctypes.CDLL:
 class _Call(NamedTuple):
     """All that follows from the inputs' shapes, strides, types and device."""
 
-    plan: Plan
+    plan: CallPlan
     #: The positions of the inputs that cannot be read in place.
     copied: list[int]
     #: What allocates each output, and then the workspace.
@@ -47,7 +47,9 @@ class TensorOp(CompiledOp):
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Rank-4 FP16 maps in torch's channels_last format are read in place, if they can be."""
-        key = tuple([(one.shape, one.stride(), one.dtype, one.device) for one in inputs])
+        key = tuple(
+            [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in inputs]
+        )
         plan, copied, allocations, gpu = self._calls.get(key) or self._prepare(key, inputs)
         tensors = [*inputs, *[allocate() for allocate in allocations]]
         for position in copied:
@@ -65,15 +67,22 @@ class TensorOp(CompiledOp):
     def _prepare(self, key: object, inputs: Sequence[torch.Tensor]) -> _Call:
         device = inputs[0].device
         if any(tensor.device != device for tensor in inputs):
-            raise InputError(f"the tensors are on {', '.join(str(one.device) for one in inputs)}")
+            devices = ", ".join(str(tensor.device) for tensor in inputs)
+            raise InputError(f"the tensors are on {devices}")
         slots = self.declared.input_slots(self.values)
         packed = tuple(
             slot.dtype == "map" and _is_packed(tensor)
             for slot, tensor in zip(slots, inputs, strict=True)
         )
-        specs = tuple((tuple(one.shape), _TYPE_NAMES.get(one.dtype, "void")) for one in inputs)
+        specs = tuple(
+            (tuple(tensor.shape), _TYPE_NAMES.get(tensor.dtype, "void")) for tensor in inputs
+        )
         plan = self.plan(specs, channel_last=packed)
-        copied = [n for n, tensor in enumerate(inputs) if not (packed[n] or tensor.is_contiguous())]
+        copied = [
+            position
+            for position, tensor in enumerate(inputs)
+            if not (packed[position] or tensor.is_contiguous())
+        ]
         # torch reads separate sizes a third quicker than a tuple of them.
         allocations: list[Callable[[], torch.Tensor]] = [
             partial(torch.empty, *(shape or [()]), dtype=getattr(torch, dtype), device=device)

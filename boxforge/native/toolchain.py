@@ -186,7 +186,8 @@ def run_tool(*command: object) -> str:
         NoSpaceError.raise_if_told(complaints, f"the compiler's files in {tempfile.gettempdir()}")
         lines = (complaints or printed).strip().splitlines()
         # The first error is the cause of the others.
-        first = next((n for n, line in enumerate(lines) if "error" in line.lower()), len(lines))
+        errors = (index for index, line in enumerate(lines) if "error" in line.lower())
+        first = next(errors, len(lines))
         shown = lines[max(min(first - 1, len(lines) - 20), 0) :][:20]
         raise BoxforgeError("\n".join(["the CUDA code did not compile:", *shown]))
     return printed

@@ -34,22 +34,29 @@ class UserOp:
             self.kernel = "reference"
             return run_reference(self.declared, self.values, inputs)
         # A fresh copy is aligned, as the fast kernel needs.
-        inputs = [one.copy() if one.ctypes.data % 16 else one for one in inputs]
-        specs = tuple((one.shape, one.dtype) for one in inputs)
+        inputs = [array.copy() if array.ctypes.data % 16 else array for array in inputs]
+        specs = tuple((array.shape, array.dtype) for array in inputs)
         self.kernel = self._native.plan(specs).prepared().kernel
         return self._native(inputs)
 
 
 def _with_siblings(op: Op) -> list[Op]:
     """The loaded ops of its kernel file, which then compiles once for all of them."""
-    siblings = [one for one in user_ops().values() if one.kernel == op.kernel]
-    return siblings if any(one is op for one in siblings) else [op]
+    siblings = [loaded for loaded in user_ops().values() if loaded.kernel == op.kernel]
+    return siblings if any(sibling is op for sibling in siblings) else [op]
+
+
+def widened(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Copies, in float64 for any float."""
+    return [
+        array.astype(np.float64 if array.dtype.kind == "f" else array.dtype) for array in arrays
+    ]
 
 
 def run_reference(op: Op, values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """It gets float64 for any float, and its results are rounded to the declared types."""
-    op.output_shapes(values, [one.shape for one in inputs])
-    dtypes = op.output_dtypes(values, [one.dtype for one in inputs])
-    wide = [one.astype(np.float64) if one.dtype.kind == "f" else one for one in inputs]
-    results = op.reference(op.as_float32(values), wide)
-    return [np.asarray(one).astype(dtype) for one, dtype in zip(results, dtypes, strict=True)]
+    op.output_shapes(values, [array.shape for array in inputs])
+    dtypes = op.output_dtypes(values, [array.dtype for array in inputs])
+
+    results = op.reference(op.as_float32(values), widened(inputs))
+    return [np.asarray(result).astype(dtype) for result, dtype in zip(results, dtypes, strict=True)]

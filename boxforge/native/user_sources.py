@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from boxforge.errors import InputError
@@ -17,10 +17,10 @@ _INCLUDE = re.compile(r'\s*#\s*include\s*([<"])(.+?)[>"]')
 def generated_sources(ops: Sequence[Op], with_paths: bool = True) -> dict[str, str]:
     """By file name. With paths, the compiler's messages point into the user's own files."""
     by_kernel: dict[Path, list[Op]] = {}
-    for op in sorted(ops, key=lambda one: one.name):
+    for op in sorted(ops, key=lambda op: op.name):
         by_kernel.setdefault(Path(str(op.kernel)), []).append(op)
     units = {f"op_{own[0].name}": (kernel, own) for kernel, own in by_kernel.items()}
-    sources = {f"{name}.cu": _unit(name, *one, with_paths) for name, one in units.items()}
+    sources = {f"{name}.cu": _unit(name, *unit, with_paths) for name, unit in units.items()}
     if sources:
         sources["all_ops.cu"] = _index(list(units))
     return sources
@@ -31,6 +31,12 @@ def write_sources(sources: Mapping[str, str], folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
     return [folder / name for name in sources]
+
+
+def write_as_one_unit(files: Iterable[str], path: Path) -> Path:
+    """Our own sources compile as one file, since their headers take most of the time."""
+    path.write_text("".join(f'#include "{file}"\n' for file in files))
+    return path
 
 
 def included_files(kernel: Path) -> list[Path]:

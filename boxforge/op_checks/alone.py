@@ -13,6 +13,7 @@ import numpy as np
 
 from boxforge.errors import InputError
 from boxforge.models import open_session
+from boxforge.native.user_op import widened
 from boxforge.op_checks.bench import Bench, Declined
 from boxforge.op_checks.case import Case, smallest
 from boxforge.op_checks.diagnosis import Frozen, diagnose, find_frozen, first_symptom, numbers_in
@@ -24,22 +25,22 @@ from boxforge.ops.schema import Op, Values
 
 _EXAMINED_ELEMENTS = 8000
 
-_SLOPE_STEP, _SLOPE_TOLERANCE, _MOST_SLOPE_ELEMENTS, _MOST_SLOPES = 1e-6, 1e-4, 2000, 64
+_SLOPE_STEP, _SLOPE_TOLERANCE, _SLOPE_ELEMENTS, _MOST_SLOPES = 1e-6, 1e-4, 250, 64
 
 
 def describe_cases(cases: Sequence[Case]) -> str:
-    shapes, settings = {tuple(one.shapes) for one in cases}, {one.attributes for one in cases}
-    types = sorted({dtype for one in cases for dtype in one.dtypes})
+    shapes, settings = {tuple(case.shapes) for case in cases}, {case.attributes for case in cases}
+    types = sorted({dtype for case in cases for dtype in case.dtypes})
     return (
         f"{counted(len(cases), 'case')}: {counted(len(shapes), 'shape')} "
-        f"({sum(any(0 in one for one in inputs) for inputs in shapes)} empty), "
+        f"({sum(any(0 in shape for shape in inputs) for inputs in shapes)} empty), "
         f"{counted(len(settings), 'setting')} of the attributes, in {' and '.join(types)}"
     )
 
 
 def report_untested(settings: Sequence[Values], cases: Sequence[Case], reporter: Reporter) -> None:
-    tested = {one.attributes for one in cases if not one.is_empty}
-    if untested := [one for one in settings if tuple(one.items()) not in tested]:
+    tested = {case.attributes for case in cases if not case.is_empty}
+    if untested := [setting for setting in settings if tuple(setting.items()) not in tested]:
         first = ", ".join(f"{name}={value}" for name, value in untested[0].items())
         reporter.say(
             "Skipped",
@@ -63,10 +64,12 @@ def accepted_cases(bench: Bench, cases: Sequence[Case], reporter: Reporter) -> l
     if not declined:
         return accepted
     first, reason = next(iter(declined.items()))
-    if all(one.is_empty for one in accepted):
+    if all(case.is_empty for case in accepted):
         raise Fault(Cause.REFUSED, f"it takes no case that was tried: {reason}", first)
-    for name in dict.fromkeys(name for one in accepted for name in one.sizes):
-        taken, drawn = ({one.sizes.get(name) for one in n} - {0, None} for n in (accepted, cases))
+    for name in dict.fromkeys(name for case in accepted for name in case.sizes):
+        taken, drawn = (
+            {case.sizes.get(name) for case in group} - {0, None} for group in (accepted, cases)
+        )
         if len(taken) == 1 < len(drawn):
             detail = f"prepare takes only {taken.pop()} for {name}, and otherwise says: {reason}"
             raise Fault(Cause.FROZEN, detail, first)
@@ -90,9 +93,9 @@ def check_reference(cases: Sequence[Case], reporter: Reporter) -> list[Oracle]:
 
 
 def _named_in_reference(fault: Fault, case: Case, cases: Sequence[Case]) -> Fault:
-    def fault_of(one: Case) -> Fault | None:
+    def fault_of(trial: Case) -> Fault | None:
         try:
-            Oracle(one)
+            Oracle(trial)
         except Fault as found:
             return found
         return None
@@ -104,14 +107,16 @@ def _named_in_reference(fault: Fault, case: Case, cases: Sequence[Case]) -> Faul
 
 def _frozen_output(case: Case, cases: Sequence[Case]) -> str | None:
     """An output's size that is declared as a number, while the reference's varies."""
-    like = [one for one in cases if one.attributes == case.attributes]
+    like = [other for other in cases if other.attributes == case.attributes]
     try:
-        shapes = [[n.shape for n in reference_outputs(one, one.inputs())] for one in like]
+        shapes = [
+            [output.shape for output in reference_outputs(trial, trial.inputs())] for trial in like
+        ]
     except Fault:
         return None
     for index, slot in enumerate(case.op.output_slots(case.values)):
         for axis, dim in enumerate(slot.dims, start=-len(slot.dims)):
-            sizes = {one[index][axis] for one in shapes if len(one[index]) >= -axis}
+            sizes = {shape[index][axis] for shape in shapes if len(shape[index]) >= -axis}
             if isinstance(dim, int) and len(sizes) > 1:
                 return f"the dims of output {slot.name} have {dim} for a size that varies"
     return None
@@ -119,7 +124,7 @@ def _frozen_output(case: Case, cases: Sequence[Case]) -> str | None:
 
 def _named(fault: Fault, case: Case, who: str, fault_of: Callable[[Case], Fault | None]) -> Fault:
     """For a fault in the declaration's own Python."""
-    case = smallest(case, lambda one: getattr(fault_of(one), "cause", None) is fault.cause)
+    case = smallest(case, lambda trial: getattr(fault_of(trial), "cause", None) is fault.cause)
     fault = fault_of(case) or fault
     if case.is_extreme:  # The same sizes were right on other inputs.
         return fault
@@ -128,7 +133,7 @@ def _named(fault: Fault, case: Case, who: str, fault_of: Callable[[Case], Fault 
         return frozen.is_only and (not frozen.is_least or fault.cause is not Cause.WRONG_VALUES)
 
     numbers = numbers_in([Path(str(case.op.declared_in))])
-    found = find_frozen(case, numbers, lambda one: not fault_of(one))
+    found = find_frozen(case, numbers, lambda trial: not fault_of(trial))
     if frozen := next(filter(is_plain, found), None):
         return Fault(Cause.FROZEN, f"{who} {frozen}. Elsewhere {fault.detail}", fault.case)
     return fault
@@ -137,8 +142,8 @@ def _named(fault: Fault, case: Case, who: str, fault_of: Callable[[Case], Fault 
 def check_kernels(bench: Bench, oracles: Sequence[Oracle], reporter: Reporter) -> str:
     """Says which kernels ran."""
     ran, forced = Counter[str](), 0
-    filled = [one.case for one in oracles if not (one.case.is_empty or one.case.is_extreme)]
-    large = [filled[0], *(one for one in filled if one.elements <= _EXAMINED_ELEMENTS)][-1]
+    filled = [oracle.case for oracle in oracles if oracle.case.is_ordinary]
+    large = [filled[0], *(case for case in filled if case.elements <= _EXAMINED_ELEMENTS)][-1]
     for oracle in oracles:
         try:
             kernel = bench.plan(oracle.case)[1].kernel
@@ -188,7 +193,7 @@ def check_function(oracles: Sequence[Oracle], reporter: Reporter) -> None:
             if (key := (case.attributes, case.float_types, *case.sizes)) not in sessions:
                 model = single_op_model(case.op, case.values, case.symbolic_shapes, case.dtypes)
                 sessions[key] = open_session(model, optimise=False)
-            feeds = dict(zip((one.name for one in case.slots), oracle.inputs, strict=True))
+            feeds = dict(zip((slot.name for slot in case.slots), oracle.inputs, strict=True))
             outputs = _run_function(sessions[key], feeds)
         except InputError as error:
             return Fault(Cause.PYTHON, f"the ONNX function fails: {error}", case)
@@ -196,7 +201,7 @@ def check_function(oracles: Sequence[Oracle], reporter: Reporter) -> None:
             return fault
         if not (difference := oracle.difference(outputs)):
             return None
-        has_shapes = [one.shape for one in outputs] == case.output_shapes
+        has_shapes = [output.shape for output in outputs] == case.output_shapes
         cause = Cause.WRONG_VALUES if has_shapes else Cause.WRONG_SHAPE
         return Fault(cause, f"the ONNX function's {difference}", case)
 
@@ -233,10 +238,10 @@ def check_gradient(forward: Op, cases: Sequence[Case]) -> str:
 
     On the smallest case, and for each setting of the attributes on one of some size.
     """
-    usable = [one for one in cases if not (one.is_empty or one.is_extreme)]
-    chosen = {one.attributes: one for one in reversed(usable)}
-    chosen |= {one.attributes: one for one in usable if one.elements <= _MOST_SLOPE_ELEMENTS // 8}
-    counts = [_check_slopes(forward, one) for one in dict.fromkeys([usable[0], *chosen.values()])]
+    usable = [case for case in cases if case.is_ordinary]
+    chosen = {case.attributes: case for case in reversed(usable)}
+    chosen |= {case.attributes: case for case in usable if case.elements <= _SLOPE_ELEMENTS}
+    counts = [_check_slopes(forward, case) for case in dict.fromkeys([usable[0], *chosen.values()])]
     smooth, kinks = np.sum(counts, axis=0)
     return (
         f"agrees with central differences of {forward.name} at {counted(int(smooth), 'point')}, "
@@ -245,20 +250,20 @@ def check_gradient(forward: Op, cases: Sequence[Case]) -> str:
 
 
 def _check_slopes(forward: Op, case: Case) -> tuple[int, int]:
-    arrays = [one.astype(np.float64) if one.dtype.kind == "f" else one for one in case.inputs()]
+    arrays = widened(case.inputs())
     with case.blaming(f"the reference of {forward.name}, with this op's attributes and inputs,"):
-        own = {one.name for one in forward.attributes}
+        own = {attribute.name for attribute in forward.attributes}
         given = {name: value for name, value in case.exact_values.items() if name in own}
         values = forward.check_attributes(given) | given
         slots = forward.input_slots(values)
         inputs, weights = arrays[: len(slots)], arrays[len(slots) :]
 
         def outputs(index: int = 0, place: int = 0, step: float = 0) -> list[np.ndarray]:
-            moved = [one.copy() for one in inputs]
+            moved = [array.copy() for array in inputs]
             if step:
                 moved[index].flat[place] += step
             results = map(np.asarray, forward.reference(values, moved))
-            return [one for one in results if one.dtype.kind == "f"]
+            return [result for result in results if result.dtype.kind == "f"]
 
         middle = outputs()
 
@@ -266,11 +271,11 @@ def _check_slopes(forward: Op, case: Case) -> tuple[int, int]:
             parts = zip(weights, outputs(index, place, step), middle, strict=True)
             # An output that does not move adds nothing, even where it is not finite.
             changes = (np.where(new == old, 0, weight * (new - old)) for weight, new, old in parts)
-            return float(sum(np.sum(one) for one in changes)) / step
+            return float(sum(np.sum(change) for change in changes)) / step
 
-        floats = [index for index, one in enumerate(inputs) if one.dtype.kind == "f"]
-        gradients = case.op.reference(case.exact_values, [one.copy() for one in arrays])
-        noise = 1e-7 * max(np.abs(one).max(initial=0) for one in [*middle, *weights])
+        floats = [index for index, array in enumerate(inputs) if array.dtype.kind == "f"]
+        gradients = case.op.reference(case.exact_values, [array.copy() for array in arrays])
+        noise = 1e-7 * max(np.abs(array).max(initial=0) for array in [*middle, *weights])
         rng, smooth, kinks = np.random.default_rng(case.seed), 0, 0
         for index, gradient in zip(floats, map(np.asarray, gradients), strict=True):
             for place in sorted(rng.permutation(gradient.size)[:_MOST_SLOPES]):
@@ -284,7 +289,7 @@ def _check_slopes(forward: Op, case: Case) -> tuple[int, int]:
                 is_kink = high - low > 10 * allowed
                 smooth, kinks = smooth + (not is_kink), kinks + is_kink
                 if not low - allowed <= found <= high + allowed:
-                    where = [int(one) for one in np.unravel_index(place, gradient.shape)]
+                    where = [int(position) for position in np.unravel_index(place, gradient.shape)]
                     expected = f"{low:.6g} to {high:.6g}" if is_kink else f"{(low + high) / 2:.6g}"
                     detail = (
                         f"where {slots[index].name}{where} is {at:.6g}, the reference gives "

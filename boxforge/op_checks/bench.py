@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxforge.errors import BoxforgeError, InputError
-from boxforge.native.library import CompiledOp, Plan, PreparedKernel, Tiling
+from boxforge.native.library import CallPlan, CompiledOp, PreparedKernel, Tiling
 from boxforge.op_checks.case import Case
 from boxforge.op_checks.device_guard import as_device_memory
 from boxforge.op_checks.memory import Guarded, Memory
@@ -96,7 +96,7 @@ class Bench:
         self.library, self.memory, self._announce = library, memory, announce
         self._compiled: dict[object, CompiledOp] = {}
 
-    def plan(self, case: Case, general_only: bool = False) -> tuple[Plan, PreparedKernel]:
+    def plan(self, case: Case, general_only: bool = False) -> tuple[CallPlan, PreparedKernel]:
         self._announce("the kernel's init or prepare", case)
         try:
             if case.attributes not in self._compiled:
@@ -136,7 +136,7 @@ class Bench:
                 self.memory, owner, buffer.size, (before, inside, after), data
             )
         tensors = len(inputs) + len(plan.outputs)
-        addresses = [one.address for one in guarded.values()]
+        addresses = [memory.address for memory in guarded.values()]
         errors: list[Exception] = []
 
         def after_launch(launch: int) -> None:
@@ -167,7 +167,9 @@ class Bench:
         return run
 
 
-def _buffers(case: Case, plan: Plan, prepared: PreparedKernel, in_workspace: bool) -> list[Buffer]:
+def _buffers(
+    case: Case, plan: CallPlan, prepared: PreparedKernel, in_workspace: bool
+) -> list[Buffer]:
     sides = (
         ("input", case.slots, zip(case.shapes, case.dtypes, strict=True)),
         ("output", case.op.output_slots(case.values), plan.outputs),
@@ -179,14 +181,15 @@ def _buffers(case: Case, plan: Plan, prepared: PreparedKernel, in_workspace: boo
     ]
     if in_workspace:
         return [*buffers, Buffer("the workspace", "", plan.workspace_size)]
-    return buffers + [Buffer("scratch", one.name.decode(), one.size) for one in prepared.scratch]
+    scratch = [Buffer("scratch", part.name.decode(), part.size) for part in prepared.scratch]
+    return buffers + scratch
 
 
 def _watch_scratch(
     run: KernelRun, guarded: dict[Buffer, Guarded], launch: int, expiries: dict[str, int]
 ) -> None:
     """Poisons what has expired, as another buffer's writes might."""
-    buffers = [one for one in run.buffers if one.role == "scratch"]
+    buffers = [buffer for buffer in run.buffers if buffer.role == "scratch"]
     for buffer, scratch in zip(buffers, run.prepared.scratch, strict=True):
         memory = guarded[buffer]
         memory.region.download()
@@ -201,7 +204,7 @@ def _watch_scratch(
 
 
 def _collect(
-    run: KernelRun, guarded: dict[Buffer, Guarded], inputs: Sequence[np.ndarray], plan: Plan
+    run: KernelRun, guarded: dict[Buffer, Guarded], inputs: Sequence[np.ndarray], plan: CallPlan
 ) -> None:
     for index, (buffer, memory) in enumerate(guarded.items()):
         memory.region.download()

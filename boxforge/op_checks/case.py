@@ -39,12 +39,12 @@ class Case:
     ) -> Case:
         """With `rank` leading axes, if it may have them, and every size as near 1 as it may be."""
         slots = op.input_slots(values)
-        has_leading = any(one.has_leading_axes for one in slots)
+        has_leading = any(slot.has_leading_axes for slot in slots)
         names = [
-            *(f"{AXIS}{n}" for n in range(rank if has_leading else 0)),
+            *(f"{AXIS}{axis}" for axis in range(rank if has_leading else 0)),
             *op.size_ranges(values),
         ]
-        case = cls(op, tuple(values.items()), float_types, tuple((n, 1) for n in names), seed)
+        case = cls(op, tuple(values.items()), float_types, tuple((name, 1) for name in names), seed)
         return case.resized({})
 
     @property
@@ -66,11 +66,11 @@ class Case:
     @functools.cached_property
     def dtypes(self) -> list[str]:
         floats = itertools.cycle(self.float_types)
-        return [next(floats) if one.dtype == "float" else one.dtype for one in self.slots]
+        return [next(floats) if slot.dtype == "float" else slot.dtype for slot in self.slots]
 
     @property
     def has_float_inputs(self) -> bool:
-        return any(one.startswith("float") for one in self.dtypes)
+        return any(dtype.startswith("float") for dtype in self.dtypes)
 
     @functools.cached_property
     def shapes(self) -> list[Any]:
@@ -79,14 +79,14 @@ class Case:
     @property
     def symbolic_shapes(self) -> list[Any]:
         ranges = self.op.size_ranges(self.values)
-        is_fixed = {name: low == high for name, (low, high) in ranges.items()}
-        return self._shapes_for({n: v if is_fixed.get(n) else n for n, v in self.named_sizes})
+        fixed = {name: low for name, (low, high) in ranges.items() if low == high}
+        return self._shapes_for({name: fixed.get(name, name) for name in self.sizes})
 
     def _shapes_for(self, given: Mapping[str, int | str]) -> list[Any]:
         sizes = Sizes()
         sizes.bound = dict(given)
         sizes.leading = [size for name, size in given.items() if name.startswith(AXIS)]
-        return [tuple(sizes.shape_of(one)) for one in self.slots]
+        return [tuple(sizes.shape_of(slot)) for slot in self.slots]
 
     @functools.cached_property
     def output_shapes(self) -> list[Any]:
@@ -104,6 +104,10 @@ class Case:
     @property
     def is_extreme(self) -> bool:
         return self.spread != _USUAL_SPREAD
+
+    @property
+    def is_ordinary(self) -> bool:
+        return not (self.is_empty or self.is_extreme)
 
     @property
     def with_usual_inputs(self) -> Case:
@@ -125,7 +129,7 @@ class Case:
         return replace(self, named_sizes=tuple(named))
 
     def nearest_allowed(self) -> Case | None:
-        return next((one for one in self._neighbours() if one.is_allowed), None)
+        return next((case for case in self._neighbours() if case.is_allowed), None)
 
     def _neighbours(self) -> Iterator[Case]:
         yield self
@@ -146,23 +150,27 @@ class Case:
             return [self._random(shape, np.dtype(dtype), rng) for shape, dtype in specs]
         with self.blaming("make_inputs"):
             made = self.op.make_inputs(self.values, self.shapes, rng)
-            if (shapes := [np.shape(one) for one in made]) != self.shapes:
+            if (shapes := [np.shape(array) for array in made]) != self.shapes:
                 raise ValueError(f"it must give a list of the shapes {self.shapes}, not {shapes}")
-            return [np.array(one, n, order="C") for one, n in zip(made, self.dtypes, strict=True)]
+            return [
+                np.array(array, dtype, order="C")
+                for array, dtype in zip(made, self.dtypes, strict=True)
+            ]
 
     def _random(self, shape: Any, dtype: np.dtype, rng: np.random.Generator) -> np.ndarray:
         count = math.prod(shape)
-        own = [n for _, v in self.attributes if not isinstance(v, str) for n in np.ravel(v)]
+        numeric = (value for value in self.values.values() if not isinstance(value, str))
+        own = [number for value in numeric for number in np.ravel(value)]
         if dtype.kind == "f":
             array: np.ndarray = rng.normal(0, self.spread, count)
-            edges = [0.0, *(one for one in own if abs(one) <= 1000), -0.0, 1.0, -1.0]
+            edges = [0.0, *(value for value in own if abs(value) <= 1000), -0.0, 1.0, -1.0]
             edges = [0.0] if self.is_extreme else edges
         else:
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
             array = rng.integers(max(low, -1000), min(high, 1000) + 1, count)
             # In every case, 32-bit extremes would drown the other values.
             edges = [low, high] if dtype.itemsize == 1 or rng.random() < 0.5 else []
-            edges += [0, 1, -1, *(int(one) for one in own if low <= one <= high)]
+            edges += [0, 1, -1, *(int(value) for value in own if low <= value <= high)]
         if count >= _FEWEST_FOR_EDGES:
             places = rng.permutation(count)[: min(count // 2, len(edges) + count // 8)]
             array[places] = np.resize(edges, len(places))

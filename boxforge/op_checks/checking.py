@@ -50,7 +50,7 @@ def check_op(
     _check_arguments(ops, model, images, seed, time_limit)
     for name in set(only) - set(fixed):
         raise InputError(f"{path} declares no op named {name}")
-    model_path, images_path = (str(one) if one else None for one in (model, images))
+    model_path, images_path = (str(given) if given else None for given in (model, images))
     names = [*(only or fixed), WHOLE_MODEL] if model else list(only or fixed)
     job = CheckJob(
         str(path),
@@ -122,8 +122,10 @@ def executor_libraries(ops: Sequence[Op]) -> dict[str, str]:
     """By the op's name. The ops of one kernel file share a library."""
     libraries: dict[str, str] = {}
     for op in ops:
-        sources = (one.read_text(errors="replace") for one in included_files(Path(str(op.kernel))))
-        if not any(op.name in one or "##" in one for one in sources):
+        sources = (
+            file.read_text(errors="replace") for file in included_files(Path(str(op.kernel)))
+        )
+        if not any(op.name in source or "##" in source for source in sources):
             raise InputError(f"{op.kernel} must define `struct {op.name} : Kernel`")
     with _as_bad_input("for the CPU executor"):
         for kernel in dict.fromkeys(op.kernel for op in ops):
@@ -140,7 +142,9 @@ def gpu_library(ops: Sequence[Op], gpu: Gpu) -> str:
 def compile_with_nvcc(ops: Sequence[Op]) -> int:
     """The executor takes code that nvcc refuses. Gives the architecture."""
     nvcc, sources = find_nvcc(), generated_sources(ops)
-    architecture = min(known_architectures(nvcc), key=lambda one: abs(one - _USUAL_ARCHITECTURE))
+    architecture = min(
+        known_architectures(nvcc), key=lambda known: abs(known - _USUAL_ARCHITECTURE)
+    )
     options = ["-std=c++17", f"-arch=sm_{architecture}", f"-I{SOURCES}", f"-I{SOURCES / 'include'}"]
 
     def build(folder: Path) -> None:

@@ -33,7 +33,9 @@ def as_device_memory(
     if not hasattr(library, "executor_guard_begin"):
         yield
         return
-    spans = (_Span * len(buffers))(*(_Span(one.address, one.size) for one in buffers.values()))
+    spans = (_Span * len(buffers))(
+        *(_Span(buffer.address, buffer.size) for buffer in buffers.values())
+    )
     library.executor_guard_begin(spans, len(spans), ctypes.c_size_t(MARGIN))
     try:
         yield

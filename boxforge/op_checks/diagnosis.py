@@ -71,19 +71,19 @@ def diagnose(bench: Bench, symptom: Fault, case: Case, large: Case, general_only
         except (Declined, Fault):
             return Fault(Cause.PYTHON, "it cannot be tried")
 
-    case = smallest(case, lambda one: getattr(symptom_of(one), "cause", None) is symptom.cause)
+    case = smallest(case, lambda trial: getattr(symptom_of(trial), "cause", None) is symptom.cause)
     fault = symptom_of(case) or symptom
     if fault.cause is Cause.WRONG_VALUES:
         fault = _Examination(bench, Oracle(case), large, general_only).cause() or fault
     if fault.cause in _CERTAIN or case.is_extreme:
         return fault
 
-    def counts(one: Case) -> list[int]:
-        return [tiling.count for tiling in bench.tilings(one, general_only)]
+    def counts(trial: Case) -> list[int]:
+        return [tiling.count for tiling in bench.tilings(trial, general_only)]
 
     numbers = [*counts(case), *numbers_in(included_files(Path(str(case.op.kernel))))]
     hint = ""
-    for frozen in find_frozen(case, numbers, lambda one: not symptom_of(one)):
+    for frozen in find_frozen(case, numbers, lambda trial: not symptom_of(trial)):
         is_tiled_alike = counts(frozen.right) == counts(frozen.doubled) != []
         is_unwritten = fault.cause in (Cause.MISSED_TILE, Cause.UNWRITTEN)
         # Nearly any slip in an index is harmless while a size is the least.
@@ -109,7 +109,7 @@ def _span(buffer: Buffer, size: int) -> str:
 
 
 def _stray_write(run: KernelRun, case: Case) -> Fault:
-    scratch = {one.name.decode(): one for one in run.prepared.scratch}
+    scratch = {scratch.name.decode(): scratch for scratch in run.prepared.scratch}
     for buffer, distance in run.before.items():
         detail = f"{_who(run)} writes up to {_span(buffer, distance)} before the start of {buffer}"
         return Fault(Cause.NEGATIVE_OFFSET, detail, case)
@@ -139,7 +139,7 @@ def _is_alive(scratch: Scratch, first: int, last: int) -> bool:
 
 
 def _outside_lifetime(run: KernelRun, name: str, launch: int, verb: str, case: Case) -> Fault:
-    scratch = {one.name.decode(): one for one in run.prepared.scratch}
+    scratch = {scratch.name.decode(): scratch for scratch in run.prepared.scratch}
     own = scratch.pop(name)
     first, last = min(own.first_launch, launch), max(own.last_launch, launch)
     detail = (
@@ -153,10 +153,10 @@ def _outside_lifetime(run: KernelRun, name: str, launch: int, verb: str, case: C
         if _is_alive(other, first, last) and not _is_alive(other, own.first_launch, own.last_launch)
     ]
     sharing = [
-        one
-        for one in rivals
-        if max(own.offset, scratch[one].offset)
-        < min(own.offset + own.size, scratch[one].offset + scratch[one].size)
+        rival
+        for rival in rivals
+        if max(own.offset, scratch[rival].offset)
+        < min(own.offset + own.size, scratch[rival].offset + scratch[rival].size)
     ]
     if not rivals:
         return Fault(Cause.LIFETIME, detail, case)
@@ -170,9 +170,10 @@ class _Examination:
 
     def __init__(self, bench: Bench, oracle: Oracle, large: Case, general_only: bool) -> None:
         self.bench, self.oracle, self.case, self.large = bench, oracle, oracle.case, large
-        names = [one.name.decode() for one in bench.plan(self.case, general_only)[1].scratch]
+        _, prepared = bench.plan(self.case, general_only)
+        names = [scratch.name.decode() for scratch in prepared.scratch]
         #: Nothing expires, so that one cause is looked at at a time.
-        self.calm = Conditions(general_only, 1, expiries=tuple((one, _NEVER) for one in names))
+        self.calm = Conditions(general_only, 1, expiries=tuple((name, _NEVER) for name in names))
         self.runs = [self._run(replace(self.calm, poison=kind)) for kind in range(3)]
         self.run, self.who = self.runs[1], _who(self.runs[1])
 
@@ -210,16 +211,18 @@ class _Examination:
             run = self.bench.run(self.large, self.large.inputs(), self.calm)
         except (Fault, Declined):
             return True
-        return any(one[:2] == buffer[:2] and not left.all() for one, left in run.untouched.items())
+        return any(
+            other[:2] == buffer[:2] and not left.all() for other, left in run.untouched.items()
+        )
 
     def _unwritten(self) -> Fault | None:
-        outputs = [one for one in self.run.buffers if one.role == "output"]
+        outputs = [buffer for buffer in self.run.buffers if buffer.role == "output"]
         for buffer, output in zip(outputs, self.run.outputs, strict=True):
             if not (unset := self._unset(buffer, self.runs)).any():
                 continue
             if unset.all() and not self._is_ever_written(buffer):
                 return Fault(Cause.UNWRITTEN, f"{self.who} never writes {buffer}", self.case)
-            first = [int(one) for one in np.argwhere(unset.reshape(output.shape))[0]]
+            first = [int(position) for position in np.argwhere(unset.reshape(output.shape))[0]]
             detail = (
                 f"{self.who} leaves {unset.sum():,} of the {unset.size:,} in {buffer} unwritten, "
                 f"from {buffer.name}{first} on"
@@ -277,11 +280,11 @@ class _Examination:
             usual, verdict = Oracle(case), None
             run = self.bench.run(case, usual.inputs, self.calm)
             own = usual.inputs[index]
-            drawn = [case.inputs(n)[index].flat[place] for n in (1, 2, 3) if own.size]
+            drawn = [case.inputs(draw)[index].flat[place] for draw in (1, 2, 3) if own.size]
             if own.size and not case.op.make_inputs:
                 drawn += [100, -100]
             for value in drawn:
-                inputs = [one.copy() for one in usual.inputs]
+                inputs = [array.copy() for array in usual.inputs]
                 inputs[index].flat[place] = value
                 if not self.bench.run(case, inputs, self.calm).equals(run):
                     return False
@@ -309,7 +312,7 @@ class Frozen(NamedTuple):
     def __str__(self) -> str:
         name = self.name
         if name.startswith(AXIS):
-            name += f" of {next(one.name for one in self.right.slots if one.has_leading_axes)}"
+            name += f" of {next(slot.name for slot in self.right.slots if slot.has_leading_axes)}"
         setting = "".join(f" (with {key}={value})" for key, value in self.changed)
         size = self.size if self.is_only else f"at most {self.size}"
         return f"is right only where {name} is {size}{setting}"
@@ -317,9 +320,9 @@ class Frozen(NamedTuple):
 
 def numbers_in(files: Iterable[Path]) -> list[int]:
     """A frozen size is nearly always spelled out in the source, perhaps as a product."""
-    text = "\n".join(one.read_text(errors="replace") for one in files)
+    text = "\n".join(file.read_text(errors="replace") for file in files)
     products = re.findall(r"(?<![\w.])\d+(?:\s*\*\s*\d+)+(?![\w.])", text)
-    numbers = {int(one) for one in re.findall(r"(?<![\w.])(\d{1,7})[uUlL]*(?![\w.])", text)}
+    numbers = {int(digits) for digits in re.findall(r"(?<![\w.])(\d{1,7})[uUlL]*(?![\w.])", text)}
     for product in products:
         factors = map(int, product.split("*"))
         numbers.update(itertools.accumulate(factors, lambda left, right: left * right))
@@ -330,7 +333,7 @@ def find_frozen(
     case: Case, numbers: Iterable[int], is_right: Callable[[Case], bool]
 ) -> Iterator[Frozen]:
     """Sizes at which it is right, while one more, twice and three times as much are not."""
-    sizes = [*(one for one in dict.fromkeys(numbers) if one > 1), 1]
+    sizes = [*(number for number in dict.fromkeys(numbers) if number > 1), 1]
     verdicts: dict[Case, bool] = {}
 
     def verdict(base: Case, name: str, size: int) -> bool | None:
@@ -343,18 +346,18 @@ def find_frozen(
         return verdicts[trial]
 
     for base, name, tried in _sweeps(case, sizes):
-        if sum(one.attributes == case.attributes for one in verdicts) > _MOST_TRIALS:
+        if sum(tried.attributes == case.attributes for tried in verdicts) > _MOST_TRIALS:
             return
         for size in tried:
             if verdict(base, name, size) and verdict(base, name, 2 * size) is False:
                 if verdict(base, name, size + 1) or verdict(base, name, 3 * size):
                     continue
                 smaller = {size - 1, size // 2} - {0}
-                is_only = not any(verdict(base, name, one) for one in smaller)
-                right, doubled = (base.resized({name: size * n}) for n in (1, 2))
+                is_only = not any(verdict(base, name, less) for less in smaller)
+                right, doubled = (base.resized({name: size * factor}) for factor in (1, 2))
                 below = base.resized({name: size - 1})
                 is_least = size == 1 or (below.is_allowed and below.is_empty)
-                changed = tuple(one for one in base.attributes if one not in case.attributes)
+                changed = tuple(item for item in base.attributes if item not in case.attributes)
                 # The case itself was shrunk until any less is right.
                 if not (is_least and (base is case or changed)):
                     yield Frozen(name, size, right, doubled, is_only, is_least, changed)
@@ -373,7 +376,7 @@ def _sweeps(case: Case, sizes: list[int]) -> Iterator[tuple[Case, str, list[int]
     for others in (3, 1):
         start = grown(case.resized(dict.fromkeys(case.sizes, others)), floors)
         yield from ((start.nearest_allowed() or start, name, sizes) for name in case.sizes)
-    sides = [one for one in sizes if 4 < one <= _LONGEST_SIDE]
+    sides = [size for size in sizes if 4 < size <= _LONGEST_SIDE]
     start = grown(case.resized(dict.fromkeys(case.sizes, 2)), floors)
     for size, (other, name) in itertools.product(sides, itertools.combinations(case.sizes, 2)):
         yield start.resized({other: size}), name, sides

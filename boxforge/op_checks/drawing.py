@@ -54,45 +54,47 @@ def draw_cases(
         for float_types in _float_types(op, values):
             least = functools.partial(Case.least, op, values, float_types, seed=seed)
             spare = MAX_RANK - max(
-                len(one.dims) if one.has_leading_axes else 0
-                for one in (*op.input_slots(values), *op.output_slots(values))
+                len(slot.dims) if slot.has_leading_axes else 0
+                for slot in (*op.input_slots(values), *op.output_slots(values))
             )
             ranks = [
                 least(rank) for rank in dict.fromkeys([*range(min(spare, _MOST_RANKS)), spare])
             ]
-            usual = [one for one in [*ranks[1:], ranks[0]] if one.nearest_allowed()][:2]
+            usual = [case for case in [*ranks[1:], ranks[0]] if case.nearest_allowed()][:2]
             for base in usual[:1]:
                 floors = least_filling(base)
                 odd, even = (grown(_of_about(base, 60, step), floors) for step in (1, 16))
                 drawn += [odd, even, grown(_mixed(base, rng), floors)]
-                span = spanning(base, floors, lambda one: tilings(one, False), _MOST_THREADS)
+                span = spanning(base, floors, lambda case: tilings(case, False), _MOST_THREADS)
                 wide += filter(None, [span])
                 probes = filter(None, (odd.nearest_allowed(), even.nearest_allowed(), span))
-                paths: list[object] = [(kernel_name(n), len(tilings(n, False))) for n in probes]
-                paths += [one for one in values.items() if isinstance(one[1], str)]
-                if new := {(float_types, one) for one in paths} - seen:
+                paths: list[object] = [
+                    (kernel_name(probe), len(tilings(probe, False))) for probe in probes
+                ]
+                paths += [item for item in values.items() if isinstance(item[1], str)]
+                if new := {(float_types, path) for path in paths} - seen:
                     seen |= new
                     drawn += [*_at_boundaries(base, floors, tilings), *_extremes(odd, even)]
             if index == 0:
-                drawn += [*ranks, *(_mixed(one, rng, 4) for one in ranks)]
-                drawn += [one for base in usual for one in _shapes_of(base, rng)]
-    cases = list(dict.fromkeys(filter(None, (one.nearest_allowed() for one in drawn + wide))))
-    if all(one.is_empty for one in cases):
+                drawn += [*ranks, *(_mixed(case, rng, 4) for case in ranks)]
+                drawn += [case for base in usual for case in _shapes_of(base, rng)]
+    cases = list(dict.fromkeys(filter(None, (case.nearest_allowed() for case in drawn + wide))))
+    if all(case.is_empty for case in cases):
         raise InputError(
             f"{op.name} accepts no shape that was tried: give each Symbol the low and high that "
             "check_shapes asks for"
         )
-    cases.sort(key=lambda one: (one.is_empty, one.is_extreme, one.elements))
+    cases.sort(key=lambda case: (case.is_empty, case.is_extreme, case.elements))
 
     def threads(case: Case) -> int:
-        return max((one.grid * one.block for one in tilings(case, False)), default=0)
+        return max((tiling.grid * tiling.block for tiling in tilings(case, False)), default=0)
 
     most_elements = max(_MOST_ELEMENTS, 3 * cases[0].elements)
     most_threads = max(_MOST_THREADS, 3 * threads(cases[0]))
     return [
-        one
-        for one in cases
-        if one in wide or (one.elements <= most_elements and threads(one) <= most_threads)
+        case
+        for case in cases
+        if case in wide or (case.elements <= most_elements and threads(case) <= most_threads)
     ]
 
 
@@ -108,7 +110,7 @@ def _of_about(base: Case, elements: int, step: int) -> Case:
     """Its sizes are odd and unlike, or else multiples of `step`."""
     side = round(elements ** (1 / max(len(base.sizes), 1)))
     if step == 1:
-        return base.resized({name: (side | 1) + 2 * n for n, name in enumerate(base.sizes)})
+        return base.resized({name: (side | 1) + 2 * axis for axis, name in enumerate(base.sizes)})
     step = step if len(base.sizes) <= 3 else 4
     return base.resized(dict.fromkeys(base.sizes, -(-side // step) * step))
 
@@ -129,8 +131,8 @@ def _shapes_of(base: Case, rng: np.random.Generator) -> Iterator[Case]:
 
 def _extremes(*cases: Case) -> list[Case]:
     """`make_inputs` says what an op may be given, so its inputs are left as they are."""
-    drawn = [one for one in cases if one.has_float_inputs and not one.op.make_inputs]
-    return [replace(one, spread=spread) for one in drawn for spread in _EXTREME_SPREADS]
+    drawn = [case for case in cases if case.has_float_inputs and not case.op.make_inputs]
+    return [replace(case, spread=spread) for case in drawn for spread in _EXTREME_SPREADS]
 
 
 def _at_boundaries(base: Case, floors: dict[str, int], tilings: Tilings) -> Iterator[Case]:
@@ -157,13 +159,14 @@ def _boundaries(launches: Callable[[int], Sequence[Tiling]], step: int) -> set[i
     for index, tiling in enumerate(launches(4096)):
 
         def count(size: int, index: int = index) -> int:
-            return sum(one.count for one in launches(size)[index : index + 1])
+            return sum(launch.count for launch in launches(size)[index : index + 1])
 
         # A kernel with a block for each row loops over the row in steps of its block.
         found.add(tiling.block)
-        for target in (tiling.block, *(tiling.per_block * n for n in (1, 2, _MANY_BLOCKS))):
+        for target in (tiling.block, *(tiling.per_block * tiles for tiles in (1, 2, _MANY_BLOCKS))):
             if count(sizes[0]) < count(sizes[-1]) >= target:
-                end = next(n for n in (64, 2048, len(sizes)) if count(sizes[:n][-1]) >= target)
+                ends = 64, 2048, len(sizes)
+                end = next(end for end in ends if count(sizes[:end][-1]) >= target)
                 found.add(sizes[bisect.bisect_left(sizes, target, hi=end, key=count)])
     return found
 
@@ -188,7 +191,9 @@ def least_filling(case: Case) -> dict[str, int]:
 def grown(case: Case, floors: dict[str, int]) -> Case:
     """An odd size stays odd. `floors` are those of `least_filling`."""
     sizes = case.sizes
-    return case.resized({n: sizes[n] + 2 * low for n, low in floors.items() if sizes[n] < low})
+    return case.resized(
+        {name: sizes[name] + 2 * low for name, low in floors.items() if sizes[name] < low}
+    )
 
 
 def spanning(
@@ -203,9 +208,9 @@ def spanning(
         if case.elements > _MOST_GROWN_ELEMENTS:
             break
         tilings = launches(case)
-        if any(one.grid * one.block > threads for one in tilings):
+        if any(tiling.grid * tiling.block > threads for tiling in tilings):
             break
-        has_several = any(one.grid >= _SEVERAL_TILES for one in tilings)
+        has_several = any(tiling.grid >= _SEVERAL_TILES for tiling in tilings)
         if has_several and case.elements >= _FEWEST_SPANNING:
             return case
         if not fallback or case.elements <= _MOST_IN_FEW_TILES:
@@ -215,7 +220,7 @@ def spanning(
 
 def fixed_values(ops: Sequence[Op], given: Values) -> dict[str, dict[str, Any]]:
     """For each op, those of `given` that it has. Text is read as the attribute's kind."""
-    known = {one.name for op in ops for one in op.attributes}
+    known = {attribute.name for op in ops for attribute in op.attributes}
     if unknown := sorted(set(given) - known):
         names = ", ".join(sorted(known)) or "none"
         raise InputError(
@@ -224,9 +229,9 @@ def fixed_values(ops: Sequence[Op], given: Values) -> dict[str, dict[str, Any]]:
         )
     return {
         op.name: {
-            one.name: one.check(_parsed(one, given[one.name]))
-            for one in op.attributes
-            if one.name in given
+            attribute.name: attribute.check(_parsed(attribute, given[attribute.name]))
+            for attribute in op.attributes
+            if attribute.name in given
         }
         for op in ops
     }
@@ -235,19 +240,19 @@ def fixed_values(ops: Sequence[Op], given: Values) -> dict[str, dict[str, Any]]:
 def _parsed(attribute: Attribute, value: Any) -> Any:
     if isinstance(value, str) and attribute.kind != "choice":
         with contextlib.suppress(ValueError):
-            numbers = [(int if "int" in attribute.kind else float)(one) for one in value.split(",")]
+            numbers = list(map(int if "int" in attribute.kind else float, value.split(",")))
             return numbers if attribute.kind.endswith("s") or len(numbers) > 1 else numbers[0]
     return value
 
 
 def draw_values(op: Op, fixed: Values, rng: np.random.Generator) -> list[dict[str, Any]]:
     """The defaults first, then each notable value of each attribute, then random ones."""
-    free, refusals = [one for one in op.attributes if one.name not in fixed], []
+    free, refusals = [attribute for attribute in op.attributes if attribute.name not in fixed], []
 
     def completed(start: Values, chosen: Values) -> dict[str, Any] | None:
         """What `start` lacks is random. So is the rest of it, if the op refuses that."""
         for attempt in range(_ATTEMPTS):
-            drawn = {one.name: _random_value(one, rng) for one in free}
+            drawn = {attribute.name: _random_value(attribute, rng) for attribute in free}
             kept = start if attempt < _ATTEMPTS // 2 else {}
             try:
                 return op.check_attributes({**drawn, **kept, **chosen, **fixed})
@@ -255,15 +260,19 @@ def draw_values(op: Op, fixed: Values, rng: np.random.Generator) -> list[dict[st
                 refusals.append(error)
         return None
 
-    usual = completed({one.name: one.default for one in free if one.default is not None}, {})
+    defaults = {attribute.name: attribute.default for attribute in free}
+    usual = completed({name: value for name, value in defaults.items() if value is not None}, {})
     if usual is None:
         raise InputError(
             f"{op.name} accepts no attributes that were tried: {refusals[0]}. Use --set"
         )
+    notable = (
+        {attribute.name: value} for attribute in free for value in _notable_values(attribute)
+    )
     found = [usual]
-    found += filter(None, (completed(usual, {a.name: v}) for a in free for v in _notable_values(a)))
+    found += filter(None, (completed(usual, chosen) for chosen in notable))
     found += filter(None, (completed({}, {}) for _ in range(_RANDOM_SETTINGS)))
-    return list({tuple(one.items()): one for one in found}.values())
+    return list({tuple(values.items()): values for values in found}.values())
 
 
 def _notable_values(attribute: Attribute) -> list[Any]:
@@ -271,14 +280,14 @@ def _notable_values(attribute: Attribute) -> list[Any]:
         return list(attribute.choices)
     kind, widest = (int, _WIDEST_INT) if "int" in attribute.kind else (float, _WIDEST_FLOAT)
     numbers = [
-        kind(one)
-        for one in dict.fromkeys([attribute.low, attribute.high, 0, 1, -1])
-        if attribute.low <= one <= attribute.high and abs(one) <= widest
+        kind(number)
+        for number in dict.fromkeys([attribute.low, attribute.high, 0, 1, -1])
+        if attribute.low <= number <= attribute.high and abs(number) <= widest
     ]
     if not attribute.kind.endswith("s"):
         return numbers
     lengths = 1, min(attribute.max_length, _USUAL_SPAN)
-    return [(one,) * lengths[index % 2] for index, one in enumerate(numbers)]
+    return [(number,) * lengths[index % 2] for index, number in enumerate(numbers)]
 
 
 def _random_value(attribute: Attribute, rng: np.random.Generator) -> Any:
@@ -293,5 +302,6 @@ def _random_value(attribute: Attribute, rng: np.random.Generator) -> Any:
     if is_whole:
         numbers = rng.integers(np.ceil(low), np.floor(high) + 1, count).tolist()
     else:
-        numbers = [min(max(float(f"{n:.3g}"), low), high) for n in rng.uniform(low, high, count)]
+        drawn = rng.uniform(low, high, count)
+        numbers = [min(max(float(f"{number:.3g}"), low), high) for number in drawn]
     return numbers if attribute.kind.endswith("s") else numbers[0]

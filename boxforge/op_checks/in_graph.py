@@ -29,12 +29,12 @@ def check_in_graphs(oracles: Sequence[Oracle], reporter: Reporter) -> str:
         case = oracle.case
         groups.setdefault((case.float_types, case.attributes, *case.sizes), []).append(oracle)
     # For each type, the rank and attributes that have the most shapes.
-    chosen = {one[0].case.float_types: one for one in sorted(groups.values(), key=len)}
+    chosen = {group[0].case.float_types: group for group in sorted(groups.values(), key=len)}
     shapes = set()
     for group in chosen.values():
-        filled = [one for one in group if not one.case.is_empty]
+        filled = [oracle for oracle in group if not oracle.case.is_empty]
         picked = [*filled[:: max(1, len(filled) // _SHAPES_RUN)], group[-1]]
-        shapes |= {tuple(one.case.shapes) for one in picked}
+        shapes |= {tuple(oracle.case.shapes) for oracle in picked}
         for op_is_first in (False, True):
             _check_graph(picked, op_is_first, reporter)
     return (
@@ -83,14 +83,16 @@ def _check_graph(oracles: Sequence[Oracle], op_is_first: bool, reporter: Reporte
 
 def _check_stored(model: onnx.ModelProto, case: Case) -> None:
     onnx.checker.check_model(model)
-    node = next(one for one in model.graph.node if one.domain == case.op.domain)
+    node = next(node for node in model.graph.node if node.domain == case.op.domain)
     if (stored := read_node(case.op, node)) != case.values:
         raise Fault(Cause.GRAPH, f"its attributes are read back as {stored}", case)
     # It merges what the function implies into what is declared, and a number outranks a name.
     inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     for declared, found in zip(model.graph.output, inferred.graph.output, strict=True):
         expected, shape = declared_shape(declared), declared_shape(found)
-        if any(isinstance(n, int) and n != dim for dim, n in zip(expected, shape, strict=True)):
+        if any(
+            isinstance(size, int) and size != dim for dim, size in zip(expected, shape, strict=True)
+        ):
             name = declared.name.removeprefix(_OUTER)
             detail = f"from the ONNX function, ONNX infers {shape} for {name}, not {expected}"
             raise Fault(Cause.FROZEN, detail, case)

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from boxforge.native.user_op import run_reference
+from boxforge.graph import trials
+from boxforge.native.user_op import run_reference, widened
 from boxforge.op_checks.case import Case
 from boxforge.op_checks.results import Cause, Fault, counted
 from boxforge.ops.schema import Values
@@ -23,7 +24,7 @@ _TWO_ULPS = 2 * float(np.finfo(np.float32).eps)
 class Oracle:
     def __init__(self, case: Case, inputs: Sequence[np.ndarray] | None = None) -> None:
         self.case, self.inputs = case, case.inputs() if inputs is None else list(inputs)
-        self.names = [one.name for one in case.op.output_slots(case.values)]
+        self.names = [slot.name for slot in case.op.output_slots(case.values)]
         self.outputs = reference_outputs(self.case, self.inputs)
         for name, output, declared in zip(
             self.names, self.outputs, case.output_shapes, strict=True
@@ -59,7 +60,7 @@ class Oracle:
     def _is_rounding(self, index: int, actual: np.ndarray) -> np.ndarray:
         """Where float32's rounding explains a value, or extreme inputs leave none that is right."""
         own = self.outputs[index]
-        nearby = np.array([own, *(one[index] for one in self._nudged_outputs)], np.float64)
+        nearby = np.array([own, *(outputs[index] for outputs in self._nudged_outputs)], np.float64)
         if own.dtype.kind == "f":
             nearest = np.fmin(np.fmax(actual, np.fmin.reduce(nearby)), np.fmax.reduce(nearby))
             tolerance, scale = self.case.op.tolerance, largest(own)
@@ -75,9 +76,10 @@ class Oracle:
         return np.asarray(is_near | ~((float(limits.min) <= exact) & (exact <= float(limits.max))))
 
     def _unrounded(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        wide = [np.array(one, np.float64 if one.dtype.kind == "f" else None) for one in inputs]
+
         with self.case.blaming("the reference"):
-            return list(map(np.asarray, self.case.op.reference(self.case.exact_values, wide)))
+            outputs = self.case.op.reference(self.case.exact_values, widened(inputs))
+            return list(map(np.asarray, outputs))
 
     @functools.cached_property
     def _nudged_outputs(self) -> list[list[np.ndarray]]:
@@ -85,20 +87,20 @@ class Oracle:
         for inputs in _nudged(self.inputs):
             with contextlib.suppress(Fault):  # A nudge may leave the reference's domain.
                 pairs = zip(self._unrounded(inputs), self.outputs, strict=True)
-                nudged.append([one.astype(own.dtype) for one, own in pairs])
+                nudged.append([output.astype(own.dtype) for output, own in pairs])
         return nudged
 
     @functools.cached_property
     def _scales_if_usual(self) -> list[float]:
         usual = self.case.with_usual_inputs
-        return [largest(one) for one in reference_outputs(usual, usual.inputs())]
+        return [largest(output) for output in reference_outputs(usual, usual.inputs())]
 
     @functools.cached_property
     def _usual_scales(self) -> list[float]:
         """A lone sum may cancel to nearly 0. Its rounding follows its size on like inputs."""
-        draws = [reference_outputs(self.case, self.case.inputs(n + 1)) for n in range(_OTHER_DRAWS)]
-        usual = [np.median([largest(one) for one in drawn]) for drawn in zip(*draws, strict=True)]
-        return [max(largest(own), 2 * float(n)) for own, n in zip(self.outputs, usual, strict=True)]
+        draws = (self.case.inputs(draw + 1) for draw in range(_OTHER_DRAWS))
+        scales = [list(map(largest, reference_outputs(self.case, inputs))) for inputs in draws]
+        return np.maximum(list(map(largest, self.outputs)), 2 * np.median(scales, axis=0)).tolist()
 
 
 def _nudged(inputs: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
@@ -114,7 +116,7 @@ def _nudged(inputs: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
         return np.asarray(wide + (sign or rng.choice([-1, 1], array.shape)) * _TWO_ULPS * size)
 
     for sign, by_largest in itertools.product([1, -1, *[0] * _RANDOM_NUDGES], (False, True)):
-        yield [moved(one, sign, by_largest) for one in inputs]
+        yield [moved(array, sign, by_largest) for array in inputs]
 
 
 def reference_outputs(case: Case, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -127,7 +129,7 @@ def reference_outputs(case: Case, inputs: Sequence[np.ndarray]) -> list[np.ndarr
 
     with case.blaming("the reference"):
         op = replace(case.op, reference=listed)
-        return run_reference(op, case.values, [one.copy() for one in inputs])
+        return run_reference(op, case.values, inputs)
 
 
 def largest(array: np.ndarray) -> float:
@@ -144,12 +146,12 @@ def mismatches(
     top, is_half = float(limits.max), expected.dtype == np.float16
     # Rounding may take a value at the top of the range either way.
     actual64, expected64 = (
-        np.clip(one.astype(np.float64), -top, top) for one in (actual, expected)
+        np.clip(array.astype(np.float64), -top, top) for array in (actual, expected)
     )
     allowed = tolerance * scale + float(limits.smallest_subnormal if is_half else limits.tiny)
     rounding = float(limits.eps) * (np.abs(expected64) + scale) if is_half else 0
-    is_near = np.abs(actual64 - expected64) <= allowed + rounding
-    return np.asarray(~(is_near | (np.isnan(actual64) & np.isnan(expected64))))
+    both_nan = np.isnan(actual64) & np.isnan(expected64)
+    return np.asarray(trials.mismatches(actual64, expected64, allowed + rounding) & ~both_nan)
 
 
 def describe(name: str, actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:

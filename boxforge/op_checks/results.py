@@ -75,7 +75,8 @@ class OpCheck:
 
     @property
     def failures(self) -> list[str]:
-        return [f"{one.name}: {one.failure.message}" for one in self.subjects if one.failure]
+        failures = ((subject.name, subject.failure) for subject in self.subjects)
+        return [f"{name}: {failure.message}" for name, failure in failures if failure]
 
     @property
     def passed(self) -> bool:
@@ -83,7 +84,9 @@ class OpCheck:
 
     def sections(self) -> list[tuple[str, list[str]]]:
         sections: list[tuple[str, list[str]]] = []
-        rows = [row for one in self.subjects for row in (("Checking", one.name), *one.lines)]
+        rows = [
+            row for subject in self.subjects for row in (("Checking", subject.name), *subject.lines)
+        ]
         for heading, line in (*rows, *self.notes):
             if not sections or sections[-1][0] != heading:
                 sections.append((heading, []))

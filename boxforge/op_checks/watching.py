@@ -19,7 +19,7 @@ from boxforge.op_checks.results import Cause, Failure, Fault, Subject
 WHOLE_MODEL = "the whole model"
 #: For starting, compiling and running a whole model.
 _SLOW_SECONDS = 600
-_ERRORS = {one.exit_status: one for one in (BoxforgeError, InputError, MissingCapabilityError)}
+_ERRORS = {kind.exit_status: kind for kind in (BoxforgeError, InputError, MissingCapabilityError)}
 _SIGNALS: dict[int, str] = {
     signal.SIGSEGV: "touches memory far outside its buffers, or at an unaligned address",
     signal.SIGBUS: "touches memory at an unaligned address",
@@ -50,8 +50,8 @@ class CheckJob:
 def watch(job: CheckJob, time_limit: float) -> list[Subject]:
     done: dict[str, Subject] = {}
     crashes: dict[str, Failure] = {}
-    while waiting := [one for one in job.subjects if one not in done]:
-        has_failed = bool(crashes) or any(one.failure for one in done.values())
+    while waiting := [name for name in job.subjects if name not in done]:
+        has_failed = bool(crashes) or any(subject.failure for subject in done.values())
         if waiting == [WHOLE_MODEL] and has_failed:
             break
         rest = replace(job, subjects=waiting, crashed=list(crashes), has_failed=has_failed)
@@ -59,11 +59,11 @@ def watch(job: CheckJob, time_limit: float) -> list[Subject]:
         last = subjects[-1]
         if status == -signal.SIGSEGV and last.failure and last.name not in (*crashes, WHOLE_MODEL):
             crashes[subjects.pop().name] = last.failure
-        for one in subjects:
-            done[one.name] = one
-            if one.name in crashes and not one.failure:
-                one.failure, one.lines = crashes[one.name], one.lines[:1]
-    return [done[one] for one in job.subjects if one in done]
+        for subject in subjects:
+            done[subject.name] = subject
+            if subject.name in crashes and not subject.failure:
+                subject.failure, subject.lines = crashes[subject.name], subject.lines[:1]
+    return [done[name] for name in job.subjects if name in done]
 
 
 def _one_child(job: CheckJob, time_limit: float) -> tuple[list[Subject], int | None]:

@@ -15,6 +15,7 @@ from boxforge._util.types import Arrays
 from boxforge.errors import InputError
 from boxforge.feeding.feeder import ImageFeeder
 from boxforge.feeding.samples import find_samples
+from boxforge.graph import trials
 from boxforge.graph_rewrite.user_rules import apply_rules
 from boxforge.native.user_op import UserOp
 from boxforge.op_checks.oracle import describe, largest, mismatches
@@ -35,7 +36,7 @@ def check_model(
     reporter.doing("applying the rules", is_slow=True)
     original = models.read_model(path)
     rewritten, report = apply_rules(original, ops)
-    for line in (*report.replaced_lines(), *(f"left: {one}" for one in report.left_lines())):
+    for line in (*report.replaced_lines(), *(f"left: {reason}" for reason in report.left_lines())):
         reporter.say("Model", line)
     for line in report.wrong_lines():
         raise Fault(Cause.RULE, line)
@@ -118,21 +119,21 @@ def _samples(
 
 
 def _random_feeds(model: onnx.ModelProto, session: Any, rng: np.random.Generator) -> Arrays:
-    def drawn(shape: Sequence[int], dtype: np.dtype, is_image: bool = False) -> np.ndarray:
-        if dtype.kind == "f":
-            return np.asarray(rng.random(shape) if is_image else rng.normal(0, 3, shape), dtype)
-        # A wider integer may be an index.
-        return np.asarray(rng.integers(0, 256 if dtype.itemsize == 1 else 2, shape)).astype(dtype)
-
     if image := models.ImageInput.find(model):
         feeds = models.sample_feeds(model, image)
-        return feeds | {image.name: drawn(feeds[image.name].shape, np.dtype(image.dtype), True)}
+        return feeds | trials.random_feeds({image.name: feeds[image.name]}, rng)
     for batch, side in ((3, 32), (1, 32), (1, 1)):
         feeds = {}
         for info in models.fed_inputs(model):
             dims = enumerate(models.declared_shape(info))
-            shape = [n if isinstance(n, int) else side if axis else batch for axis, n in dims]
-            feeds[info.name] = drawn(shape, models.element_type(info))
+            shape = [
+                size if isinstance(size, int) else side if axis else batch for axis, size in dims
+            ]
+            dtype = models.element_type(info)
+            if dtype.kind == "f" or dtype in (np.int8, np.uint8):
+                feeds |= trials.random_feeds({info.name: np.empty(shape, dtype)}, rng, scale=3)
+            else:  # It may be an index.
+                feeds[info.name] = np.asarray(rng.integers(0, 2, shape), dtype)
         try:
             models.run_on(session, feeds)
             return feeds

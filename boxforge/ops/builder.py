@@ -83,7 +83,7 @@ class Builder:
         return self.multi_op(op_type, 1, *inputs, **attributes)[0]
 
     def multi_op(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:
-        names = [self._as_value(one).name for one in inputs]
+        names = [self._as_value(operand).name for operand in inputs]
         outputs = [self.fresh() for _ in range(count)]
         output_names = [output.name for output in outputs]
         self.nodes.append(

@@ -29,7 +29,8 @@ class Rule:
 
     def __post_init__(self) -> None:
         chain = (self.chain,) if isinstance(self.chain, str) else tuple(self.chain)
-        if not chain or not all(isinstance(one, str) for one in chain) or not callable(self.fuse):
+        are_types = chain and all(isinstance(op_type, str) for op_type in chain)
+        if not (are_types and callable(self.fuse)):
             raise TypeError('a Rule takes node types and a function: Rule(("Clip", "Mul"), fuse)')
         object.__setattr__(self, "chain", chain)
 

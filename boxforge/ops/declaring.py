@@ -56,18 +56,22 @@ def _problems(op: Op) -> Iterator[str]:
         yield "version must be a positive integer"
     for field, kind in (("attributes", Attribute), ("inputs", Tensor), ("outputs", Tensor)):
         items = getattr(op, field)
-        if not isinstance(items, (tuple, list)) or not all(isinstance(n, kind) for n in items):
+        is_list = isinstance(items, (tuple, list))
+        if not (is_list and all(isinstance(item, kind) for item in items)):
             yield f"{field} must be a list of {kind.__name__}"
-        yield from (f"{one.name!r} is not a plain name" for one in items if not _is_name(one.name))
+        for item in items:
+            if not _is_name(item.name):
+                yield f"{item.name!r} is not a plain name"
     if not (op.inputs and op.outputs and callable(op.reference)):
         yield "it needs an input, an output and a reference function"
     tensors = [*op.inputs, *op.outputs]
-    for names in ([one.name for one in op.attributes], [(n.name, n.when) for n in tensors]):
-        yield from (f"{name} is declared twice" for name, n in Counter(names).items() if n > 1)
+    names = Counter[object](attribute.name for attribute in op.attributes)
+    names.update((tensor.name, tensor.when) for tensor in tensors)
+    yield from (f"{name} is declared twice" for name, count in names.items() if count > 1)
     for attribute in op.attributes:
-        yield from (f"attribute {attribute.name} {one}" for one in _of_attribute(attribute))
+        yield from (f"attribute {attribute.name} {problem}" for problem in _of_attribute(attribute))
     for tensor in tensors:
-        yield from (f"{tensor.name} {one}" for one in _of_tensor(tensor, op))
+        yield from (f"{tensor.name} {problem}" for problem in _of_tensor(tensor, op))
 
 
 def _of_attribute(attribute: Attribute) -> Iterator[str]:
@@ -75,7 +79,9 @@ def _of_attribute(attribute: Attribute) -> Iterator[str]:
         yield f"must be of kind {', '.join(_KINDS)}"
     if attribute.name in ("plugin_version", "plugin_namespace"):
         yield "has a name that TensorRT keeps for itself"
-    are_plain = all(re.fullmatch(r"[\w.+-]+", str(one), re.ASCII) for one in attribute.choices)
+    are_plain = all(
+        re.fullmatch(r"[\w.+-]+", str(choice), re.ASCII) for choice in attribute.choices
+    )
     if (attribute.kind == "choice") != bool(attribute.choices) or not are_plain:
         yield 'needs both the kind "choice" and choices that are plain words, or neither'
     if not -math.inf < attribute.low <= attribute.high < math.inf:
@@ -92,25 +98,24 @@ def _of_attribute(attribute: Attribute) -> Iterator[str]:
 
 
 def _of_tensor(tensor: Tensor, op: Op) -> Iterator[str]:
-    kinds = {one.name: one.kind for one in op.attributes}
+    kinds = {attribute.name: attribute.kind for attribute in op.attributes}
+    choices = {attribute.name: attribute.choices for attribute in op.attributes}
     if tensor.dtype not in _DTYPES:
         yield f"must have one of the types {', '.join(_DTYPES)}"
     if not isinstance(tensor.dims, (tuple, list)) or len(tensor.dims) > MAX_RANK:
         yield f"needs a list of at most {MAX_RANK} sizes"
     if ... in tensor.dims[1:]:
         yield "may have ... only as its first size"
-    if ... in tensor.dims and not any(... in one.dims for one in op.inputs):
+    if ... in tensor.dims and not any(... in tensor.dims for tensor in op.inputs):
         yield "has ..., which no input has"
-    if tensor.dtype == "float" and not any(one.dtype == "float" for one in op.inputs):
+    if tensor.dtype == "float" and not any(tensor.dtype == "float" for tensor in op.inputs):
         yield 'is a "float", and no input is: say "float32" or "float16"'
     if tensor.each and kinds.get(tensor.each) not in ("ints", "floats"):
         yield f"repeats for {tensor.each}, which is no list attribute"
-    if tensor.when and not any(
-        one.name == tensor.when[0] and tensor.when[1] in one.choices for one in op.attributes
-    ):
+    if tensor.when and tensor.when[1] not in choices.get(tensor.when[0], ()):
         yield f"depends on {tensor.when}, which is no attribute and choice"
-    bound = {dim.name for one in op.inputs for dim in one.dims if isinstance(dim, Symbol)}
-    for leaf in (one for dim in tensor.dims if dim is not ... for one in leaves(dim)):
+    bound = {dim.name for tensor in op.inputs for dim in tensor.dims if isinstance(dim, Symbol)}
+    for leaf in (leaf for dim in tensor.dims if dim is not ... for leaf in leaves(dim)):
         if isinstance(leaf, Symbol):
             if leaf.name not in bound or not _is_name(leaf.name):
                 yield f"uses the size {leaf.name}, which no input has on its own"
@@ -120,8 +125,7 @@ def _of_tensor(tensor: Tensor, op: Op) -> Iterator[str]:
             if kinds.get(leaf.attribute) != "int":
                 yield f"takes a size from {leaf.attribute}, which is no int attribute"
         elif isinstance(leaf, ByChoice):
-            choices = [one.choices for one in op.attributes if one.name == leaf.attribute]
-            if [len(one) for one in choices] != [len(leaf.sizes)]:
+            if leaf.attribute not in choices or len(choices[leaf.attribute]) != len(leaf.sizes):
                 yield f"needs one size for each choice of {leaf.attribute}"
         elif not isinstance(leaf, int) or abs(leaf) > LARGEST_SIZE:
             yield f'has the size {leaf!r}: use an integer, or a Symbol such as Symbol("N")'

@@ -25,7 +25,7 @@ def to_attributes(coding: HeadCoding, rules: NmsRules) -> dict[str, Any]:
 
 def _reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     coding = coding_of(values)
-    maps = [one for one in inputs if one.ndim == 4]
+    maps = [array for array in inputs if array.ndim == 4]
 
     def read_image(image: int) -> tuple[Decoded, np.ndarray]:
         logits = Logits.from_maps(maps, coding, image)

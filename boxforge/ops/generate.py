@@ -49,11 +49,13 @@ def _tensor_table(title: str, tensors: Iterable[Tensor]) -> list[str]:
 def _op_section(op: Op) -> list[str]:
     lines = ["", f"## {op.name}, version {op.version}", "", op.doc]
     lines += ["", "| Attribute | Values | Default | Meaning |", "|---|---|---|---|"]
-    for one in op.attributes:
-        default = "required" if one.default is None else one.default
+    for attribute in op.attributes:
+        default = "required" if attribute.default is None else attribute.default
         if isinstance(default, tuple):
             default = ", ".join(map(str, default))
-        lines.append(f"| `{one.name}` | {one.allowed()} | {default} | {one.doc} |")
+        lines.append(
+            f"| `{attribute.name}` | {attribute.allowed()} | {default} | {attribute.doc} |"
+        )
     return lines + _tensor_table("Input", op.inputs) + _tensor_table("Output", op.outputs)
 
 

@@ -50,15 +50,18 @@ def tensors_of(model: onnx.ModelProto) -> dict[str, Operand]:
 
 
 def _weights(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    return [helper.make_tensor_value_info(n.name, n.data_type, n.dims) for n in graph.initializer]
+    return [
+        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        for tensor in graph.initializer
+    ]
 
 
 def _inferred(model: onnx.ModelProto) -> onnx.GraphProto:
     """It is quick, as the weights are not copied."""
     graph = model.graph
-    small = [one for one in graph.initializer if np.prod(one.dims) <= 64]
-    listed = {one.name for one in graph.input} | {one.name for one in small}
-    inputs = [*graph.input, *(one for one in _weights(graph) if one.name not in listed)]
+    small = [tensor for tensor in graph.initializer if np.prod(tensor.dims) <= 64]
+    listed = {info.name for info in graph.input} | {tensor.name for tensor in small}
+    inputs = [*graph.input, *(info for info in _weights(graph) if info.name not in listed)]
     light = onnx.ModelProto(
         ir_version=max(model.ir_version, 4),
         opset_import=model.opset_import,
@@ -66,7 +69,8 @@ def _inferred(model: onnx.ModelProto) -> onnx.GraphProto:
         graph=helper.make_graph(graph.node, "light", inputs, graph.output, small),
     )
     light.graph.value_info.extend(graph.value_info)
-    missing = {node.domain for node in walk(graph.node)} - {n.domain for n in light.opset_import}
+    imported = {opset.domain for opset in light.opset_import}
+    missing = {node.domain for node in walk(graph.node)} - imported
     light.opset_import.extend(helper.make_opsetid(domain, 1) for domain in missing if domain)
     return onnx.shape_inference.infer_shapes(light, data_prop=True).graph
 
@@ -83,7 +87,8 @@ def _operands(graph: onnx.GraphProto) -> dict[str, Operand]:
 
 def describe(graph: onnx.GraphProto, infos: Iterable[onnx.ValueInfoProto]) -> None:
     """Records these types and shapes. An output of the graph keeps the shape that it declares."""
-    outputs, inner = ({one.name: one for one in part} for part in (graph.output, graph.value_info))
+    outputs = {info.name: info for info in graph.output}
+    inner = {info.name: info for info in graph.value_info}
     for info in infos:
         if info.name in outputs and outputs[info.name].type.tensor_type.HasField("shape"):
             continue

@@ -13,7 +13,7 @@ from boxforge.ops.schema import Attribute, Op, Symbol, Tensor, Values
 
 
 def _reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    boxes, scores = (one.astype(np.float64) for one in inputs[:2])
+    boxes, scores = (array.astype(np.float64) for array in inputs[:2])
     return common.reference_detections(
         NMS, values, inputs, lambda image: (Decoded(boxes[image], scores[image]), None)
     )

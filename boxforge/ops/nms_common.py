@@ -82,7 +82,7 @@ def reference_detections(
     if values["thresholds"] == "inputs":
         score, overlap = inputs[-2].item(), inputs[-1].item()
         rules = replace(rules, score_threshold=score, iou_threshold=np.maximum(overlap, 0))
-    shapes: list[Any] = op.output_shapes(values, [one.shape for one in inputs])
+    shapes: list[Any] = op.output_shapes(values, [array.shape for array in inputs])
     outputs = [
         np.zeros(shape, np.int32 if tensor.dtype == "int32" else np.float64)
         for shape, tensor in zip(shapes, DETECTIONS, strict=True)

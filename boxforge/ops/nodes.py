@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, inliner, version_converter
+from onnx import TensorProto, helper, inliner, version_converter
 
 from boxforge.errors import InputError, reason_of
 from boxforge.graph.io.interface import copy_of, declared_shape
@@ -41,7 +42,7 @@ def make_node(
 
 def read_node(op: Op, node: onnx.NodeProto) -> dict[str, Any]:
     """The checked attributes of a stored node."""
-    stored = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+    stored = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     values = {
         name: value.decode(errors="replace") if isinstance(value, bytes) else value
         for name, value in stored.items()
@@ -68,8 +69,8 @@ def make_function(
     builder = Builder(opset, prefix)
     inputs = [Value(builder, prefix + slot.name) for slot in op.input_slots(values)]
     with blaming(op, "body") if op.kernel else contextlib.nullcontext():
-        outputs = [one.name for one in op.body(builder, values, inputs, shapes)]
-    return function_of(op, [one.name for one in inputs], outputs, builder.nodes, opset)
+        outputs = [output.name for output in op.body(builder, values, inputs, shapes)]
+    return function_of(op, [value.name for value in inputs], outputs, builder.nodes, opset)
 
 
 def function_of(
@@ -107,8 +108,8 @@ def single_op_model(
     """Its tensors have their declared names. It has a function if the op has a body."""
     values = op.check_attributes(values)
     outputs = output_infos(op, values, shapes, dtypes)
-    inputs = list(map(tensor_info, (one.name for one in op.input_slots(values)), dtypes, shapes))
-    node = make_node(op, values, [one.name for one in inputs], [one.name for one in outputs])
+    inputs = list(map(tensor_info, (slot.name for slot in op.input_slots(values)), dtypes, shapes))
+    node = make_node(op, values, [info.name for info in inputs], [info.name for info in outputs])
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid(op.domain, 1)]
     least = max(MIN_IR_VERSION, helper.find_min_ir_version_for(opsets[:1]))
     graph = helper.make_graph([node], op.name, inputs, outputs)
@@ -134,10 +135,10 @@ def typed_for(
     del typed.node[:]
     for names, changed in (typed.input, halves), (typed.output, rounded):
         names[:] = [f"{name}_fp16" if name in changed else name for name in names]
-    wide, half = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
-    typed.node.extend(helper.make_node("Cast", [f"{n}_fp16"], [n], to=wide) for n in halves)
+    cast, wide, half = partial(helper.make_node, "Cast"), TensorProto.FLOAT, TensorProto.FLOAT16
+    typed.node.extend(cast([f"{name}_fp16"], [name], to=wide) for name in halves)
     typed.node.extend(function.node)
-    typed.node.extend(helper.make_node("Cast", [n], [f"{n}_fp16"], to=half) for n in rounded)
+    typed.node.extend(cast([name], [f"{name}_fp16"], to=half) for name in rounded)
     return typed
 
 
@@ -159,23 +160,25 @@ def attach_function(
 
     `as_overload` keeps the function from another node of the op, which is to have none.
     """
-    variants = [n for n in model.functions if (n.domain, n.name) == (node.domain, node.op_type)]
+    key = node.domain, node.op_type
+    variants = [other for other in model.functions if (other.domain, other.name) == key]
     wanted = function.input, function.output, function.node
-    same = next((one for one in variants if (one.input, one.output, one.node) == wanted), None)
+    alike = (other for other in variants if (other.input, other.output, other.node) == wanted)
+    same = next(alike, None)
     if same is None:
-        used = {one.overload for one in variants}
+        used = {variant.overload for variant in variants}
         if as_overload:
             used.add("")
         free = ["", *(f"variant_{number + 1}" for number in range(len(used)))]
         same = model.functions.add()
         same.CopyFrom(function)
         same.ClearField("overload")
-        if overload := next(one for one in free if one not in used):
+        if overload := next(name for name in free if name not in used):
             same.overload = overload
     node.ClearField("overload")
     if same.overload:
         node.overload = same.overload
-    if all(one.domain != node.domain for one in model.opset_import):
+    if all(opset.domain != node.domain for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid(node.domain, 1))
     needed = OVERLOAD_IR_VERSION if same.overload else MIN_IR_VERSION
     model.ir_version = max(model.ir_version, needed)
@@ -183,9 +186,11 @@ def attach_function(
 
 def function_for(model: onnx.ModelProto, node: onnx.NodeProto) -> onnx.FunctionProto | None:
     key = node.domain, node.op_type, node.overload
-    return next(
-        (one for one in model.functions if (one.domain, one.name, one.overload) == key), None
-    )
+    return next((function for function in model.functions if key_of(function) == key), None)
+
+
+def key_of(function: onnx.FunctionProto) -> tuple[str, str, str]:
+    return function.domain, function.name, function.overload
 
 
 def has_capped_function(model: onnx.ModelProto) -> bool:
@@ -207,7 +212,9 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     A user's op that is not loaded has no plugin, and keeps its function.
     """
     model = with_overloads(model)
-    user_op_names = {one.name for one in model.functions if one.domain == USER_DOMAIN}
+    user_op_names = {
+        function.name for function in model.functions if function.domain == USER_DOMAIN
+    }
     return _stripped(model, user_op_names and user_op_names.intersection(user_ops()))
 
 
@@ -215,15 +222,16 @@ def _stripped(model: onnx.ModelProto, user_op_names: set[str]) -> onnx.ModelProt
     stripped = copy_of(model)
     del stripped.functions[:]
     stripped.functions.extend(
-        one
-        for one in model.functions
-        if one.domain != DOMAIN and not (one.domain == USER_DOMAIN and one.name in user_op_names)
+        function
+        for function in model.functions
+        if function.domain != DOMAIN
+        and not (function.domain == USER_DOMAIN and function.name in user_op_names)
     )
     return stripped
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    versions = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
+    versions = [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
     if not versions:
         raise InputError("the model declares no ONNX opset")
     return max(versions)
@@ -236,7 +244,7 @@ def with_min_opset(model: onnx.ModelProto, least: int = MIN_OPSET) -> onnx.Model
     if opset >= least:
         return result
     try:
-        result = _stripped(result, {one.name for one in model.functions})
+        result = _stripped(result, {function.name for function in model.functions})
         if result.functions:  # The converter would drop them.
             result = inliner.inline_local_functions(result)
         result = version_converter.convert_version(result, least)
@@ -260,22 +268,23 @@ def _install_functions_anew(raised: onnx.ModelProto, earlier: onnx.ModelProto) -
         return
     graph = onnx.shape_inference.infer_shapes(earlier).graph
     infos = (*graph.input, *graph.value_info, *graph.output)
-    known = {one.name: declared_shape(one) for one in infos}
-    known.update((one.name, list(one.dims)) for one in graph.initializer)
+    known = {info.name: declared_shape(info) for info in infos}
+    known.update((tensor.name, list(tensor.dims)) for tensor in graph.initializer)
     for node in op_nodes:
         op = OPS[node.op_type]
         slots = zip(node.input, op.input_slots(read_node(op, node)), strict=True)
         node.ClearField("overload")
-        install_function(raised, node, [known.get(n) or [None] * len(s.dims) for n, s in slots])
+        shapes = [known.get(name) or [None] * len(slot.dims) for name, slot in slots]
+        install_function(raised, node, shapes)
 
 
 def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) -> None:
     """Each is inlined into a model of its own, which the converter can raise."""
-    if all(one.domain != USER_DOMAIN for one in earlier.functions):
+    if all(function.domain != USER_DOMAIN for function in earlier.functions):
         return
     # The branches of an If may use the same names.
     now = defaultdict[str, list[onnx.NodeProto]](list)
-    for node in (one for one in walk(raised.graph.node) if one.domain == USER_DOMAIN):
+    for node in (node for node in walk(raised.graph.node) if node.domain == USER_DOMAIN):
         now[node.output[0]].append(node)
     for node, _, known, _ in scoped_nodes(earlier):
         if node.domain != USER_DOMAIN or not now[node.output[0]]:
@@ -288,8 +297,8 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
         call.attribute.extend(node.attribute)
         given = [known.get(name, Operand(name, None, None)) for name in node.input]
         inputs = [
-            tensor_info(name, one.dtype or "float32", one.shape)
-            for name, one in zip(function.input, given, strict=False)
+            tensor_info(name, operand.dtype or "float32", operand.shape)
+            for name, operand in zip(function.input, given, strict=False)
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in function.output]
         alone = onnx.ModelProto(
@@ -303,7 +312,8 @@ def _raise_users_functions(raised: onnx.ModelProto, earlier: onnx.ModelProto) ->
             inliner.inline_local_functions(alone), opset
         ).graph
         body = [
-            helper.make_node("Constant", [], [one.name], value=one) for one in graph.initializer
+            helper.make_node("Constant", [], [tensor.name], value=tensor)
+            for tensor in graph.initializer
         ]
         fresh = helper.make_function(
             domain=node.domain,

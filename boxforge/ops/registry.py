@@ -66,7 +66,7 @@ def files_in_use() -> tuple[Path, ...]:
 def user_ops() -> dict[str, Op]:
     """By name. Each one's `kernel` is an absolute path."""
     found: dict[str, Op] = {}
-    for op in (one for file in _files.get() for one in load_ops(file)):
+    for op in (op for file in _files.get() for op in load_ops(file)):
         if found.setdefault(op.name, op).kernel != op.kernel:
             raise InputError(f"two ops are named {op.name}: {found[op.name].kernel}, {op.kernel}")
     # A path outranks an installed package, so that one can work on a copy.
@@ -90,12 +90,13 @@ def declaration_files(path: Path) -> list[Path]:
         files = list(path.glob(DECLARATION_FILE)) or sorted(path.glob(f"*/{DECLARATION_FILE}"))
     if not files:
         raise InputError(f"{path} is no Python file, and holds no {DECLARATION_FILE}")
-    return [one.resolve() for one in files]
+    return [file.resolve() for file in files]
 
 
 def modules_beside(file: Path) -> list[Path]:
     """The Python files that a loaded declaration has imported relative to itself."""
-    files = {name: vars(one).get("__file__") for name, one in list(sys.modules.items()) if one}
+    modules = list(sys.modules.items())
+    files = {name: vars(module).get("__file__") for name, module in modules if module}
     packages = [
         f"{name if name.startswith(_PREFIX) else name.rpartition('.')[0]}."
         for name, own in files.items()
@@ -125,13 +126,13 @@ def _run(file: Path, source: bytes) -> tuple[Op, ...]:
 
 
 def _ops_among(values: Iterable[Any], file: Path) -> tuple[Op, ...]:
-    ops = list({id(one): one for one in values if isinstance(one, Op) and one.kernel}.values())
+    ops = {id(value): value for value in values if isinstance(value, Op) and value.kernel}.values()
     if not ops:
         raise InputError(f'{file} declares no Op with a kernel, as in Op(..., kernel="kernel.cu")')
     checked = []
     for op in ops:
         check_declaration(op)
-        if sum(one.name == op.name for one in ops) > 1:
+        if sum(other.name == op.name for other in ops) > 1:
             raise InputError(f"{file} declares {op.name} twice")
         if not (kernel := file.parent / str(op.kernel)).is_file():
             raise InputError(f"the kernel of {op.name}, {kernel}, does not exist")

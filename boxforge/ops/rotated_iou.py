@@ -46,7 +46,7 @@ class PairLayout(NamedTuple):
         if aligned:
             rows = 1, math.prod(a[:-1]), columns
             return cls(rows, rows, a[:-1], "aligned", angle)
-        first, second = ((math.prod(a[:-2]), math.prod(one[-2:-1]), columns) for one in (a, b))
+        first, second = ((math.prod(a[:-2]), math.prod(shape[-2:-1]), columns) for shape in (a, b))
         return cls(first, second, a[:-1] + b[-2:-1], "pairwise", angle)
 
 
@@ -59,8 +59,8 @@ def _reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]
 
 def _gradient_reference(values: Values, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Central differences, which are the gradient wherever that exists."""
-    *boxes, upstream = (one.astype(np.float64) for one in inputs)
-    gradients = [np.zeros_like(one) for one in boxes]
+    *boxes, upstream = (array.astype(np.float64) for array in inputs)
+    gradients = [np.zeros_like(array) for array in boxes]
     for side, own in enumerate(boxes):
         for column in range(own.shape[2]):
             step = np.zeros_like(own)
@@ -113,7 +113,7 @@ ROTATED_IOU_GRADIENT = Op(
     version=1,
     doc="The gradient of sum(upstream x exact IoU) by both lists of boxes.",
     attributes=_LAYOUT,
-    inputs=(*_BOXES, *(replace(one, name="upstream", dtype="float") for one in _OVERLAPS)),
-    outputs=tuple(replace(one, name=f"by_{one.name}", dtype="float32") for one in _BOXES),
+    inputs=(*_BOXES, *(replace(tensor, name="upstream", dtype="float") for tensor in _OVERLAPS)),
+    outputs=tuple(replace(tensor, name=f"by_{tensor.name}", dtype="float32") for tensor in _BOXES),
     reference=_gradient_reference,
 )

@@ -107,7 +107,7 @@ def evaluate(
     """One walk serves numbers, ONNX's names, TensorRT's expressions and generated text."""
     if not isinstance(dim, Expression):
         return leaf(dim)
-    left, right = (evaluate(one, leaf, combine) for one in (dim.left, dim.right))
+    left, right = (evaluate(operand, leaf, combine) for operand in (dim.left, dim.right))
     return combine(dim.operation, left, right)
 
 
@@ -132,7 +132,8 @@ def combined(operation: str, left: int | str | None, right: int | str | None) ->
     if operation not in _SIGNS:
         return f"{operation.lower()}({left},{right})"
     left, right = (
-        one if str(one).replace("_", "").isalnum() else f"({one})" for one in (left, right)
+        operand if str(operand).replace("_", "").isalnum() else f"({operand})"
+        for operand in (left, right)
     )
     return f"{left}{_SIGNS[operation]}{right}"
 
@@ -263,13 +264,13 @@ class Op:
                 return attribute
         raise InputError(
             f"{self.name} has no attribute {name!r}"
-            + hint(name, (one.name for one in self.attributes))
+            + hint(name, (attribute.name for attribute in self.attributes))
         )
 
     def check_attributes(self, given: Values) -> dict[str, Any]:
         """Every attribute's value, checked, with the defaults filled in."""
         checked = {name: self.attribute(name).check(value) for name, value in given.items()}
-        values = {one.name: checked.get(one.name, one.default) for one in self.attributes}
+        values = {attribute.name: attribute.default for attribute in self.attributes} | checked
         for name, value in values.items():
             if value is None:
                 raise InputError(f"{self.name} needs the attribute {name}")
@@ -313,7 +314,7 @@ class Op:
         """The least and the greatest size of each symbol of the inputs."""
         ranges: dict[str, tuple[int, int]] = {}
         for tensor, suffix in self._present(self.inputs, values):
-            for symbol in (one for dim in tensor.dims for one in leaves(dim)):
+            for symbol in (leaf for dim in tensor.dims for leaf in leaves(dim)):
                 if isinstance(symbol, Symbol):
                     name = symbol.name + suffix if symbol.per_entry else symbol.name
                     low, high = ranges.get(name, (0, LARGEST_SIZE))
@@ -340,9 +341,11 @@ class Op:
     def _present(self, tensors: Sequence[Tensor], values: Values) -> Iterator[tuple[Tensor, str]]:
         """With the suffix of each repeat."""
         for tensor in tensors:
-            if not tensor.when or values[tensor.when[0]] == tensor.when[1]:
-                entries = range(len(values[tensor.each])) if tensor.each else []
-                yield from ((tensor, suffix) for suffix in [f"_{n}" for n in entries] or [""])
+            if tensor.when and values[tensor.when[0]] != tensor.when[1]:
+                continue
+            entries = range(len(values[tensor.each])) if tensor.each else []
+            for suffix in [f"_{entry}" for entry in entries] or [""]:
+                yield tensor, suffix
 
     def _slots(self, tensors: Sequence[Tensor], values: Values) -> list[Slot]:
         slots = []

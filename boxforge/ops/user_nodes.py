@@ -38,7 +38,7 @@ def normalise_user_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
     """With each node of a loaded op in our domain, complete, typed, and with its op's body."""
     model = with_overloads(model)
     every = walk(model.graph.node)
-    unknown = [one for one in every if one.domain != DOMAIN and not onnx.defs.has(one.op_type)]
+    unknown = [node for node in every if node.domain != DOMAIN and not onnx.defs.has(node.op_type)]
     ops = user_ops() if unknown else {}
     if not any(node.op_type in ops for node in unknown):
         return model
@@ -55,9 +55,10 @@ def normalise_user_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
 def drop_unused_functions(model: onnx.ModelProto, domains: set[str]) -> None:
     """And the imports of those of `domains` that nothing is left in."""
     bodies = (node for function in model.functions for node in function.node)
-    called = {(n.domain, n.op_type, n.overload) for n in walk([*model.graph.node, *bodies])}
-    for index, one in reversed(list(enumerate(model.functions))):
-        if one.domain in domains and (one.domain, one.name, one.overload) not in called:
+    every = walk([*model.graph.node, *bodies])
+    called = {(node.domain, node.op_type, node.overload) for node in every}
+    for index, function in reversed(list(enumerate(model.functions))):
+        if function.domain in domains and nodes.key_of(function) not in called:
             del model.functions[index]
     for index, imported in reversed(list(enumerate(model.opset_import))):
         if imported.domain in domains - {key[0] for key in called}:
@@ -67,7 +68,7 @@ def drop_unused_functions(model: onnx.ModelProto, domains: set[str]) -> None:
 def _normalise_node(model: onnx.ModelProto, node: onnx.NodeProto, op: Op) -> None:
     own = nodes.function_for(model, node)
     stated = onnx.NodeProto(attribute=node.attribute)
-    if all(one.name != "plugin_version" for one in node.attribute):
+    if all(attribute.name != "plugin_version" for attribute in node.attribute):
         stated.attribute.append(helper.make_attribute("plugin_version", str(op.version)))
     try:
         values = nodes.read_node(op, stated)
@@ -87,9 +88,9 @@ def _normalise_node(model: onnx.ModelProto, node: onnx.NodeProto, op: Op) -> Non
         moved.CopyFrom(own)
         moved.domain = USER_DOMAIN
         del moved.attribute_proto[:]
-        moved.attribute[:] = [one.name for one in node.attribute]
+        moved.attribute[:] = [attribute.name for attribute in node.attribute]
         nodes.attach_function(model, node, moved)
-    if all(one.domain != USER_DOMAIN for one in model.opset_import):
+    if all(opset.domain != USER_DOMAIN for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid(USER_DOMAIN, 1))
 
 
@@ -121,7 +122,9 @@ def _infos(node: onnx.NodeProto, op: Op, known: Mapping[str, Operand]) -> list[o
         try:
             if any(shape is None for shape in shapes):
                 types = zip(node.output, op.output_dtypes(values, dtypes), strict=True)
-                return [tensor_info(n, dtype, None) for n, dtype in types if n not in known]
+                return [
+                    tensor_info(name, dtype, None) for name, dtype in types if name not in known
+                ]
             infos = nodes.output_infos(op, values, shapes, dtypes)
         except InputError as error:
             raise InputError(f"{_label(node)}: {error}") from None
@@ -148,8 +151,8 @@ def _with_bodies(model: onnx.ModelProto, ops: Mapping[str, Op]) -> onnx.ModelPro
         return model
     if any(ops[node.op_type].body for node in lacking):
         model = nodes.with_min_opset(model)
-    scoped = [one for one in scoped_nodes(model) if _is_bare(model, one.node, ops)]
-    functions = [(one.node, _body(model, one, ops[one.node.op_type])) for one in scoped]
+    scoped = [entry for entry in scoped_nodes(model) if _is_bare(model, entry.node, ops)]
+    functions = [(entry.node, _body(model, entry, ops[entry.node.op_type])) for entry in scoped]
     bare = {node.op_type for node, function in functions if not function}
     for node, function in functions:
         if function:

@@ -33,8 +33,8 @@ class Logits:
             channels = slice(first, first + count if count else None)
             parts = [
                 slot.reshape(len(slot), slot.shape[1] * slot.shape[2])[channels].T
-                for one in maps[coding.roles.index(role) * levels :][:levels]
-                for slot in np.split(one[image], slots)
+                for level_map in maps[coding.roles.index(role) * levels :][:levels]
+                for slot in np.split(level_map[image], slots)
             ]
             return np.concatenate(parts, dtype=np.float64)
 
@@ -43,7 +43,7 @@ class Logits:
             sides.reshape(len(sides), 4, coding.bins),
             rows("class", coding.class_count),
             rows("angle", 1)[:, 0] if coding.rotated else np.zeros(len(sides)),
-            tuple((one.shape[2], one.shape[3]) for one in maps[:levels]),
+            tuple((level_map.shape[2], level_map.shape[3]) for level_map in maps[:levels]),
             rows("objectness", 1)[:, 0] if "objectness" in coding.roles else None,
         )
 

@@ -24,7 +24,7 @@ def polygon_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     result = np.zeros(may_touch.shape)
     if not may_touch.any():
         return result
-    a, b = (one[may_touch] for one in np.broadcast_arrays(a, b))
+    a, b = (boxes[may_touch] for boxes in np.broadcast_arrays(a, b))
     # Work around the origin, so that small boxes far from it keep their digits.
     b[:, :2] -= a[:, :2]
     a[:, :2] = 0
@@ -47,7 +47,7 @@ def prob_iou(first: ArrayLike, second: ArrayLike, epsilon: float = 0.0) -> np.nd
     """
     a, b = as_rotated(first), as_rotated(second)
     spread_a, spread_b = _covariance(a), _covariance(b)
-    xx, xy, yy = (one + other for one, other in zip(spread_a, spread_b, strict=True))
+    xx, xy, yy = (entry + other for entry, other in zip(spread_a, spread_b, strict=True))
     determinant = _determinant(xx, xy, yy)
     dx, dy = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]
     mahalanobis = (yy * dx**2 - 2 * xy * dx * dy + xx * dy**2) / (determinant + epsilon)

@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import boxforge
-from boxforge.artifact.manifest import is_as_recorded, read_manifest
+from boxforge.artifact.folder import Folder
 from boxforge.engine import builder_process
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError, NoSpaceError
 from boxforge.native import cache
@@ -32,9 +32,9 @@ def snapshot(folder):
 
 
 def assert_is_whole(folder):
-    manifest = read_manifest(folder)
-    assert all(is_as_recorded(folder, name, manifest) for name in manifest["files"])
-    assert snapshot(folder).keys() == {folder / n for n in (*manifest["files"], "manifest.json")}
+    manifest = (opened := Folder.open(folder)).manifest
+    assert all(map(opened.is_as_recorded, manifest.files))
+    assert snapshot(folder).keys() == {folder / n for n in (*manifest.files, "manifest.json")}
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_a_reader_puts_back_the_files_of_a_killed_run(bundle, tmp_path):
     journal = '{"format": 1, "inode": 0, "changes": [["%s", true, null]]}'
     folder = shutil.copytree(bundle, tmp_path / "out")
     for name, read in [
-        ("manifest.json", lambda: read_manifest(folder)),
+        ("manifest.json", lambda: Folder.open(folder)),
         ("model.onnx", lambda: boxforge.models.read_model(folder / "model.onnx")),
     ]:
         record = fill(folder / ".boxforge-commit", {"journal.json": journal % name})

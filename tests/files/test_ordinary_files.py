@@ -89,10 +89,10 @@ def test_each_command_names_all_bad_images_before_it_starts(verb, scenes, tmp_pa
     assert all(part in error for part in ("2 of the 8 images", "y.png", "z.jpg"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_text_as_windows_saves_it(encoding, tmp_path):
     def saved(name, text):
-        (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        (tmp_path / name).write_bytes(f"\ufeff{text}".replace("\n", "\r\n").encode(encoding))
         return tmp_path / name
 
     spec = saved("head.toml", '\npreset\t=\t"yolox"\t\n\n')
@@ -106,6 +106,17 @@ def test_text_as_windows_saves_it(encoding, tmp_path):
     saved("a.txt", "1\t5e-1 0.5 0.2 0.2\n\n"), saved("empty.txt", "")
     images = [tmp_path / name for name in ("a.jpg", "empty.jpg", "missing.jpg")]
     assert "1 object for 2 of 3 images" in read_labels(tmp_path, images, {}, 2).describe()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_text_in_another_encoding_is_refused_and_never_misread(encoding, tmp_path):
+    for name, text in [("c.names", "für\ndog\n"), ("c.yaml", "names: [für, dog]\n")]:
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        with pytest.raises(InputError, match=rf"{name}, line 1: .* save it as UTF-8"):
+            names_of_classes(None, 2, tmp_path / name)
+    (tmp_path / "a.txt").write_bytes("# für\n1 0.5 0.5 0.2 0.2\n".encode(encoding))
+    with pytest.raises(InputError, match=r"a\.txt, line 1: .* save it as UTF-8"):
+        read_labels(tmp_path, [tmp_path / "a.jpg"], {}, 2)
 
 
 @pytest.mark.parametrize(

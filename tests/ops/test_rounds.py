@@ -116,7 +116,7 @@ def test_rtx_builds_the_rounds_for_a_range_of_sizes(suppression, tmp_path):
 
 
 def test_a_stored_function_with_one_top_k_is_told_from_ours(sample_fp32):
-    stored = (ROOT / "tests/stored/ea6a235/model.onnx.gz").read_bytes()
+    stored = (ROOT / "tests/stored/829bb29/model.onnx.gz").read_bytes()
     assert nodes.has_capped_function(onnx.load_from_string(gzip.decompress(stored)))
     assert not nodes.has_capped_function(sample_fp32.model)
 

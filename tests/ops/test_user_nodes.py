@@ -93,7 +93,12 @@ def test_nothing_is_said_of_an_nms_that_the_model_lacks(tmp_path):
 
 def test_a_copy_of_an_op_has_the_data_that_it_reads_or_says_so(tmp_path):
     folder = shutil.copytree(CLAMP, tmp_path / "source")
-    for file in folder / "table.txt", folder / "unread.txt", tmp_path / "outside.txt":
+    for file in (
+        folder / "table.txt",
+        folder / ".hidden",
+        folder / "unused.py",
+        tmp_path / "outside.txt",
+    ):
         file.write_text("1")
     with (folder / "op.py").open("a") as file:
         file.write("import os\nnp.loadtxt(os.path.dirname(__file__) + '/table.txt')\n")

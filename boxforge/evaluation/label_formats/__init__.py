@@ -60,7 +60,7 @@ def read_labels(
 def _files_of_dataset(place: Path, dataset: Dataset, images: Sequence[Path]) -> dict[Path, Path]:
     """From the folders that the file lists, or else from where YOLO's layout puts them."""
     beside = sorted({labels_beside(image.parent) for image in images})
-    for folders in (dataset.label_folders, [one for one in beside if one.is_dir()]):
+    for folders in (dataset.label_folders, [folder for folder in beside if folder.is_dir()]):
         if files := _text_files(images, folders, place.parent):
             return files
     folders = [*dataset.label_folders, beside[0]]

@@ -65,7 +65,7 @@ def decode_nms_body(
         return g.op("Pow", product, g.attribute("score_power"))
 
     limits = g.where(score < 0.0, 0.0, score), overlap
-    return detections(g, values, merits(weigh=scores_of), limits, boxes_at, lambda one: one)
+    return detections(g, values, merits(weigh=scores_of), limits, boxes_at, lambda scores: scores)
 
 
 def _read(g: Builder, coding: HeadCoding, inputs: Sequence[Value], role: str) -> Value:
@@ -73,8 +73,8 @@ def _read(g: Builder, coding: HeadCoding, inputs: Sequence[Value], role: str) ->
     levels, slots = len(coding.strides), coding.anchors_per_cell
     first, count = getattr(coding, f"{role}_channel"), channels_read(coding, role)
     parts = []
-    for one in inputs[coding.roles.index(role) * levels :][:levels]:
-        part = one.cast(np.float32).reshape(0, 0, -1)
+    for level_map in inputs[coding.roles.index(role) * levels :][:levels]:
+        part = level_map.cast(np.float32).reshape(0, 0, -1)
         if slots > 1:
             part = part.unsqueeze(2).reshape(0, slots, -1, 0)
         if first or count:
@@ -93,8 +93,8 @@ def _sigmoid(g: Builder, logits: Value) -> Value:
 
 def _locate(g: Builder, coding: HeadCoding, maps: Sequence[Value], anchors: Value) -> _Places:
     slots, located = coding.anchors_per_cell, list["Value"]()
-    for level, one in enumerate(maps):
-        height, width = (g.op("Shape", one).pick([axis], axis=0) for axis in (2, 3))
+    for level, level_map in enumerate(maps):
+        height, width = (g.op("Shape", level_map).pick([axis], axis=0) for axis in (2, 3))
         stacked_row = anchors / width
         slot = stacked_row / height
         here = [anchors - stacked_row * width, stacked_row - slot * height, slot + level * slots]
@@ -135,7 +135,7 @@ def _decode(
         turn = _sigmoid(g, turn) if coding.angle_activation == "sigmoid" else turn
         angle = turn * g.attribute("angle_scale") + g.attribute("angle_offset")
     if coding.box_coding == "distances":
-        columns = [one * stride for one in _around(g, places, parts, angle)]
+        columns = [column * stride for column in _around(g, places, parts, angle)]
     else:
         columns = _from_offsets(g, coding, places, parts, stride)
     return columns if angle is None else [*columns, angle]
@@ -171,5 +171,5 @@ def _from_offsets(
         size.append(factor * anchor_sizes.pick(at.size_row * 2 + axis, axis=0))
     if coding.rotated:
         return centre + size
-    (x, y), (half_w, half_h) = centre, (one * 0.5 for one in size)
+    (x, y), (half_w, half_h) = centre, (length * 0.5 for length in size)
     return [x - half_w, y - half_h, x + half_w, y + half_h]

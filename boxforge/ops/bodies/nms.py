@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def nms_body(
     g: Builder, values: Values, inputs: Sequence[Value], shapes: Sequence[Shape]
 ) -> list[Value]:
-    boxes, scores = (one.cast(np.float32) for one in inputs[:2])
+    boxes, scores = (value.cast(np.float32) for value in inputs[:2])
     columns = 5 if values["box_kind"] == "rotated" else 4
     per_class = values["box_sharing"] == "per_class"
     count, classes = map(known, shapes[1][1:])
@@ -33,4 +33,6 @@ def nms_body(
         return [chosen.pick(column, axis=2) for column in range(columns)]
 
     merits = Merits(g.where(scores < np.inf, scores, -np.inf), 2, count, classes)
-    return detections(g, values, merits, thresholds(g, values, inputs), boxes_at, lambda one: one)
+    return detections(
+        g, values, merits, thresholds(g, values, inputs), boxes_at, lambda scores: scores
+    )

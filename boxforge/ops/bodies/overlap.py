@@ -68,7 +68,7 @@ def upright_iou(g: Builder, a: Corners, b: Corners) -> Value:
     w = g.op("Relu", g.op("Min", a.right, b.right) - g.op("Max", a.left, b.left))
     h = g.op("Relu", g.op("Min", a.bottom, b.bottom) - g.op("Max", a.top, b.top))
     return _over_union(
-        g, w * h, *((one.right - one.left) * (one.bottom - one.top) for one in (a, b))
+        g, w * h, *((box.right - box.left) * (box.bottom - box.top) for box in (a, b))
     )
 
 
@@ -104,7 +104,7 @@ def rotated_iou(g: Builder, a: Rectangles, b: Rectangles) -> Value:
     # Boxes at one angle need no division, so equal ones give exactly 1, and level ones tie.
     upright = shared_length(x, a.half_w, b.half_w) * shared_length(y, a.half_h, b.half_h)
     shared = g.where(g.op("Equal", a.cos, b.cos) & g.op("Equal", a.sin, b.sin), upright, shared)
-    return _over_union(g, shared, *(one.half_w * one.half_h * 4.0 for one in (a, b)))
+    return _over_union(g, shared, *(box.half_w * box.half_h * 4.0 for box in (a, b)))
 
 
 def prob_iou(g: Builder, a: Rectangles, b: Rectangles) -> Value:
