@@ -44,13 +44,15 @@ class RaisedLimit:
 
 def default_limits(found: Recognition, overrides: Collection[str]) -> list[str]:
     """Those that neither the user nor the graph has set."""
-    ours = {"max_det": True, "max_candidates": True}
+    is_default = {"max_det": True, "max_candidates": True}
     if source := found.source_nms:
         # An export that has no limit, or takes it from an input, is given one.
         is_unlimited = source.rules.max_det != source.proven.rules.max_det
-        ours["max_det"] = is_unlimited or "max_det" in source.fed
-        ours["max_candidates"] = source.rules.max_candidates != source.proven.quirks.candidate_cap
-    return [rule for rule, is_ours in ours.items() if is_ours and rule not in overrides]
+        is_default["max_det"] = is_unlimited or "max_det" in source.fed
+        is_default["max_candidates"] = (
+            source.rules.max_candidates != source.proven.quirks.candidate_cap
+        )
+    return [rule for rule in is_default if is_default[rule] and rule not in overrides]
 
 
 def raised_limits(

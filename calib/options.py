@@ -9,11 +9,10 @@ from numbers import Real
 from pathlib import Path
 
 from boxforge._util.spelling import hint
-from boxforge.calib.batches import Progress
 from boxforge.calib.int8.cache import Calibration, read_calibration
 from boxforge.calib.int8.histogram import METHODS
+from boxforge.calib.samples import SampleSets
 from boxforge.errors import InputError
-from boxforge.feeding import Sample
 from boxforge.files.writing import StrPath
 from boxforge.preprocessing import check_choice
 
@@ -26,7 +25,7 @@ OFF, NO_BUDGET = "off", 1.0
 
 
 @dataclass(frozen=True)
-class Options:
+class PrecisionOptions:
     keep_fp32: tuple[str, ...] = ()
     #: Each of these three is the cache's, or the default, where it is None.
     method: str | None = None
@@ -45,7 +44,7 @@ class Options:
         max_drop: float | str | None = None,
         calibration: StrPath | None = None,
         calib_images: StrPath | None = None,
-    ) -> Options:
+    ) -> PrecisionOptions:
         if precision not in PRECISIONS:
             raise InputError(
                 f"the precision must be fp32, fp16 or int8, not {precision!r}"
@@ -68,7 +67,7 @@ class Options:
             method, percentile = method or "percentile", float(percentile)
         budget = None if max_drop is None else _checked_budget(max_drop)
         patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32 or ())
-        if not all(isinstance(one, str) for one in patterns):
+        if not all(isinstance(pattern, str) for pattern in patterns):
             raise InputError(f"--keep-fp32 takes names, op types or globs, not {keep_fp32!r}")
         file = None if calibration is None else Path(calibration)
         cache = read_calibration(file) if file else None
@@ -100,12 +99,4 @@ def _checked_budget(given: float | str) -> float:
     raise InputError(f"--max-drop is AP from 0 to 1, such as 0.01, or {OFF}, not {given!r}")
 
 
-@dataclass(frozen=True)
-class Data:
-    """The samples that the precision may be set from."""
-
-    #: Those that will judge the result.
-    images: Sequence[Sample] = ()
-    #: None where the user gave none.
-    calibration: Sequence[Sample] | None = None
-    progress: Progress | None = None
+Options, Data = PrecisionOptions, SampleSets

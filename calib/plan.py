@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from boxforge.calib.budget.recall import LEAST_RECALL, Recall, ask_for_images
+from boxforge.calib.budget.judging import Budget
 from boxforge.calib.fp16.lowering import GEOMETRY, PinnedNode
 from boxforge.calib.int8.cache import CLASSIC, Calibration
 from boxforge.feeding import Sample
@@ -29,26 +29,6 @@ class PlannedLayer:
 
 
 @dataclass(frozen=True)
-class Budget:
-    """How it held on images that neither the calibration nor the search saw."""
-
-    max_drop: float
-    images: int
-    drop: float
-    drop_error: float
-    recall: Recall
-
-    def describe(self) -> str:
-        return (
-            f"an estimated AP drop of {self.drop:.4f} +- {self.drop_error:.4f} on {self.images} "
-            f"unseen images, against a budget of {self.max_drop:g}"
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"recall": self.recall.to_json()}
-
-
-@dataclass(frozen=True)
 class Plan:
     precision: str = "fp32"
     pinned: tuple[PinnedNode, ...] = ()
@@ -67,36 +47,19 @@ class Plan:
     @property
     def int8_share(self) -> float:
         """Of the layers' multiply-adds."""
-        in_int8 = sum(one.multiply_adds for one in self.layers if one.precision == "int8")
-        return in_int8 / max(sum(one.multiply_adds for one in self.layers), 1)
+        in_int8 = sum(layer.multiply_adds for layer in self.layers if layer.precision == "int8")
+        return in_int8 / max(sum(layer.multiply_adds for layer in self.layers), 1)
 
     @property
     def failures(self) -> list[str]:
         if self.max_drop is not None and self.layers and not self.int8_share:
             return [f"no layer can be INT8 within a budget of {self.max_drop:g}"]
-        if not (budget := self.budget):
-            return []
-        if budget.drop > budget.max_drop:
-            return [f"the budget does not hold: {budget.describe()}"]
-        if not budget.recall.holds():
-            return [
-                f"the budget does not hold: INT8 finds only {budget.recall.describe()}, "
-                f"under {LEAST_RECALL:.0%}"
-            ]
-        if shortfall := budget.recall.shortfall(budget.images):
-            return [f"too little evidence to judge the budget: {shortfall}"]
-        if budget.drop_error > budget.max_drop > 0:
-            more = budget.images * ((budget.drop_error / budget.max_drop) ** 2 - 1)
-            doubt = f"{budget.describe()}. {ask_for_images(more)}"
-            return [f"too little evidence to judge the budget: {doubt}"]
-        return []
+        return self.budget.failures() if self.budget else []
 
     def lines(self, has_nms: bool = True) -> list[str]:
-        return [
-            *self._int8_lines(", with decode and NMS in FP32" * has_nms),
-            *self._pin_lines(),
-            *self.notes,
-        ]
+        tail = ", with decode and NMS in FP32" if has_nms else ""
+        pinned = [(node.name, node.reason) for node in self.pinned if node.reason != GEOMETRY]
+        return [*self._int8_lines(tail), *_grouped(pinned, "FP32"), *self.notes]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -104,7 +67,7 @@ class Plan:
             "ranges_from": self.ranges_from,
             "method": self.method,
             "int8_share": self.int8_share,
-            "layers": [asdict(one) for one in self.layers],
+            "layers": [asdict(layer) for layer in self.layers],
             "budget": self.budget and self.budget.to_json(),
             "notes": self.notes,
             "warnings": self.warnings,
@@ -113,27 +76,27 @@ class Plan:
     def _int8_lines(self, tail: str) -> Iterator[str]:
         if not self.layers:
             yield f"FP16{tail}"
-            yield from [f"ranges from {self.ranges_from}"] * bool(self.ranges_from)
+            if self.ranges_from:
+                yield f"ranges from {self.ranges_from}"
             return
-        count = sum(one.precision == "int8" for one in self.layers)
+        count = sum(layer.precision == "int8" for layer in self.layers)
         yield (
             f"INT8 in {count} of {len(self.layers)} layers, {self.int8_share:.1%} of the "
             f"multiply-adds; FP16 elsewhere{tail}"
         )
         by = "" if self.method == CLASSIC else f" by {self.method}"
         yield f"ranges{by} from {self.ranges_from}"
-        left = [(one.name, one.reason) for one in self.layers if one.precision == "fp16"]
+        left = [(layer.name, layer.reason) for layer in self.layers if layer.precision == "fp16"]
         yield from _grouped(left, "FP16")
-        yield from [self.budget.describe()] if self.budget else []
-
-    def _pin_lines(self) -> Iterator[str]:
-        return _grouped([(n.name, n.reason) for n in self.pinned if n.reason != GEOMETRY], "FP32")
+        if self.budget:
+            yield self.budget.describe()
 
 
 def _grouped(nodes: list[tuple[str, Any]], precision: str) -> Iterator[str]:
-    counts, firsts = Counter(reason for _, reason in nodes), {why: n for n, why in nodes[::-1]}
+    counts = Counter(reason for _, reason in nodes)
+    firsts = {reason: name for name, reason in reversed(nodes)}
     for reason, count in list(counts.items())[:_REASONS_SHOWN]:
-        more = f", like {count - 1} more" * (count > 1)
+        more = f", like {count - 1} more" if count > 1 else ""
         yield f"{firsts[reason]} stays {precision}{more}: {reason}"
     if rest := sum(list(counts.values())[_REASONS_SHOWN:]):
         yield f"{rest} more stay {precision}"

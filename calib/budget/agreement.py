@@ -32,19 +32,20 @@ class Agreement:
     def add(self, reference: Findings, found: Findings) -> None:
         self.recall.add(reference.detections, found.detections)
         known, listed = reference.candidates, found.candidates
-        _, theirs, ours = np.intersect1d(_keys(known), _keys(listed), return_indices=True)
-        boxes = as_rotated(known.boxes[theirs]), as_rotated(listed.boxes[ours])
+        _, in_known, in_listed = np.intersect1d(_keys(known), _keys(listed), return_indices=True)
+        boxes = as_rotated(known.boxes[in_known]), as_rotated(listed.boxes[in_listed])
         overlaps = np.where((boxes[0] == boxes[1]).all(1), 1, rotated_iou(*boxes, aligned=True))
         truth, claimed = _chance(known), _chance(listed)
-        due, hits = np.zeros((2, len(listed)))
-        due[ours], hits[ours] = truth[theirs], truth[theirs] * _thresholds_met(overlaps)
+        expected, hits = np.zeros((2, len(listed)))
+        expected[in_listed] = truth[in_known]
+        hits[in_listed] = truth[in_known] * _thresholds_met(overlaps)
 
         best = slice(0, CANDIDATES)
         sides = (known.scores[best], truth[best]), (listed.scores, hits)
         self._tables.append(np.array([_by_score(*side) for side in sides], np.float32))
-        missed = np.delete(truth[best], theirs[theirs < CANDIDATES])
-        rescoring = np.square(claimed - due).sum() + np.square(missed).sum()
-        self._distortion += float(2 * rescoring + (due - hits).sum())
+        missed = np.delete(truth[best], in_known[in_known < CANDIDATES])
+        rescoring = np.square(claimed - expected).sum() + np.square(missed).sum()
+        self._distortion += float(2 * rescoring + (expected - hits).sum())
         self._objects += float(truth[best].sum())
 
     @property
@@ -62,7 +63,7 @@ class Agreement:
         tables, rng = np.array(self._tables), np.random.default_rng(0)
         weights = rng.multinomial(len(tables), np.full(len(tables), 1 / len(tables)), _RESAMPLES)
         totals = np.tensordot(weights.astype(np.float32), tables, 1)
-        return float(np.std([_drop(one) for one in totals]))
+        return float(np.std([_drop(total) for total in totals]))
 
 
 def _keys(found: Detections) -> np.ndarray:

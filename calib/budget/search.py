@@ -44,7 +44,7 @@ class Search:
     among: tuple[str, ...] | None = None
 
     def covers(self, layers: Sequence[Layer]) -> bool:
-        return self.among is None or {one.output for one in layers} <= set(self.among)
+        return self.among is None or {layer.output for layer in layers} <= set(self.among)
 
 
 def search(
@@ -106,10 +106,8 @@ class _Trials:
             self._stored.append((path, reference(batch)))
         self._per_batch = len(self._stored[0][1])
         # The few images of a quick trial are those with something to lose.
-        if any(_has_objects(findings) for _, findings in self._stored):
-            self._telling = [one for one in self._stored if _has_objects(one[1])]
-        else:
-            self._telling = self._stored
+        telling = [(path, findings) for path, findings in self._stored if _has_objects(findings)]
+        self._telling = telling or self._stored
 
     def best_method(self, layers: Sequence[Layer]) -> str:
         if len(self._ranges) == 1:
@@ -144,9 +142,8 @@ class _Trials:
         agreement = self._run(layers, method)
         drop, error = agreement.drop, agreement.drop_error
         _log.info("%d layers in INT8: an estimated drop of %.4f +- %.4f", len(layers), drop, error)
-        return drop + _STANDARD_ERRORS * error <= max_drop and agreement.recall.holds(
-            _SEARCH_RECALL
-        )
+        is_within = drop + _STANDARD_ERRORS * error <= max_drop
+        return is_within and agreement.recall.holds(_SEARCH_RECALL)
 
     def _run(self, layers: Sequence[Layer], method: str, images: int = 0) -> Agreement:
         detector = Detector(to_int8(self._model, layers, self._ranges[method]))
@@ -160,7 +157,7 @@ class _Trials:
 
 
 def _has_objects(findings: Sequence[Findings]) -> bool:
-    return any((one.detections.scores > USUAL_THRESHOLD).any() for one in findings)
+    return any((image.detections.scores > USUAL_THRESHOLD).any() for image in findings)
 
 
 def _spread(items: Sequence[Item], count: int) -> list[Item]:

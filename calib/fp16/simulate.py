@@ -8,16 +8,21 @@ fuses nodes and so rounds less often: this predicts the risk, not its exact outp
 from __future__ import annotations
 
 import onnx
+import onnx_graphsurgeon as gs
 
-from boxforge.calib.typed_graph import FLOAT, HALF, NodeList, from_inputs, tensor_types
+from boxforge.calib.fp16.lowering import cast_node
+from boxforge.graph.edit import Names, replace_inputs, to_graph, to_model
+from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.graph.io.weights import widen
-from boxforge.models import copy_of
+from boxforge.graph.query import activations
 from boxforge.ops import USER_DOMAIN
+
+_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def uses_fp16(model: onnx.ModelProto) -> bool:
     """Beyond taking an input in that type."""
-    return bool(_half_tensors(model).difference(one.name for one in model.graph.input))
+    return bool(_half_tensors(model).difference(info.name for info in model.graph.input))
 
 
 def precision_of(converted: onnx.ModelProto, original: onnx.ModelProto) -> str:
@@ -25,14 +30,15 @@ def precision_of(converted: onnx.ModelProto, original: onnx.ModelProto) -> str:
 
     FP16 tips a quantiser's input into the next step, so among quantisers it errs as INT8 does.
     """
-    if _quantises(converted) and (uses_fp16(converted) or not _quantises(original)):
+    is_half = uses_fp16(converted)
+    if _quantises(converted) and (is_half or not _quantises(original)):
         return "int8"
-    return "fp16" if uses_fp16(converted) else "fp32"
+    return "fp16" if is_half else "fp32"
 
 
 def _quantises(model: onnx.ModelProto) -> bool:
-    data, quantisers = from_inputs(model), ("QuantizeLinear", "DynamicQuantizeLinear")
-    return any(one.op_type in quantisers and one.input[0] in data for one in model.graph.node)
+    quantised = [node.input[0] for node in model.graph.node if node.op_type in _QUANTISERS]
+    return bool(quantised and activations(to_graph(model)).intersection(quantised))
 
 
 def _half_tensors(model: onnx.ModelProto) -> set[str]:
@@ -40,35 +46,40 @@ def _half_tensors(model: onnx.ModelProto) -> set[str]:
 
 
 def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy in which each FP16 tensor is an FP32 one of the same name, holding FP16 values.
+    """Each FP16 tensor becomes an FP32 one of the same name, holding FP16 values.
 
-    Its inputs keep their types.
+    Inputs keep their types. A model without FP16 is returned as it is.
     """
-    halves, result = _half_tensors(model), copy_of(model)
-    graph, written = result.graph, NodeList(result.graph)
-    for tensor in graph.initializer:
-        if tensor.name in halves:
-            widen(tensor)
-    for info in (*graph.value_info, *graph.output):
-        if info.name in halves:
-            info.type.tensor_type.elem_type = FLOAT
+    if not (halves := _half_tensors(model)):
+        return model
+    graph = to_graph(model)
+    names, nodes, graph.nodes = Names(graph), graph.nodes, []
+
+    def cast(source: gs.Tensor, name: str, to: int) -> gs.Variable:
+        target = gs.Variable(names.fresh(name))
+        graph.nodes.append(cast_node(source, target, to, names))
+        return target
 
     widened = {
-        one.name: written.cast(one.name, written.fresh_name(f"{one.name}_widened"), FLOAT)
-        for one in graph.input
-        if one.name in halves
+        tensor.name: cast(tensor, f"{tensor.name}_widened", FLOAT)
+        for tensor in graph.inputs
+        if tensor.name in halves
     }
-    for node in graph.node:
-        for index, name in enumerate(node.input):
-            node.input[index] = widened.get(name, name)
+    for node in nodes:
+        given = [tensor.name for tensor in node.inputs]
+        replace_inputs(node, widened)
+        for index, name in enumerate(given):
             if node.domain == USER_DOMAIN and name in halves:  # So that its FP16 kernel runs.
-                narrowed = written.fresh_name(f"{name}_narrowed")
-                node.input[index] = written.cast(node.input[index], narrowed, HALF)
-        written.nodes.append(node)
-        for index, name in enumerate(node.output):
-            if name in halves:
-                exact = node.output[index] = written.fresh_name(f"{name}_exact")
-                rounded = written.cast(exact, written.fresh_name(f"{name}_rounded"), HALF)
-                written.cast(rounded, name, FLOAT)
-    written.commit()
+                node.inputs[index] = cast(node.inputs[index], f"{name}_narrowed", HALF)
+        graph.nodes.append(node)
+        for index, tensor in enumerate(node.outputs):
+            if tensor.name in halves:
+                exact = node.outputs[index] = gs.Variable(names.fresh(f"{tensor.name}_exact"))
+                rounded = cast(exact, f"{tensor.name}_rounded", HALF)
+                graph.nodes.append(cast_node(rounded, tensor, FLOAT, names))
+                tensor.dtype = None if tensor.dtype is None else FLOAT
+    result = to_model(graph.cleanup(), model)
+    for weight in result.graph.initializer:
+        if weight.name in halves:
+            widen(weight)
     return result

@@ -16,7 +16,7 @@ import onnx
 
 from boxforge import __version__
 from boxforge.calib.budget.search import Search
-from boxforge.calib.fp16.constants import LARGEST_HALF
+from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.histogram import LEVELS
 from boxforge.errors import MALFORMED, InputError
 from boxforge.files.text_encoding import encoding_of

@@ -1,67 +1,88 @@
-"""Makes a calibration from images, or checks a stored one, and keeps the judging images apart."""
+"""Makes a calibration from images, one batch at a time, or checks a stored one."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
 from boxforge.calib.batches import Batch, Batches
 from boxforge.calib.detecting import USUAL_THRESHOLD, Tail, nms_op_of
-from boxforge.calib.fp16.constants import LARGEST_HALF
+from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.cache import Calibration, model_key
-from boxforge.calib.int8.histogram import METHODS, USUAL_PERCENTILE
-from boxforge.calib.int8.observe import Observer
-from boxforge.calib.options import Data, Options
+from boxforge.calib.int8.histogram import METHODS, USUAL_PERCENTILE, Histogram
+from boxforge.calib.options import PrecisionOptions
+from boxforge.calib.samples import SampleSets, digests
 from boxforge.errors import InputError
 from boxforge.feeding import Sample
-
-#: More add time and change no range.
-_MOST_TAKEN = 512
+from boxforge.graph.constants import LITERAL, Constants
+from boxforge.graph.edit import Names, model_for, to_graph
+from boxforge.graph.inference import FLOAT, tensor_types
+from boxforge.graph.query import activations, data_tensors, outputs_of
+from boxforge.models import open_session, run_on
+from boxforge.ops import DOMAIN
 
 _log = logging.getLogger(__name__)
 
 
-def divided(data: Data) -> tuple[list[Sample], list[Sample]]:
-    """The samples to calibrate on, and the judging ones that are not among them.
+class Observer:
+    """Sees the tensors ahead of our ops. Peaks are reduced in the graph, so few maps leave it."""
 
-    Where there is one set for both jobs, it is split by content, so that names do not matter.
-    """
-    own = distinct(data.calibration or ())
-    unseen = not_among(data.images, {one.digest() for one in own})
-    if own and (unseen or not data.images):
-        return own, unseen
-    pool = own or distinct(data.images)
-    if len(pool) < 2:
-        raise InputError(
-            "INT8 needs some images to calibrate on and others to be judged on: "
-            "give more with --images, or a second set with --calib-images"
-        )
-    judged = {one.digest() for one in data.images}
-    shared = sorted(judged.intersection(one.digest() for one in pool))
-    own = not_among(pool, set(shared[min(len(shared) // 2, _MOST_TAKEN) :]))
-    return own, not_among(data.images, {one.digest() for one in own})
+    def __init__(
+        self, model: onnx.ModelProto, profiled: Collection[str] = (), also: Collection[str] = ()
+    ) -> None:
+        """`profiled` tensors get a histogram, and `add` returns those in `also`."""
+        graph = to_graph(model)
+        tensors, names = graph.tensors(), Names(graph)
+        self.peaks = dict.fromkeys(_observable(graph, model), 0.0)
+        self.histograms = {name: Histogram() for name in profiled if name in self.peaks}
+        self._also, self._peak_names = list(also), dict[str, str]()
+        outputs = [tensors[name] for name in dict.fromkeys([*self.histograms, *also])]
+        for name in self.peaks:
+            size, peak = (gs.Variable(names.fresh(f"{name}_{role}")) for role in ("size", "peak"))
+            graph.nodes.append(gs.Node("Abs", inputs=[tensors[name]], outputs=[size]))
+            graph.nodes.append(gs.Node("ReduceMax", None, {"keepdims": 0}, [size], [peak]))
+            self._peak_names[name] = peak.name
+            outputs.append(peak)
+        part = model_for(graph, outputs, model)
+        self._session = open_session(part, fuse_quantisers=False) if outputs else None
+
+    def add(self, feeds: Mapping[str, np.ndarray], samples: int = 0) -> dict[str, np.ndarray]:
+        """If a fixed batch was filled up, only its first `samples` count."""
+        tensors = run_on(self._session, feeds) if self._session else {}
+        batch = len(max(feeds.values(), key=np.size))
+        for name, peak_name in self._peak_names.items():
+            peak = float(tensors[peak_name])
+            peak = math.inf if math.isnan(peak) else max(peak, 0)
+            self.peaks[name] = max(self.peaks[name], peak)
+            if name in self.histograms and math.isfinite(peak):
+                values = tensors[name]
+                if np.isnan(values.sum()):  # ReduceMax may skip a NaN.
+                    self.peaks[name] = math.inf
+                    continue
+                real = values[:samples] if samples and values.shape[:1] == (batch,) else values
+                self.histograms[name].add(real, peak)
+        return {name: tensors[name] for name in self._also}
 
 
-def halved(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """As `divided`, where no images were named to judge the budget."""
-    if len(distinct(samples)) < 2:
-        raise InputError(
-            "INT8's budget is judged on images that it was not calibrated on: give more than one, "
-            "or a second set with --val-images, or --max-drop off"
-        )
-    return divided(Data(samples))
-
-
-def distinct(samples: Iterable[Sample]) -> list[Sample]:
-    return list({one.digest(): one for one in samples}.values())
-
-
-def not_among(samples: Iterable[Sample], digests: Collection[str]) -> list[Sample]:
-    return [one for one in samples if one.digest() not in digests]
+def _observable(graph: gs.Graph, model: onnx.ModelProto) -> list[str]:
+    """The float activations, and what their nodes read that is made of weights or shapes."""
+    types, stored, data = tensor_types(model), Constants(graph, model, LITERAL), activations(graph)
+    # An overlap inside the network has layers after it, but those after an NMS see padding.
+    selecting = [node for node in graph.nodes if node.domain == DOMAIN and len(node.outputs) > 1]
+    ahead = data - data_tensors(graph.nodes, outputs_of(selecting), counts=False)
+    made = [*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)]
+    results = [
+        tensor for tensor in made if tensor.name in ahead and types.get(tensor.name) == FLOAT
+    ]
+    read = (tensor for result in results for node in result.inputs for tensor in node.inputs)
+    computed = [tensor for tensor in read if tensor.name not in data and tensor not in stored]
+    return [tensor.name for tensor in results + computed if types.get(tensor.name) == FLOAT]
 
 
 def observed(
@@ -79,9 +100,9 @@ def observed(
     for batch in batches:
         tensors = observer.add(*batch)
         detections += sum(map(len, tail(tensors, batch.samples))) if tail else 0
-    fitting = {n: h for n, h in observer.histograms.items() if observer.peaks[n] < LARGEST_HALF}
+    fitting = [name for name in observer.histograms if observer.peaks[name] < LARGEST_HALF]
     ranges = {
-        method: {name: one.range_by(method, percentile) for name, one in fitting.items()}
+        method: {name: observer.histograms[name].range_by(method, percentile) for name in fitting}
         for method in METHODS
     }
     counted = detections if tail else None
@@ -98,20 +119,20 @@ def calibrated(
 ) -> Calibration:
     """On `samples`, which are all or part of those `given` for it."""
     _log.info("Calibrating on %d images", len(samples))
-    seen = [one.digest() for one in samples]
+    seen = digests(samples)
     return replace(
         observed(model, batches.of(samples), profiled, percentile or USUAL_PERCENTILE),
         model=model_key(batches.model),
         preprocessing=batches.spec.to_dict(),
         images=tuple(sorted(seen)),
-        held_out=tuple(sorted({one.digest() for one in given}.difference(seen))),
+        held_out=tuple(sorted(digests(given) - seen)),
     )
 
 
-def check_is_fresh(options: Options, batches: Batches, data: Data) -> None:
+def check_is_fresh(options: PrecisionOptions, batches: Batches, sets: SampleSets) -> None:
     if not (cache := options.cache):
         return
-    images = None if data.calibration is None else [one.digest() for one in data.calibration]
+    images = None if sets.calibration is None else digests(sets.calibration)
     reason = cache.why_stale(model_key(batches.model), batches.spec.to_dict(), images)
     if not reason and cache.model and options.percentile not in (None, cache.percentile):
         reason = f"its percentile is {cache.percentile}, not {options.percentile}"
@@ -127,7 +148,7 @@ def warnings_about_fixed_inputs(
     for feeds, _ in batches.quietly().of(samples if inputs else ()):
         if fixed is None:
             fixed = {name: feeds[name] for name in inputs}
-        fixed = {name: one for name, one in fixed.items() if np.array_equal(one, feeds[name])}
+        fixed = {name: first for name, first in fixed.items() if np.array_equal(first, feeds[name])}
         if not fixed:
             break
     return [

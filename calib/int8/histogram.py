@@ -68,7 +68,7 @@ class Histogram:
         counts = self.counts.astype(np.float64)
         counts[0] = counts[1]  # A ReLU's zeros are exact, and would outweigh all else.
         used = int(np.flatnonzero(self.counts).max(initial=0)) + 1
-        total, filled = (np.append(0, np.cumsum(one)) for one in (counts, counts > 0))
+        total, filled = (np.append(0, np.cumsum(row)) for row in (counts, counts > 0))
         own = np.append(0, np.cumsum(counts * np.log(np.maximum(counts, 1))))
         ends = np.flatnonzero(counts[:used])[:, None] + 1
         # A spike, as from padding or SiLU's minimum, favours the narrowest range at any cost.

@@ -11,27 +11,22 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_graphsurgeon as gs
 
-from boxforge.calib.typed_graph import (
-    FLOAT,
-    NodeList,
-    constant_tensors,
-    from_inputs,
-    label_of,
-    op_types,
-    tensor_types,
-)
-from boxforge.graph.extract import part_of
+from boxforge.graph.constants import LITERAL, Constants
+from boxforge.graph.edit import Names, model_for, to_graph
+from boxforge.graph.inference import FLOAT, tensor_types
+from boxforge.graph.op_kinds import op_set
+from boxforge.graph.query import activations, label, outputs_of
 from boxforge.models import open_session, run_on
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 #: TensorRT moves a Q backward through these, so they copy INT8 values.
-_COMMUTING = op_types(
+_COMMUTING = op_set(
     "Concat DepthToSpace Flatten Identity MaxPool Reshape Resize Slice SpaceToDepth Split "
     "Squeeze Transpose Unsqueeze"
 )
-_ACTIVATING = op_types(
+_ACTIVATING = op_set(
     "Add BatchNormalization Clip Div Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish Mul "
     "PRelu Relu Sigmoid Softplus Sub Tanh"
 )
@@ -39,7 +34,7 @@ _ACTIVATING = op_types(
 _WIDEST_SHARING = 2.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     name: str
     op_type: str
@@ -55,48 +50,54 @@ class Layer:
 
 def find_layers(model: onnx.ModelProto, left_out: Mapping[str, str]) -> list[Layer]:
     """Every Conv, Gemm and MatMul with weights. `left_out` gives reasons by a node's output."""
-    data, constants, types = from_inputs(model), constant_tensors(model), tensor_types(model)
-    residuals, layers = _residuals(model, data, left_out), []
-    for node in model.graph.node:
-        if node.op_type not in _LAYERS or sum(name in data for name in node.input[:2]) != 1:
+    graph, types = to_graph(model), tensor_types(model)
+    data, constants = activations(graph), Constants(graph, model, LITERAL)
+    residuals, layers = _residuals(graph, data, left_out), []
+    for node in graph.nodes:
+        if node.op not in _LAYERS or sum(tensor.name in data for tensor in node.inputs[:2]) != 1:
             continue
-        attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
-        weights, obstacle = constants.get(node.input[1]), left_out.get(node.output[0])
-        if weights is None or (node.op_type == "MatMul" and len(weights.dims) != 2):
-            obstacle = obstacle or "its second input is not a stored kernel or matrix"
-        elif types.get(node.input[0]) != FLOAT:
-            obstacle = obstacle or "it is not a float32 layer"
-        elif node.op_type == "ConvTranspose" and attributes.get("group", 1) > 1:
-            obstacle = obstacle or "a grouped ConvTranspose has no axis of output channels"
-        axis = 0 if node.op_type == "Conv" or attributes.get("transB") else 1
-        ends = node.input[0], node.output[0]
-        layers.append(
-            Layer(label_of(node), node.op_type, *ends, axis, residuals.get(ends[1]), obstacle)
+        source, output = node.inputs[0].name, node.outputs[0].name
+        weights, obstacle = constants.value(node.inputs[1]), None
+        if weights is None or (node.op == "MatMul" and weights.ndim != 2):
+            obstacle = "its second input is not a stored kernel or matrix"
+        elif types.get(source) != FLOAT:
+            obstacle = "it is not a float32 layer"
+        elif node.op == "ConvTranspose" and node.attrs.get("group", 1) > 1:
+            obstacle = "a grouped ConvTranspose has no axis of output channels"
+        layer = Layer(
+            name=label(node),
+            op_type=node.op,
+            input=source,
+            output=output,
+            axis=0 if node.op == "Conv" or node.attrs.get("transB") else 1,
+            residual=residuals.get(output),
+            obstacle=left_out.get(output) or obstacle,
         )
+        layers.append(layer)
     return layers
 
 
 def _residuals(
-    model: onnx.ModelProto, data: Collection[str], left_out: Collection[str]
+    graph: gs.Graph, data: Collection[str], left_out: Collection[str]
 ) -> dict[str, tuple[str, str]]:
     """By the layer's output. Of two layers that meet in an Add, the later one takes it."""
     origins: dict[str, tuple[int, str]] = {}
     found: dict[str, tuple[str, str]] = {}
-    for position, node in enumerate(model.graph.node):
-        read = [name for name in node.input if name in data]
-        sources = {origins.get(name) for name in read}
-        if node.op_type in _LAYERS:
-            origins[node.output[0]] = position, node.output[0]
-        elif node.op_type in _ACTIVATING and len(sources) == 1 and (origin := sources.pop()):
-            origins[node.output[0]] = origin
-        elif node.op_type == "Add" and len(read) == 2 and node.output[0] not in left_out:
+    for position, node in enumerate(graph.nodes):
+        read = [tensor.name for tensor in node.inputs if tensor.name in data]
+        sources, output = {origins.get(name) for name in read}, node.outputs[0].name
+        if node.op in _LAYERS:
+            origins[output] = position, output
+        elif node.op in _ACTIVATING and len(sources) == 1 and (origin := sources.pop()):
+            origins[output] = origin
+        elif node.op == "Add" and len(read) == 2 and output not in left_out:
             skip, main = sorted(read, key=lambda name: origins.get(name, (-1, "")))
             if main in origins:
-                found.setdefault(origins[main][1], (node.output[0], skip))
+                found.setdefault(origins[main][1], (output, skip))
     return found
 
 
-def quantised_inputs(model: onnx.ModelProto, layers: Sequence[Layer]) -> dict[str, str]:
+def quantised_inputs(graph: gs.Graph, layers: Sequence[Layer]) -> dict[str, str]:
     """For each node that reads through a Q/DQ pair, by its output: the tensor that it so reads.
 
     A residual is quantised only where the sum goes on in INT8, since nothing is gained elsewhere.
@@ -104,39 +105,38 @@ def quantised_inputs(model: onnx.ModelProto, layers: Sequence[Layer]) -> dict[st
     read = {layer.output: layer.input for layer in layers}
     residuals = dict(layer.residual for layer in layers if layer.residual)
     wanted = set(read.values())
-    for node in reversed(model.graph.node):
-        if wanted.isdisjoint(node.output):
+    for node in reversed(graph.nodes):
+        if wanted.isdisjoint(outputs_of([node])):
             continue
-        if node.output[0] in residuals:
-            read[node.output[0]] = residuals[node.output[0]]
-            wanted.add(residuals[node.output[0]])
-        elif node.op_type in _COMMUTING | _ACTIVATING:
-            wanted.update(node.input)
+        if skip := residuals.get(node.outputs[0].name):
+            read[node.outputs[0].name] = skip
+            wanted.add(skip)
+        elif node.op in _COMMUTING | _ACTIVATING:
+            wanted.update(tensor.name for tensor in node.inputs)
     return read
 
 
-def neighbourhoods(model: onnx.ModelProto) -> dict[str, set[str]]:
-    """For each tensor, those that hold the same values, concatenated, split or pooled."""
-    data = from_inputs(model)
-    groups = {name: {name} for name in data}
-    for node in model.graph.node:
-        interpolates = any(one.name == "mode" and one.s != b"nearest" for one in node.attribute)
-        if node.op_type in _COMMUTING and not (node.op_type == "Resize" and interpolates):
-            read = node.input if node.op_type == "Concat" else node.input[:1]
-            joined = set().union(*(groups[name] for name in (*read, *node.output) if name in data))
-            groups.update(dict.fromkeys(joined, joined))
-    return groups
-
-
-def with_shared_ranges(model: onnx.ModelProto, ranges: Mapping[str, float]) -> dict[str, float]:
+def with_shared_ranges(graph: gs.Graph, ranges: Mapping[str, float]) -> dict[str, float]:
     """Around a Concat, one scale lets the producers write straight into its INT8 buffer."""
-    groups, shared = neighbourhoods(model), dict[str, float]()
-    for name in sorted(ranges, key=lambda one: (-ranges[one], one)):
+    groups, shared = _neighbourhoods(graph), dict[str, float]()
+    for name in sorted(ranges, key=lambda name: (-ranges[name], name)):
         if name not in shared:
             for other in groups[name].intersection(ranges).difference(shared):
                 if ranges[other] * _WIDEST_SHARING >= ranges[name]:
                     shared[other] = ranges[name]
     return shared
+
+
+def _neighbourhoods(graph: gs.Graph) -> dict[str, set[str]]:
+    """For each tensor, those that hold the same values, concatenated, split or pooled."""
+    groups = {name: {name} for name in activations(graph)}
+    for node in graph.nodes:
+        interpolates = node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
+        if node.op in _COMMUTING and not interpolates:
+            copied = (node.inputs if node.op == "Concat" else node.inputs[:1]) + list(node.outputs)
+            joined = set[str]().union(*(groups.get(tensor.name, ()) for tensor in copied))
+            groups.update(dict.fromkeys(joined, joined))
+    return groups
 
 
 def multiply_adds(
@@ -145,22 +145,21 @@ def multiply_adds(
     """By the layer's output, for inputs of these shapes."""
     if not layers:
         return {}
-    nodes = {node.output[0]: node for node in model.graph.node}
-    measured = {name for one in layers for name in (*nodes[one.output].input[:2], one.output)}
-    part = part_of(model, measured)
-    written = NodeList(part.graph)
-    shape_names = {name: written.fresh_name(f"{name}_shape") for name in measured}
-    part.graph.node.extend(helper.make_node("Shape", [n], [s]) for n, s in shape_names.items())
-    for output in part.graph.output:
-        output.name = shape_names[output.name]
-    results = run_on(open_session(part, optimise=False), feeds)
+    graph, outputs = to_graph(model), {layer.output for layer in layers}
+    nodes = [node for node in graph.nodes if node.outputs[0].name in outputs]
+    measured = {tensor.name: tensor for node in nodes for tensor in node.inputs[:2] + node.outputs}
+    names, shapes = Names(graph), {}
+    for name, tensor in measured.items():
+        shapes[name] = gs.Variable(names.fresh(f"{name}_shape"))
+        graph.nodes.append(gs.Node("Shape", inputs=[tensor], outputs=[shapes[name]]))
+    session = open_session(model_for(graph, list(shapes.values()), model), optimise=False)
+    results = run_on(session, feeds)
 
-    def count(node: onnx.NodeProto) -> int:
-        first, second, result = (results[shape_names[n]] for n in (*node.input[:2], node.output[0]))
-        if node.op_type.startswith("Conv"):
-            return int((result if node.op_type == "Conv" else first).prod() * second[1:].prod())
-        return int(
-            first.prod() * result[-1] if node.op_type == "Gemm" else result.prod() * first[-1]
-        )
+    def count(node: gs.Node) -> int:
+        tensors = (*node.inputs[:2], node.outputs[0])
+        first, second, result = (results[shapes[tensor.name].name] for tensor in tensors)
+        if node.op.startswith("Conv"):
+            return int((result if node.op == "Conv" else first).prod() * second[1:].prod())
+        return int(first.prod() * result[-1] if node.op == "Gemm" else result.prod() * first[-1])
 
-    return {layer.output: count(nodes[layer.output]) for layer in layers}
+    return {node.outputs[0].name: count(node) for node in nodes}

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_graphsurgeon as gs
 
 from boxforge.calib.int8.histogram import LEVELS
 from boxforge.calib.int8.placement import Layer, quantised_inputs, with_shared_ranges
-from boxforge.calib.typed_graph import NodeList, constant_tensors
-from boxforge.graph.io.weights import values_of, weight_for
-from boxforge.models import copy_of
+from boxforge.graph.constants import LITERAL, Constants, new_weight
+from boxforge.graph.edit import Names, to_graph, to_model
 
 #: The first in which Q/DQ take FP16. Before it, Casts would part them from their layers.
 INT8_OPSET = 19
@@ -23,38 +21,42 @@ def to_int8(
     model: onnx.ModelProto, layers: Sequence[Layer], ranges: Mapping[str, float]
 ) -> onnx.ModelProto:
     """An FP32 model in which `layers` are INT8. `ranges` are the magnitudes that 127 stands for."""
-    result, constants = copy_of(model), constant_tensors(model)
-    read = {node: name for node, name in quantised_inputs(model, layers).items() if name in ranges}
-    ranges = with_shared_ranges(model, {name: ranges[name] for name in read.values()})
-    axes, written = {layer.output: layer.axis for layer in layers}, NodeList(result.graph)
+    if not layers:
+        return model
+    graph = to_graph(model)
+    names, constants = Names(graph), Constants(graph, model, LITERAL)
+    read = {node: name for node, name in quantised_inputs(graph, layers).items() if name in ranges}
+    ranges = with_shared_ranges(graph, {name: ranges[name] for name in read.values()})
+    axes = {layer.output: layer.axis for layer in layers}
 
-    def constant(stem: str, values: np.ndarray) -> str:
-        name = written.fresh_name(stem)
-        result.graph.initializer.append(weight_for(result.graph, values, name))
-        return name
+    def weight(stem: str, values: np.ndarray) -> gs.Constant:
+        return new_weight(names.fresh(stem), values, model)
 
-    def pair(name: str, scale: np.ndarray, **axis: Any) -> str:
+    def pair(tensor: gs.Tensor, scale: np.ndarray, **axis: int) -> gs.Tensor:
         zero = np.zeros(scale.shape, np.int8)
-        coding = constant(f"{name}_scale", scale), constant(f"{name}_zero", zero)
-        for op_type, suffix in ("QuantizeLinear", "int8"), ("DequantizeLinear", "restored"):
-            made = written.fresh_name(f"{name}_{suffix}")
-            label = written.fresh_name(f"{made}_node")
-            written.nodes.append(helper.make_node(op_type, [name, *coding], [made], label, **axis))
-            name = made
-        return name
+        coding = weight(f"{tensor.name}_scale", scale), weight(f"{tensor.name}_zero", zero)
+        for op, suffix in ("QuantizeLinear", "int8"), ("DequantizeLinear", "restored"):
+            made = gs.Variable(names.fresh(f"{tensor.name}_{suffix}"))
+            name = names.fresh(f"{made.name}_node")
+            graph.nodes.append(gs.Node(op, name, axis, [tensor, *coding], [made]))
+            tensor = made
+        return tensor
 
-    restored: dict[str, str] = {}
-    for node in result.graph.node:
-        if source := read.get(node.output[0]):
+    nodes, graph.nodes, restored = graph.nodes, [], dict[str, gs.Tensor]()
+    for node in nodes:
+        if source := read.get(node.outputs[0].name):
+            index = [tensor.name for tensor in node.inputs].index(source)
             if source not in restored:
-                restored[source] = pair(source, scale_for(np.array(ranges[source])))
-            node.input[list(node.input).index(source)] = restored[source]
-        if (axis := axes.get(node.output[0])) is not None:
-            weights, scale = _on_the_grid(values_of(constants[node.input[1]]), axis)
-            node.input[1] = pair(constant(f"{node.input[1]}_rounded", weights), scale, axis=axis)
-        written.nodes.append(node)
-    written.commit()
-    return result
+                restored[source] = pair(node.inputs[index], scale_for(np.array(ranges[source])))
+            node.inputs[index] = restored[source]
+        if (axis := axes.get(node.outputs[0].name)) is not None:
+            kernel = constants.value(node.inputs[1])
+            assert kernel is not None, "a layer without stored weights has an obstacle"
+            rounded, scale = _on_the_grid(kernel, axis)
+            stem = f"{node.inputs[1].name}_rounded"
+            node.inputs[1] = pair(weight(stem, rounded), scale, axis=axis)
+        graph.nodes.append(node)
+    return to_model(graph.cleanup(), model)
 
 
 def scale_for(magnitude: np.ndarray) -> np.ndarray:
@@ -66,6 +68,6 @@ def scale_for(magnitude: np.ndarray) -> np.ndarray:
 
 def _on_the_grid(weights: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """Rounded here, since rounding to FP16 first could tip a weight to the other integer."""
-    others = tuple(one for one in range(weights.ndim) if one != axis)
+    others = tuple(other for other in range(weights.ndim) if other != axis)
     scale = scale_for(np.abs(weights).max(axis=others, keepdims=True))
     return np.rint(weights / scale) * scale, scale.reshape(-1)

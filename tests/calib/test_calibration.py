@@ -15,8 +15,7 @@ from boxforge.calib.budget.agreement import Agreement
 from boxforge.calib.budget.recall import Recall
 from boxforge.calib.detecting import Findings
 from boxforge.calib.int8.cache import read_calibration
-from boxforge.calib.int8.calibrating import divided
-from boxforge.calib.options import Data
+from boxforge.calib.samples import SampleSets, divided
 from boxforge.detections import Detections
 from boxforge.engine import plan
 from boxforge.feeding import Sample
@@ -210,7 +209,7 @@ def test_no_image_both_calibrates_and_judges(seed, tmp_path):
 
     images = samples([0, 1, *rng.integers(8, size=rng.integers(8))])
     given = [None, images, samples(rng.integers(12, size=rng.integers(1, 20)))][seed % 3]
-    own, unseen = ({one.digest() for one in part} for part in divided(Data(images, given)))
+    own, unseen = ({one.digest() for one in part} for part in divided(SampleSets(images, given)))
     assert own and unseen and not own & unseen
     assert own | unseen == {one.digest() for one in [*images, *(given or ())]}
 

@@ -8,9 +8,10 @@ from onnx import TensorProto
 import boxforge
 from boxforge.calib import to_fp16, uses_fp16, with_explicit_rounding
 from boxforge.calib.fp16.ranges import pins_for_range
-from boxforge.calib.int8.observe import Observer
+from boxforge.calib.int8.calibrating import Observer
 from boxforge.calib.structure import structure_of
-from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
+from boxforge.graph.edit import to_graph
+from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.ops.builder import Value
 from tests.support import exports
@@ -92,7 +93,7 @@ def test_a_shared_constant_serves_both_precisions():
 
 
 def by_structure(model):
-    structure = structure_of(model)
+    structure = structure_of(to_graph(model), model)
     result, pinned = to_fp16(model, structure.geometry, structure.fp32)
     onnx.checker.check_model(result, full_check=True)
     return result, {node.name: node.reason for node in pinned}
@@ -115,7 +116,7 @@ def test_offsets_that_steer_a_sampling_stay_fp32_between_fp16_layers(tmp_path):
     assert "angle" in reasons["Atan"]
     assert "coordinates of Gather" in reasons["Floor"]
     assert "coordinates of GridSample" in reasons["Min"]
-    heads = structure_of(result.rewrite.prepared.model).heads
+    heads = structure_of(to_graph(original), original).heads
     assert list(heads.values()).count("it predicts coordinates") == 2
 
 
@@ -288,7 +289,7 @@ def test_a_constant_pins_its_reader_however_it_is_made_or_ruined(block):
     model = model_of(block, (1, 2, 2, 2))
     feeds = {"x": np.random.default_rng(0).uniform(0.5, 1, (1, 2, 2, 2)).astype(np.float32)}
     (observer := Observer(model)).add(feeds)
-    result, _ = to_fp16(model, pins=pins_for_range(model, observer.peaks))
+    result, _ = to_fp16(model, pins=pins_for_range(to_graph(model), observer.peaks))
     assert uses_fp16(result)
     np.testing.assert_allclose(simulated(result, feeds), simulated(model, feeds), rtol=3e-3)
 
@@ -302,7 +303,7 @@ def test_harmless_small_or_empty_constants_pin_nothing():
     (observer := Observer(model := model_of(block, (1, 2, 2, 2)))).add(
         {"x": np.ones((1, 2, 2, 2), np.float32)}
     )
-    assert to_fp16(model, pins=pins_for_range(model, observer.peaks))[1] == []
+    assert to_fp16(model, pins=pins_for_range(to_graph(model), observer.peaks))[1] == []
 
 
 def test_a_branch_is_listed_as_fp32():

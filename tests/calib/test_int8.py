@@ -10,11 +10,12 @@ from onnxruntime.quantization import CalibrationMethod, create_calibrator
 
 import boxforge
 from boxforge.calib import precision_of
+from boxforge.calib.int8.calibrating import Observer
 from boxforge.calib.int8.histogram import METHODS, Histogram
-from boxforge.calib.int8.observe import Observer
 from boxforge.calib.int8.placement import find_layers, multiply_adds, quantised_inputs
 from boxforge.calib.int8.quantising import scale_for, to_int8
-from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
+from boxforge.graph.edit import to_graph
+from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.native import toolchain
 from boxforge.ops.builder import Value
@@ -126,7 +127,7 @@ def test_the_ranges_are_those_of_onnxruntimes_calibrators(method, tmp_path):
 def quantised(model):
     feeds = {"x": np.random.default_rng(0).normal(size=(2, 8, 6, 6)).astype(np.float32)}
     layers = find_layers(model, {})
-    observer = Observer(model, set(quantised_inputs(model, layers).values()))
+    observer = Observer(model, set(quantised_inputs(to_graph(model), layers).values()))
     observer.add(feeds)
     result = to_int8(model, layers, {name: one.peak for name, one in observer.histograms.items()})
     onnx.checker.check_model(result, full_check=True)

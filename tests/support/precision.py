@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from boxforge.calib import with_explicit_rounding
-from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
+from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.ops.builder import Builder, Value
 from tests.support.exports import SIZE, Export
