@@ -19,6 +19,10 @@ def without(message: Message, left_out: str) -> Message:
     return type(message)(**kept)
 
 
+def describe(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} node {node.name or next(iter(node.output), '')}"
+
+
 def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 

@@ -1,20 +1,27 @@
-"""Turns integer operators, which TensorRT cannot parse, into float nodes."""
+"""Turns integer operators, which TensorRT cannot parse, into float nodes.
+
+Each quantised tensor gets a float twin, and each node that read it is pointed at that.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
-from onnx import helper
+import onnx_graphsurgeon as gs
 
-from boxforge.graph_rewrite.normalise import editing
-from boxforge.graph_rewrite.normalise.editing import attributes_of, is_op
-from boxforge.graph_rewrite.normalise.float_twins import Twin, TwinGraph, along, refusal
-from boxforge.graph_rewrite.normalise.integer_layers import write_integer_layer
-from boxforge.models import copy_of
+from boxforge.errors import InputError
+from boxforge.graph import protos
+from boxforge.graph.constants import LITERAL, Constants, new_weight
+from boxforge.graph.edit import Names, to_graph, to_model
+from boxforge.graph.inference import FLOAT
+from boxforge.graph.op_kinds import op_set
+from boxforge.graph.query import bodies, is_op, label, only_consumer, producer
 from boxforge.ops.nodes import standard_opset
 
-_DOMAINS = (*editing.STANDARD, "com.microsoft")
+_DOMAINS = (None, *protos.STANDARD, "com.microsoft")
 _INTEGER_PREFIXES = (
     *("ConvInteger", "MatMulInteger", "DynamicQuantize", "QLinear", "QGemm", "QAttention"),
     *("QOrdered", "QEmbed", "MatMulNBits"),
@@ -25,24 +32,25 @@ _OPERANDS = {
     **dict.fromkeys(["Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"], 1),
 }
 #: Standard ops that do the same to integers as to what those stand for, and read them first.
-_MOVERS = (
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Slice"),
-    *("Gather", "GatherElements", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "MaxPool"),
-    *("Resize", "Upsample", "Concat", "Pad"),
+_MOVERS = op_set(
+    "Identity Reshape Flatten Squeeze Unsqueeze Transpose Split Slice Gather GatherElements Expand "
+    "Tile DepthToSpace SpaceToDepth MaxPool Resize Upsample Concat Pad"
 )
+#: What exporters leave between a stored constant and its reader.
+_FOLDED = (*LITERAL, "Cast", "Reshape", "Squeeze", "Unsqueeze", "QuantizeLinear")
 
 
 def dequantise(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """Takes onnxruntime's dynamic and QOperator formats. A Q/DQ model stays as it is."""
-    if hidden := next(filter(_is_integer_op, editing.function_nodes(model)), None):
-        raise refusal(hidden, "it is inside a function")
-    nodes = filter(_is_integer_op, editing.nested_nodes(model.graph.node))
-    counts = Counter(node.op_type for node in nodes)
+    for node in protos.function_nodes(model):
+        if _is_integer_op(node.op_type, node.domain):
+            raise InputError(f"cannot dequantise {protos.describe(node)}: it is inside a function")
+    nodes = protos.walk(model.graph.node)
+    counts = Counter(node.op_type for node in nodes if _is_integer_op(node.op_type, node.domain))
     if not counts:
         return model, []
-    result = copy_of(model)
-    _write_float_graph(result.graph, standard_opset(model), editing.Names(result.graph), None)
-    editing.prune(result.graph)
+    graph = to_graph(model)
+    _write_float_graph(_FloatGraph(graph, model))
     listed = ", ".join(f"{count} {op_type}" for op_type, count in counts.most_common())
     notes = [
         f"TensorRT cannot parse integer operators, so the model was dequantised ({listed}). "
@@ -50,106 +58,320 @@ def dequantise(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     ]
     if any(op_type.startswith("Q") for op_type in counts):
         notes.append("Each quantiser's range stays as a Clip, as it may stand for an activation.")
-    return result, notes
+    return to_model(graph.cleanup(), model), notes
 
 
-def _is_integer_op(node: onnx.NodeProto) -> bool:
-    return node.op_type.startswith(_INTEGER_PREFIXES) and node.domain in _DOMAINS
+def _is_integer_op(op: str, domain: str | None) -> bool:
+    return op.startswith(_INTEGER_PREFIXES) and domain in _DOMAINS
 
 
-def _write_float_graph(
-    source: onnx.GraphProto, opset: int, names: editing.Names, outer: TwinGraph | None
-) -> None:
-    graph = TwinGraph(source, opset, names, outer)
+def _refusal(node: gs.Node, reason: str) -> InputError:
+    return InputError(f"cannot dequantise {node.op} node {label(node)}: {reason}")
+
+
+def _input(node: gs.Node, slot: int) -> gs.Tensor:
+    """It has no name if it is left out."""
+    return node.inputs[slot] if slot < len(node.inputs) else gs.Variable.empty()
+
+
+class _Coding(NamedTuple):
+    scale: gs.Tensor
+    zero: gs.Tensor
+
+    @classmethod
+    def at(cls, node: gs.Node, slot: int) -> _Coding:
+        return cls(_input(node, slot), _input(node, slot + 1))
+
+
+class _Twin(NamedTuple):
+    """A float tensor, and the coding that it was stored with."""
+
+    tensor: gs.Tensor
+    coding: _Coding
+
+
+class _FloatGraph:
+    """The new nodes of `source`. Its old ones stay linked until `finish`, and can be asked."""
+
+    def __init__(
+        self, source: gs.Graph, model: onnx.ModelProto, outer: _FloatGraph | None = None
+    ) -> None:
+        self.source, self.model, self.opset = source, model, standard_opset(model)
+        self.names: Names = outer.names if outer else Names(source)
+        self.constants: Constants = outer.constants if outer else Constants(source, model, _FOLDED)
+        self.twins: dict[str, _Twin] = dict(outer.twins) if outer else {}
+        self.nodes: list[gs.Node] = []
+        self._is_body = outer is not None
+
+    def finish(self) -> None:
+        kept = set(map(id, self.nodes))
+        for node in self.source.nodes:
+            if id(node) not in kept:
+                node.inputs.clear()
+                node.outputs.clear()
+        self.source.nodes = self.nodes
+
+    def add(self, op: str, inputs: list[gs.Tensor], output: gs.Tensor, **attrs: Any) -> gs.Tensor:
+        name = self.names.numbered(f"{output.name}_{op}")
+        self.nodes.append(gs.Node(op, name, attrs, inputs, [output]))
+        return output
+
+    def variable(self, like: gs.Tensor) -> gs.Variable:
+        return gs.Variable(self.names.numbered(f"{like.name}_float"))
+
+    def weight(self, values: Any, stem: str) -> gs.Constant:
+        name, values = self.names.numbered(f"{stem}_float"), np.asarray(values, np.float32)
+        return gs.Constant(name, values) if self._is_body else new_weight(name, values, self.model)
+
+    def parameter(self, node: gs.Node, tensor: gs.Tensor) -> np.ndarray:
+        """It must be a constant. One that is left out is zero."""
+        values = self.constants.value(tensor) if tensor.name else np.zeros((), np.uint8)
+        if values is None:
+            raise _refusal(node, f"its input {tensor.name} is not a constant")
+        return values
+
+    def same(self, *pair: gs.Tensor) -> bool:
+        if pair[0].name == pair[1].name:
+            return True
+        first, second = (self.constants.value(tensor) if tensor.name else 0 for tensor in pair)
+        return first is not None and second is not None and bool(np.all(first == second))
+
+    def real(self, node: gs.Node, tensor: gs.Tensor, coding: _Coding, axis: int = -1) -> gs.Tensor:
+        """The float tensor that `node` reads `tensor` as. Several scales run along `axis`."""
+        name = tensor.name
+        if twin := self.twins.get(name):
+            if not all(map(self.same, twin.coding, coding)):
+                raise _refusal(node, f"it reads {name} with another scale than it was written with")
+            return twin.tensor
+        scales, zeros = (self.parameter(node, part) for part in coding)
+        if (values := self.constants.value(tensor)) is not None:
+            steps = values.astype(np.float64) - _along(node, zeros, values, axis)
+            return self.weight(steps * _along(node, scales, values, axis), name)
+        if scales.size != 1:
+            raise _refusal(node, f"{name} is computed, and has more than one scale")
+        result = self.add("Cast", [tensor], self.variable(tensor), to=FLOAT)
+        for op, number, part in ("Sub", zeros, coding.zero), ("Mul", scales, coding.scale):
+            operands = [result, self.weight(number.item(), part.name)]
+            result = self.add(op, operands, self.variable(tensor))
+        return result
+
+    def saturate(self, node: gs.Node, source: gs.Tensor, coding: _Coding) -> None:
+        """Makes `source`, clipped to the quantiser's range, the twin of the node's output.
+
+        Quantisers drop a Relu or Clip and leave its work to that range. Nothing in the file says
+        where they did, so every range is kept.
+        """
+        scales, zeros = (self.parameter(node, part) for part in coding)
+        if scales.size != 1 or scales.dtype != np.float32 or zeros.dtype.kind not in "iu":
+            raise _refusal(node, "its output is not integers with one float32 scale")
+        sets_type = node.attrs.get("output_dtype", 0) not in (0, onnx.TensorProto.UINT8)
+        if not coding.zero.name and (node.op != "QuantizeLinear" or sets_type):
+            raise _refusal(node, "its output has no zero point to tell its range by")
+        limits, output = np.iinfo(zeros.dtype), node.outputs[0]
+        low, high = ((end - zeros.item()) * scales.item() for end in (limits.min, limits.max))
+        if self.opset < 11:
+            clipped = self.add("Clip", [source], self.variable(output), max=high, min=low)
+        else:
+            ends = self.weight(low, f"{output.name}_low"), self.weight(high, f"{output.name}_high")
+            clipped = self.add("Clip", [source, *ends], self.variable(output))
+        self.pair(output, _Twin(clipped, coding))
+
+    def pair(self, quantised: gs.Tensor, twin: _Twin) -> None:
+        self.twins[quantised.name] = twin
+        # `cleanup` drops it, unless the graph returns the integers themselves.
+        self.add("QuantizeLinear", [twin.tensor, *twin.coding], quantised)
+
+
+def _write_float_graph(graph: _FloatGraph) -> None:
     absorbed: set[str] = set()
-    for node in source.node:
-        if absorbed.intersection(node.output):
+    for node in graph.source.nodes:
+        if any(tensor.name in absorbed for tensor in node.outputs):
             continue
-        kind = node.op_type if node.domain in _DOMAINS else ""
-        inputs = [*node.input, ""]
+        kind = node.op if node.domain in _DOMAINS else ""
         if kind == "DynamicQuantizeLinear":
-            graph.twins[node.output[0]] = Twin(inputs[0], *node.output[1:])
+            graph.twins[node.outputs[0].name] = _Twin(node.inputs[0], _Coding(*node.outputs[1:]))
             graph.nodes.append(node)
         elif kind in ("ConvInteger", "MatMulInteger"):
-            absorbed.update(write_integer_layer(graph, node))
-        elif _is_integer_op(node):
+            absorbed.update(tensor.name for tensor in _write_integer_layer(graph, node))
+        elif _is_integer_op(node.op, node.domain):
             _write_linear_op(graph, node)
-        elif kind == "QuantizeLinear" and graph.scope.constant(inputs[0]) is None:
-            graph.saturate(node, *inputs[:3])
+        elif kind == "QuantizeLinear" and node.inputs[0] not in graph.constants:
+            graph.saturate(node, node.inputs[0], _Coding.at(node, 1))
         elif kind == "DequantizeLinear":
-            axis = attributes_of(node).get("axis", 1)
-            real = graph.real(node, inputs[0], inputs[1], inputs[2], axis)
-            graph.add("Identity", [real], node.output[0])
-        elif any(name in graph.twins for name in node.input):
+            real = graph.real(node, node.inputs[0], _Coding.at(node, 1), node.attrs.get("axis", 1))
+            graph.add("Identity", [real], node.outputs[0])
+        elif any(tensor.name in graph.twins for tensor in node.inputs):
             _write_mover(graph, node)
         else:
-            for inner in editing.subgraphs(node):
-                _write_float_graph(inner, opset, names, graph)
+            for body in bodies(node):
+                _write_float_graph(_FloatGraph(body, graph.model, graph))
             graph.nodes.append(node)
-    editing.set_nodes(source, graph.nodes)
+    graph.finish()
 
 
-def _write_linear_op(graph: TwinGraph, node: onnx.NodeProto) -> None:
-    kind, attributes = node.op_type.removeprefix("QLinear"), attributes_of(node)
-    inputs = [*node.input, *[""] * 9]
+def _write_linear_op(graph: _FloatGraph, node: gs.Node) -> None:
+    kind, attrs = node.op.removeprefix("QLinear"), dict(node.attrs)
 
-    def real(slot: int, axis: int = -1) -> str:
-        return graph.real(node, inputs[slot], inputs[slot + 1], inputs[slot + 2], axis)
+    def real(slot: int, axis: int = -1) -> gs.Tensor:
+        return graph.real(node, _input(node, slot), _Coding.at(node, slot + 1), axis)
 
-    def bias(name: str) -> list[str]:
-        if not name:
+    def bias(slot: int) -> list[gs.Tensor]:
+        if not (name := _input(node, slot).name):
             return []
-        steps = graph.stored(node, name)
-        scales = graph.stored(node, inputs[1]).item() * graph.stored(node, inputs[4])
-        return [graph.weight(steps * along(node, scales, steps, -1), name)]
+        steps, scale, scales = (graph.parameter(node, node.inputs[at]) for at in (slot, 1, 4))
+        return [graph.weight(steps * _along(node, scale.item() * scales, steps, -1), name)]
 
-    if attributes.pop("channels_last", 0):
-        raise refusal(node, "it is channel-last, as onnxruntime's optimiser writes for one machine")
+    if attrs.pop("channels_last", 0):
+        raise _refusal(
+            node, "it is channel-last, as onnxruntime's optimiser writes for one machine"
+        )
     # Softmax changed its meaning at opset 13.
-    if (attributes.pop("opset", graph.scope.opset) < 13) != (graph.scope.opset < 13):
-        raise refusal(node, "it follows another opset than the model")
+    if (attrs.pop("opset", graph.opset) < 13) != (graph.opset < 13):
+        raise _refusal(node, "it follows another opset than the model")
     if kind == "Conv":
-        operands, output_slot = [real(0), real(3, axis=0), *bias(inputs[8])], 6
+        operands, output_slot = [real(0), real(3, axis=0), *bias(8)], 6
     elif kind == "QGemm":
-        weights = real(3, axis=0 if attributes.get("transB") else 1)
-        kind, operands, output_slot = "Gemm", [real(0), weights, *bias(inputs[6])], 7
-        attributes["beta"] = attributes.get("alpha", 1.0)
+        weights = real(3, axis=0 if attrs.get("transB") else 1)
+        kind, operands, output_slot = "Gemm", [real(0), weights, *bias(6)], 7
+        attrs["beta"] = attrs.get("alpha", 1.0)
     elif kind == "Concat":
-        operands, output_slot = [real(slot) for slot in range(2, len(node.input), 3)], 0
+        operands, output_slot = [real(slot) for slot in range(2, len(node.inputs), 3)], 0
     elif kind == "Where":
-        operands, output_slot = [inputs[0], real(1), real(4)], 7
+        operands, output_slot = [node.inputs[0], real(1), real(4)], 7
     elif kind in _OPERANDS:
         operands = [real(3 * index, axis=index - 2) for index in range(_OPERANDS[kind])]
         output_slot = 3 * len(operands)
         if kind == "Softmax":
-            attributes.setdefault("axis", -1)
+            attrs.setdefault("axis", -1)
     else:
-        raise refusal(node, "boxforge knows no float form of it; export the model in float32")
-    if scale := inputs[output_slot]:
-        result = graph.derive(kind, operands, node.output[0], **attributes)
-        graph.saturate(node, result, scale, inputs[output_slot + 1])
+        raise _refusal(node, "boxforge knows no float form of it; export the model in float32")
+    if (coding := _Coding.at(node, output_slot)).scale.name:
+        result = graph.add(kind, operands, graph.variable(node.outputs[0]), **attrs)
+        graph.saturate(node, result, coding)
     else:
-        graph.add(kind, operands, node.output[0], **attributes)
+        graph.add(kind, operands, node.outputs[0], **attrs)
 
 
-def _write_mover(graph: TwinGraph, node: onnx.NodeProto) -> None:
+def _write_mover(graph: _FloatGraph, node: gs.Node) -> None:
     """Points a standard node that reads quantised tensors at their twins."""
-    twin = next(graph.twins[name] for name in node.input if name in graph.twins)
-    moved = helper.make_node(node.op_type, node.input, node.output, node.name)
-    moved.attribute.extend(node.attribute)
+    coding = next(graph.twins[read.name] for read in node.inputs if read.name in graph.twins).coding
     gives_integers = is_op(node, *_MOVERS)
-    is_old_pad = node.op_type == "Pad" and graph.scope.opset < 11
+    is_old_pad = node.op == "Pad" and graph.opset < 11
     if is_old_pad or not (gives_integers or is_op(node, "Shape", "Size", "ArgMax", "ArgMin")):
-        raise refusal(node, "it computes with quantised integers")
-    for slot in range(len(node.input) if node.op_type == "Concat" else 1):
-        moved.input[slot] = graph.real(node, node.input[slot], twin.scale, twin.zero)
-    if node.op_type == "Pad":
-        moved.input.extend([""] * (3 - len(node.input)))
-        steps = graph.stored(node, moved.input[2]).item() - graph.stored(node, twin.zero).item()
-        moved.input[2] = graph.weight(steps * graph.stored(node, twin.scale).item(), "padding")
-    quantised = node.output[: None if node.op_type == "Split" else int(gives_integers)]
-    for slot, name in enumerate(quantised):
-        moved.output[slot] = graph.names.fresh(f"{name}_float")
-    graph.nodes.append(moved)
-    for name, real in zip(quantised, moved.output, strict=False):
-        graph.pair(name, Twin(real, twin.scale, twin.zero))
+        raise _refusal(node, "it computes with quantised integers")
+    for slot in range(len(node.inputs) if node.op == "Concat" else 1):
+        node.inputs[slot] = graph.real(node, node.inputs[slot], coding)
+    if node.op == "Pad":
+        parameters = _input(node, 2), coding.zero, coding.scale
+        level, zero, scale = (graph.parameter(node, tensor).item() for tensor in parameters)
+        padding = graph.weight((level - zero) * scale, "padding")
+        node.inputs = [*node.inputs[:2], padding, *node.inputs[3:]]
+    graph.nodes.append(node)
+    for slot in range(len(node.outputs) if node.op == "Split" else int(gives_integers)):
+        quantised, node.outputs[slot] = node.outputs[slot], graph.variable(node.outputs[slot])
+        graph.pair(quantised, _Twin(node.outputs[slot], coding))
+
+
+def _write_integer_layer(graph: _FloatGraph, node: gs.Node) -> list[gs.Tensor]:
+    """ConvInteger or MatMulInteger, with the Cast, scaling and bias after it, as one float node.
+
+    Returns the outputs of those later nodes.
+    """
+    is_conv, operands, scales = node.op == "ConvInteger", node.inputs[:2], []
+    weights: dict[int, np.ndarray] = {}
+    for slot, tensor in enumerate(node.inputs[:2]):
+        zero = _input(node, 2 + slot)
+        if (values := graph.constants.value(tensor)) is not None:
+            axis = 0 if is_conv else slot - 2
+            weights[slot] = values - _along(node, graph.parameter(node, zero), values, axis)
+        elif (twin := graph.twins.get(tensor.name)) and graph.same(twin.coding.zero, zero):
+            operands[slot] = twin.tensor
+            scales.append(twin.coding.scale)
+        else:
+            reason = f"{tensor.name} does not come from a quantiser with the same zero point"
+            raise _refusal(node, reason)
+    if is_conv and 1 not in weights:
+        raise _refusal(node, "its weights are not constant")
+
+    absorbed, factor = _scaling(graph, node, scales, has_weights=bool(weights))
+    if not weights:
+        if (factor != 1).any():
+            raise _refusal(node, "its result is scaled by more than its inputs' scales")
+    elif is_conv:
+        if (channels := _per_channel(factor, weights[1])) is None:
+            raise _refusal(node, "its scales are not one for each output channel")
+        weights[1] = weights[1] * _along(node, channels, weights[1], 0)
+    else:
+        slot = max(weights)
+        # A product's columns are those of its right operand, and its rows those of its left.
+        fits = factor.shape in ([(factor.size,), (1, factor.size)] if slot else [(factor.size, 1)])
+        if factor.ndim > 2 or not (factor.size == 1 or (fits and weights[slot].ndim > 1)):
+            raise _refusal(node, "its scales are not one for each output channel")
+        weights[slot] = weights[slot] * _along(node, factor.ravel(), weights[slot], slot - 2)
+    for slot, values in weights.items():
+        operands[slot] = graph.weight(values, operands[slot].name)
+
+    if is_conv and (adder := only_consumer(graph.source, absorbed[-1])) and is_op(adder, "Add"):
+        term = graph.constants.value(_other_input(adder, absorbed[-1]))
+        if term is not None and (bias := _per_channel(term, weights[1])) is not None:
+            operands.append(graph.weight(bias, f"{node.inputs[1].name}_bias"))
+            absorbed.append(adder.outputs[0])
+    graph.add("Conv" if is_conv else "MatMul", operands, absorbed[-1], **node.attrs)
+    return absorbed
+
+
+def _scaling(
+    graph: _FloatGraph, node: gs.Node, scales: list[gs.Tensor], has_weights: bool
+) -> tuple[list[gs.Tensor], np.ndarray]:
+    """The Cast's and Muls' outputs, and what they multiply by apart from `scales`."""
+    cast = only_consumer(graph.source, node.outputs[0])
+    if not (cast and is_op(cast, "Cast") and cast.attrs["to"] == FLOAT):
+        raise _refusal(node, "its result does not go to one Cast to float32")
+    absorbed, factor, pending = [cast.outputs[0]], np.ones(()), []
+    for scale in scales:
+        if (fixed := graph.constants.value(scale)) is None:
+            pending.append(scale)
+        else:
+            factor = factor / fixed.item()
+    lacks_constant = has_weights or len(pending) < len(scales)
+    while pending or lacks_constant:
+        product = only_consumer(graph.source, absorbed[-1])
+        if not (product and is_op(product, "Mul")):
+            raise _refusal(node, "its result is not multiplied by the scales of its inputs")
+        terms = [_other_input(product, absorbed[-1])]
+        while terms:
+            term = terms.pop()
+            if term in pending:
+                pending.remove(term)
+            elif (values := graph.constants.value(term)) is not None:
+                factor, lacks_constant = factor * values, False
+            elif (maker := producer(term)) and is_op(maker, "Mul"):
+                terms.extend(maker.inputs)
+            else:
+                reason = f"its result is multiplied by {term.name}, which is not its scale"
+                raise _refusal(node, reason)
+        absorbed.append(product.outputs[0])
+    return absorbed, factor
+
+
+def _other_input(node: gs.Node, tensor: gs.Tensor) -> gs.Tensor:
+    return node.inputs[1] if node.inputs[0] is tensor else node.inputs[0]
+
+
+def _per_channel(values: np.ndarray, kernel: np.ndarray) -> np.ndarray | None:
+    """A number for each output channel, if that is how `values` broadcast over a Conv's result."""
+    shape = (1,) * (kernel.ndim - values.ndim) + values.shape
+    if len(shape) != kernel.ndim or values.size != shape[1] or shape[1] not in (1, len(kernel)):
+        return None
+    return np.broadcast_to(values.ravel(), len(kernel))
+
+
+def _along(node: gs.Node, numbers: np.ndarray, tensor: np.ndarray, axis: int) -> np.ndarray:
+    """One number, or one for each slice of `tensor` along `axis`, shaped to broadcast."""
+    numbers = numbers.astype(np.float64)
+    if numbers.size == 1:
+        return numbers.reshape(())
+    if not -tensor.ndim <= axis < tensor.ndim or numbers.shape != (tensor.shape[axis],):
+        shapes = f"{list(numbers.shape)} do not fit weights of shape {list(tensor.shape)}"
+        raise _refusal(node, f"its scales or zero points of shape {shapes}")
+    return numbers.reshape(-1, *[1] * (tensor.ndim - 1 - axis % tensor.ndim))

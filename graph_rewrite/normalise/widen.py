@@ -2,60 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
-from onnx import TensorProto, helper
+import onnx_graphsurgeon as gs
 
+from boxforge.graph import protos
+from boxforge.graph.edit import Names, replace_tensor, to_graph, to_model
+from boxforge.graph.inference import FLOAT, HALF, TensorType, nested_types
 from boxforge.graph.io.weights import widen
-from boxforge.graph_rewrite.normalise import editing
-from boxforge.graph_rewrite.normalise.editing import is_op
+from boxforge.graph.query import graphs_in, is_op, outputs_of
 from boxforge.models import copy_of, fed_inputs
 
-FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type"}
 
 
 def widen_fp16(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """All float16 becomes float32, but for the model's inputs, which a Cast follows."""
-    half_inputs = [one.name for one in fed_inputs(model) if one.type.tensor_type.elem_type == HALF]
-    used_as_half = {
-        name
-        for node in model.graph.node
-        if not _casts_to_float(node)
-        for name in editing.reads(node)
-    }
-    if used_as_half.isdisjoint(half_inputs) and not any(_half_fields(model)):
+    half_inputs = [info.name for info in fed_inputs(model) if TensorType.of(info).dtype == HALF]
+    if not (half_inputs or any(_half_fields(model))):
         return model, []
 
-    result = copy_of(model)
-    for message, field in list(_half_fields(result)):
+    # In the stored fields, since a graph holds neither functions nor every kind of type.
+    retyped = copy_of(model)
+    fields = list(_half_fields(retyped))
+    for message, field in fields:
         if field == "data_type":
             widen(message)
         else:
             setattr(message, field, FLOAT)
-    graph, names = result.graph, editing.Names(result.graph)
-    read = {name for node in graph.node for name in editing.reads(node)}
-    for name in filter(read.__contains__, half_inputs):
-        wide_name = names.fresh(f"{name}_float32")
-        editing.rename(graph.node, {name: wide_name})
-        graph.node.insert(0, helper.make_node("Cast", [name], [wide_name], wide_name, to=FLOAT))
-    _drop_idle_casts(graph, editing.inferred_graph(result), set())
+
+    graph = to_graph(retyped)
+    read = [tensor for tensor in graph.inputs if tensor.name in half_inputs and tensor.outputs]
+    if not fields and all(_casts_to_float(node) for tensor in read for node in tensor.outputs):
+        return model, []
+    names = Names(graph)
+    for tensor in read:
+        replace_tensor(tensor, wide := gs.Variable(names.numbered(f"{tensor.name}_float32")))
+        graph.nodes.insert(0, gs.Node("Cast", wide.name, {"to": FLOAT}, [tensor], [wide]))
+    types = nested_types(graph, to_model(graph, retyped))
+    for inner in graphs_in(graph):
+        _drop_idle_casts(inner, types)
 
     notes = ["The model's FP16 weights and arithmetic were widened to FP32."]
-    return result, notes + [f"Input {name} is still float16." for name in half_inputs]
+    notes += [f"Input {name} is still float16." for name in half_inputs]
+    return to_model(graph, retyped), notes
 
 
-def _casts_to_float(node: onnx.NodeProto) -> bool:
-    return is_op(node, "Cast") and editing.attributes_of(node).get("to") == FLOAT
+def _casts_to_float(node: gs.Node) -> bool:
+    return is_op(node, "Cast") and node.attrs.get("to") == FLOAT
 
 
 def _half_fields(model: onnx.ModelProto) -> Iterator[tuple[Any, str]]:
     """Each message and field that says float16, but for the declarations of the inputs."""
-    fed = {one.name for one in fed_inputs(model)}
-    nodes = [*editing.nested_nodes(model.graph.node), *editing.function_nodes(model)]
-    graphs = [model.graph, *(graph for node in nodes for graph in editing.subgraphs(node))]
+    fed = {info.name for info in fed_inputs(model)}
+    nodes = [*protos.walk(model.graph.node), *protos.function_nodes(model)]
+    graphs = [model.graph, *(body for node in nodes for body in protos.bodies(node))]
     infos = [info for function in model.functions for info in function.value_info]
     tensors = []
     for graph in graphs:
@@ -65,7 +68,7 @@ def _half_fields(model: onnx.ModelProto) -> Iterator[tuple[Any, str]]:
     for node in nodes:
         for attribute in node.attribute:
             tensors += [attribute.t, attribute.sparse_tensor.values, *attribute.tensors]
-            names_type = attribute.name in _TYPE_ATTRIBUTES and node.domain in editing.STANDARD
+            names_type = attribute.name in _TYPE_ATTRIBUTES and node.domain in protos.STANDARD
             if names_type and attribute.i == HALF:
                 yield attribute, "i"
     yield from ((tensor, "data_type") for tensor in tensors if tensor.data_type == HALF)
@@ -77,32 +80,21 @@ def _half_fields(model: onnx.ModelProto) -> Iterator[tuple[Any, str]]:
             yield kind.tensor_type, "elem_type"
 
 
-def _drop_idle_casts(graph: onnx.GraphProto, typed: onnx.GraphProto, floats: set[str]) -> None:
-    """`typed` is `graph` after inference, and `floats` are the outer graphs' float32 tensors."""
-    infos = (*typed.input, *typed.value_info, *typed.output)
-    floats = floats | {info.name for info in infos if info.type.tensor_type.elem_type == FLOAT}
-    floats |= {tensor.name for tensor in graph.initializer if tensor.data_type == FLOAT}
-    outputs = {output.name for output in graph.output}
-    renamable = {name for node in graph.node for name in node.output} - outputs
-    sources: dict[str, str] = {}
-    promoted: dict[str, str] = {}
-    kept = []
-    for node, typed_node in zip(graph.node, typed.node, strict=True):
-        for pair in zip(editing.subgraphs(node), editing.subgraphs(typed_node), strict=True):
-            _drop_idle_casts(*pair, floats)
-        if not (_casts_to_float(node) and node.input[0] in floats):
-            kept.append(node)
+def _drop_idle_casts(graph: gs.Graph, types: Mapping[int, TensorType]) -> None:
+    """Those from float32 to float32. The graph's outputs keep their names."""
+    outputs = {tensor.name for tensor in graph.outputs}
+    renamable = outputs_of(graph.nodes) - outputs
+    for node in graph.nodes:
+        if not (_casts_to_float(node) and types[id(node.inputs[0])].dtype == FLOAT):
             continue
-        source, target = sources.get(node.input[0], node.input[0]), node.output[0]
-        if target not in outputs:
-            sources[target] = source
-        elif source in renamable and source not in promoted:
-            promoted[source] = target
+        source, target = node.inputs[0], node.outputs[0]
+        if target.name in outputs and source.name not in renamable:
+            node.op, node.attrs = "Identity", {}
+            continue
+        node.inputs.clear()
+        node.outputs.clear()
+        if target.name in outputs:
+            replace_tensor(source, target)
         else:
-            kept.append(helper.make_node("Identity", [source], [target], node.name))
-    editing.rename(kept, sources)
-    editing.rename(kept, promoted)
-    editing.set_nodes(graph, kept)
-    infos_left = [info for info in graph.value_info if info.name not in sources | promoted]
-    graph.ClearField("value_info")
-    graph.value_info.extend(infos_left)
+            replace_tensor(target, source)
+    graph.nodes = [node for node in graph.nodes if node.outputs]

@@ -9,8 +9,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from boxforge.errors import InputError
+from boxforge.graph.protos import walk
 from boxforge.graph_rewrite.normalise import dequantise
-from boxforge.graph_rewrite.normalise.editing import nested_nodes
 from boxforge.images import preprocess
 from boxforge.models import ImageInput, open_session, run_session, with_outputs
 from boxforge.native.toolchain import is_installed
@@ -91,7 +91,7 @@ def dequantised(model):
 
 
 def op_types(model):
-    return [node.op_type for node in nested_nodes(model.graph.node)]
+    return [node.op_type for node in walk(model.graph.node)]
 
 
 def drift(model, other, feeds):

@@ -4,8 +4,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from boxforge.errors import InputError
+from boxforge.graph.protos import walk
 from boxforge.graph_rewrite.normalise import lower_foreign_nms, widen_fp16
-from boxforge.graph_rewrite.normalise.editing import attributes_of, nested_nodes
 from boxforge.models import copy_of, open_session
 from tests.support import foreign
 from tests.support.paths import SAMPLE
@@ -47,7 +47,7 @@ def lowered(model, ops=1):
     onnx.checker.check_model(result, full_check=True)
     assert (result.metadata_props, result.graph.input) == (model.metadata_props, model.graph.input)
     assert [one.name for one in result.graph.output] == [one.name for one in model.graph.output]
-    custom = [node for node in nested_nodes(result.graph.node) if node.domain]
+    custom = [node for node in walk(result.graph.node) if node.domain]
     assert [node.op_type for node in custom] == ["BoxforgeNMS"] * ops
     assert {one.domain for one in result.opset_import} == {"", custom[0].domain}
     assert lower_foreign_nms(result)[0] is result
@@ -178,7 +178,7 @@ def test_a_plain_efficient_nms_is_the_op_alone():
     model = foreign.with_efficient_nms(*stub(*scene(0)), background_class=[-1])
     result = lowered(model)
     assert [node.op_type for node in result.graph.node[2:]] == ["BoxforgeNMS"]
-    assert attributes_of(result.graph.node[2])["max_candidates"] == 5000
+    assert onnx.helper.get_node_attr_value(result.graph.node[2], "max_candidates") == 5000
     assert result.graph.output == model.graph.output
     assert not any("departure" in note for note in lower_foreign_nms(model)[1])
 

@@ -5,8 +5,8 @@ from onnx import TensorProto, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
+from boxforge.graph.protos import walk
 from boxforge.graph_rewrite.normalise import widen_fp16
-from boxforge.graph_rewrite.normalise.editing import nested_nodes
 from boxforge.models import open_session
 from tests.support.paths import SAMPLE, public_data
 
@@ -33,7 +33,7 @@ def widened(model):
 
 
 def casts(model):
-    return [node for node in nested_nodes(model.graph.node) if node.op_type == "Cast"]
+    return [node for node in walk(model.graph.node) if node.op_type == "Cast"]
 
 
 def test_a_float32_model_comes_back_as_it_is():
@@ -92,7 +92,10 @@ def test_branches_functions_and_listed_weights_are_widened(flag):
     }""")
     result = widened(model)
     assert [node.input[0] for node in casts(result)] == ["x", "n"]
-    assert [one.type.tensor_type.elem_type for one in result.graph.input[::3]] == [HALF, FLOAT]
+    assert result.graph.input[:] == model.graph.input[:3]
+    assert [(weight.name, weight.data_type) for weight in result.graph.initializer] == [
+        ("w", FLOAT)
+    ]
     x, n = np.array([2048, 0.5], "f2"), np.array([4097, 1], "i4")
     y, twin, wide = open_session(result).run(None, {"x": x, "n": n, "flag": np.array(flag)})
     expected = (x.astype("f4") + flag) * [1, 2] + 2 + n
