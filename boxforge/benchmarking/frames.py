@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 from PIL import Image
 
 from boxforge.artifact.model import Record
-from boxforge.benchmarking.sides import Feeds, Side
+from boxforge.benchmarking.sides import TimedSide
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Request, find_samples
-from boxforge.feeding.request import Source
 from boxforge.feeding.slots import Slots
 from boxforge.files.writing import StrPath
-from boxforge.models import ImageInput, sample_feeds
+from boxforge.graph.trials import random_feeds
+from boxforge.models import ImageInput, ModelOrInterface, sample_feeds
+from boxforge.runners.runner import Tensors
 
 _MOST_FRAMES, _MOST_BYTES = 64, 512 << 20
 
@@ -26,18 +26,18 @@ _MOST_FRAMES, _MOST_BYTES = 64, 512 << 20
 @dataclass(frozen=True)
 class Frames:
     #: Each is one batch, with the inputs of every side.
-    feeds: list[Feeds]
+    feeds: list[Tensors]
     batch: int
     samples: int
     description: str
 
-    def of(self, side: Side) -> list[Feeds]:
-        names = side.input_names
+    def of(self, side: TimedSide) -> list[Tensors]:
+        names = side.runner.interface.input_names
         return [{name: one[name] for name in names if name in one} for one in self.feeds]
 
 
 def prepare_frames(
-    sides: Sequence[Side],
+    sides: Sequence[TimedSide],
     images: StrPath | None,
     batch: int | None,
     preprocessing: PreprocessingLike,
@@ -56,7 +56,11 @@ def prepare_frames(
         if images is not None and not samples:
             raise InputError(f"the model takes no image, and {images} holds no .npy or .npz files")
         feeder = ImageFeeder(model, samples, _at_built_size(preprocessing, model, sides))
-        feeds, count = _batches(feeder, batch) if samples else (_random_feeds(feeder, sides, batch))
+        feeds, count = (
+            _batches(feeder, batch)
+            if samples
+            else ([_generated(feeder, sides[-1].model, batch)], 1)
+        )
 
     # The feeder would set a threshold to 1, which leaves NMS nothing to do.
     defaults = {
@@ -70,11 +74,13 @@ def prepare_frames(
     return Frames(feeds, batch, count, _described(feeder, defaults))
 
 
-def _unshared(sides: Sequence[Side], shared: Feeds, feeder: ImageFeeder, batch: int) -> Feeds:
+def _unshared(
+    sides: Sequence[TimedSide], shared: Tensors, feeder: ImageFeeder, batch: int
+) -> Tensors:
     """The usual values for inputs that only one side has."""
-    feeds, image = Feeds(), feeder.resolved.image
+    feeds, image = Tensors(), feeder.resolved.image
     for side in sides:
-        if missing := set(side.input_names) - set(shared):
+        if missing := set(side.runner.interface.input_names) - set(shared):
             own = ImageInput.find(side.model)
             if own and own.name in missing:
                 raise InputError(
@@ -86,7 +92,7 @@ def _unshared(sides: Sequence[Side], shared: Feeds, feeder: ImageFeeder, batch: 
     return feeds
 
 
-def _described(feeder: ImageFeeder, defaults: Feeds) -> str:
+def _described(feeder: ImageFeeder, defaults: Tensors) -> str:
     image = feeder.resolved.image
     if not image or any(one.columns for one in feeder.samples):
         return ""
@@ -96,27 +102,26 @@ def _described(feeder: ImageFeeder, defaults: Feeds) -> str:
 
 
 def _at_built_size(
-    preprocessing: PreprocessingLike, model: onnx.ModelProto, sides: Sequence[Side]
+    preprocessing: PreprocessingLike, model: ModelOrInterface, sides: Sequence[TimedSide]
 ) -> Request:
     """Unless the user names a size, it is the one that an engine was tuned for."""
-    sources, image = Request.of(preprocessing).sources, ImageInput.find(model)
+    request, image = Request.of(preprocessing), ImageInput.find(model)
     for side in reversed(sides):
-        tensor = side.engine.inputs.get(image.name) if side.engine and image else None
+        tensor = side.engine_inputs.get(image.name) if image else None
         if image and tensor and len(tensor.opt) == 4:
-            size = [tensor.opt[axis] for axis in image.size_axes]
-            return Request((*sources, Source("as built", {"size": size})))
-    return Request(sources)
+            return request.at_built_size([tensor.opt[axis] for axis in image.size_axes])
+    return request
 
 
-def _least_batch(side: Side) -> int:
+def _least_batch(side: TimedSide) -> int:
     slots = Slots.of(side.model)
-    tensor = side.engine.inputs.get(slots.main) if side.engine and slots.main else None
+    tensor = side.engine_inputs.get(slots.main) if slots.main else None
     if tensor and slots.by_name[tensor.name].is_batched:
         return max(tensor.min[0], 1)
     return slots.batch
 
 
-def _check_batch(side: Side, batch: int) -> None:
+def _check_batch(side: TimedSide, batch: int) -> None:
     slots = Slots.of(side.model)
     batched = [one for one in slots.by_name.values() if one.is_batched]
     if batch != slots.batch and all(isinstance(one.declared[0], int) for one in batched):
@@ -126,7 +131,7 @@ def _check_batch(side: Side, batch: int) -> None:
         )
 
 
-def _batches(feeder: ImageFeeder, batch: int) -> tuple[list[Feeds], int]:
+def _batches(feeder: ImageFeeder, batch: int) -> tuple[list[Tensors], int]:
     """As many as fit, of samples spread over the whole set."""
     total, first = len(feeder.samples), feeder.item(0)
     size = batch * sum(one.nbytes for one in feeder.feeds([first] * feeder.batch).values())
@@ -145,14 +150,8 @@ def _synthetic_image(path: Path) -> Path:
     return path
 
 
-def _random_feeds(
-    feeder: ImageFeeder, sides: Sequence[Side], batch: int
-) -> tuple[list[Feeds], int]:
-    rng, model = np.random.default_rng(0), sides[-1].model
-    feeds = sample_feeds(model, None, (batch, 1, 1, 1))
-    for name, array in feeds.items():
-        if array.dtype.kind == "f":
-            array[...] = rng.random(array.shape)
-        if name in feeder.spec.inputs:
-            array[...] = np.resize(feeder.spec.inputs[name], array.shape)
-    return [feeds], 1
+def _generated(feeder: ImageFeeder, model: ModelOrInterface, batch: int) -> Tensors:
+    feeds = random_feeds(sample_feeds(model, None, (batch, 1, 1, 1)), np.random.default_rng(0))
+    for name in feeds.keys() & feeder.spec.inputs:
+        feeds[name][...] = np.resize(feeder.spec.inputs[name], feeds[name].shape)
+    return feeds

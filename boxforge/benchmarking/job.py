@@ -10,9 +10,10 @@ from numbers import Integral, Real
 from pathlib import Path
 
 from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.folder import MANIFEST_FILE
 from boxforge.benchmarking.frames import Frames, prepare_frames
 from boxforge.benchmarking.results import Benchmark, Timing
-from boxforge.benchmarking.sides import Side, as_plain_engine, open_side
+from boxforge.benchmarking.sides import TimedSide, as_plain_engine, open_side
 from boxforge.benchmarking.timing import interleaved
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, sample_files
@@ -56,12 +57,12 @@ def bench(
         inputs = _files_read(paths, images, preprocessing)
         check_named_output(Path(json), Kind.BENCHMARK, inputs, force)
 
-    with contextlib.ExitStack() as opened:
-        sides = [open_side(path, opened) for path in paths]
+    with contextlib.ExitStack() as stack:
+        sides = [open_side(path, stack) for path in paths]
         frames = prepare_frames(sides, images, batch, preprocessing)
         if [side.device for side in sides] == ["cpu", "gpu"]:
             _warmed(sides[1], frames, 0)  # Any refusal should come before the long build.
-            sides[0] = as_plain_engine(sides[0], frames.of(sides[0])[0], opened)
+            sides[0] = as_plain_engine(sides[0], frames.of(sides[0])[0], stack)
         calls = [_warmed(side, frames, warmup) for side in sides]
         times = interleaved(calls, iterations, seconds, progress)
 
@@ -94,7 +95,7 @@ def _files_read(
     yield from settings_files(preprocessing)
     for path in paths:
         folder = path if path.is_dir() else path.parent
-        yield from (folder / "manifest.json", *folder.glob("libboxforge_*.so"))
+        yield from (folder / MANIFEST_FILE, *folder.glob("libboxforge_*.so"))
         for file in path.glob("model.*") if path.is_dir() else [path]:
             with contextlib.suppress(InputError):  # An engine has no other files.
                 yield from model_files(file)
@@ -102,9 +103,9 @@ def _files_read(
         yield from sample_files(Path(images))
 
 
-def _warmed(side: Side, frames: Frames, warmup: int) -> Callable[[int], object]:
+def _warmed(side: TimedSide, frames: Frames, warmup: int) -> Callable[[int], object]:
     """The first call is never timed, since it opens sessions and loads kernels."""
-    feeds, run = frames.of(side), side.run
+    feeds, run = frames.of(side), side.runner.run
 
     def call(index: int) -> object:
         return run(feeds[index % len(feeds)])

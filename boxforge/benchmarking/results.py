@@ -77,9 +77,11 @@ class Benchmark:
         if self.synthetic:
             source = "synthetic: NMS time depends on the scene, so give real ones with --images"
         calls = f"{len(first.seconds)} calls with a batch of {first.batch}"
+        if len(self.sides) > 1:
+            calls += " on each side, in alternating rounds"
         return [
             ("Input", [source, *filter(None, [self.preprocessing])]),
-            ("Timed", [calls + " on each side, in alternating rounds" * (len(self.sides) - 1)]),
+            ("Timed", [calls]),
             *((side.role.capitalize(), side.lines()) for side in self.sides),
             ("Ratio", self._ratio()),
             ("Note", list(self.notes)),

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import onnx
-
 from boxforge.errors import InputError
 from boxforge.evaluation.coco_classes import coco_names
 from boxforge.evaluation.dataset import looks_like_yaml, read_yaml
 from boxforge.evaluation.text_files import MEBIBYTE, read_lines, read_start
 from boxforge.files.writing import StrPath
-from boxforge.models import class_names
+from boxforge.models import ModelOrInterface, class_names
 
 _LARGEST_FILE = 4 * MEBIBYTE
 
 
-def names_of_classes(model: onnx.ModelProto, count: int, given: StrPath | None) -> list[str]:
+def names_of_classes(model: ModelOrInterface, count: int, given: StrPath | None) -> list[str]:
     """From a list, a data.yaml or "coco", else from the model. One with no name has its number."""
     if given is None:
         names = class_names(model)

@@ -11,17 +11,13 @@ from typing import Any
 import numpy as np
 
 from boxforge._util.spelling import checks_keywords
-from boxforge.artifact.manifest import failure_behind
-from boxforge.artifact.model import OVERRIDABLE, checked_overrides
+from boxforge.artifact.folder import failure_behind
+from boxforge.artifact.model import NUM_OVERFLOW, OVERRIDABLE, checked_overrides
 from boxforge.detecting.class_names import names_of_classes
-from boxforge.detecting.network import Arrays
-from boxforge.detecting.on_cpu import CpuBackend
-from boxforge.detecting.on_engine import EngineBackend
+from boxforge.detecting.opening import open_backend
 from boxforge.detecting.results import ImageDetections
 from boxforge.detecting.sources import Places, named_images
-from boxforge.detecting.units import pixel_by_size, scale_by_constants
 from boxforge.detections import Detections
-from boxforge.engine.stored import is_engine
 from boxforge.errors import BoxforgeError, InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample
 from boxforge.files.writing import StrPath
@@ -29,6 +25,7 @@ from boxforge.images import displayed_size
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.results import Section
 from boxforge.rules import NmsRules
+from boxforge.runners.runner import Tensors
 
 
 class Detector:
@@ -49,14 +46,7 @@ class Detector:
         **rules: Any,
     ) -> None:
         self.path, self.clip, self._overrides = Path(model), clip, checked_overrides(rules)
-        self._backend: CpuBackend | EngineBackend
-        if not is_engine(self.path):
-            self._backend = CpuBackend(self.path, head, preprocessing, self._overrides)
-        elif head:
-            raise InputError(f"--head cannot be used: {model} is an engine, and holds its decode")
-        else:
-            self._backend = EngineBackend(self.path, preprocessing, self._overrides)
-        backend = self._backend
+        self._backend = backend = open_backend(self.path, head, preprocessing, self._overrides)
         #: That the model is from a folder which failed its checks, if so. It is logged too.
         self.warnings = list(filter(None, [failure_behind(self.path)]))
         for warning in self.warnings:
@@ -78,7 +68,7 @@ class Detector:
         self.close()
 
     def close(self) -> None:
-        self._backend.close()
+        self._backend.runner.close()
 
     def stream(self, images: Places) -> Iterator[ImageDetections]:
         """The results for a folder, an image, or several of those, in order."""
@@ -86,13 +76,10 @@ class Detector:
 
     def run(self, samples: Sequence[Sample]) -> Iterator[ImageDetections]:
         feeder = ImageFeeder(self._backend.model, samples, self.preprocessing)
-        for first in range(0, len(samples), feeder.batch):
-            batch = samples[first : first + feeder.batch]
-            items = [feeder.item(first + image) for image in range(len(batch))]
-            feeds = feeder.feeds(items + items[-1:] * (feeder.batch - len(items)))
-            outputs = self._backend.run(feeds)
-            for image, sample in enumerate(batch):
-                yield self._placed(sample, feeds, outputs, image)
+        for feeds, indices in feeder.batches():
+            outputs = self._backend.runner.run(feeds)
+            for image, index in enumerate(indices):
+                yield self._placed(samples[index], feeds, outputs, image)
 
     def sections(self) -> list[Section]:
         backend, resolved = self._backend, self._backend.resolved
@@ -113,43 +100,61 @@ class Detector:
         ]
 
     def _placed(
-        self, sample: Sample, feeds: Arrays, outputs: Arrays, image: int
+        self, sample: Sample, feeds: Tensors, outputs: Tensors, image: int
     ) -> ImageDetections:
         found = Detections.from_outputs(outputs, image)
         if len(found):
             if not 0 <= found.classes.min() <= found.classes.max() < len(self.names):
                 raise BoxforgeError(f"{self.path} gave a class that is not among its own")
             if self._pixel is None:
-                self._pixel = self._measured_pixel(found, feeds, image)
+                self._pixel = self._backend.pixel * self._scale_by_constants(feeds, image)
             found = found.scaled((1 / self._pixel).tolist())
         size = displayed_size(sample.path)
         boxes = self.preprocessing.place(size, *self._image.shape[2:]).to_image(found.boxes)
         if not self.rotated:  # The op keeps the ends of either diagonal.
             boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
         result = ImageDetections(
-            sample.path, sample.name, size, boxes, found.scores.copy(), found.classes.copy(),
-            _has_overflowed(self.rules, found, outputs, image), _is_full(self.rules, found),
-        )  # fmt: skip
+            path=sample.path,
+            name=sample.name,
+            size=size,
+            boxes=boxes,
+            scores=found.scores.copy(),
+            classes=found.classes.copy(),
+            overflowed=_has_overflowed(self.rules, found, outputs, image),
+            full=_is_full(self.rules, found),
+        )
         return result.clipped() if self.clip else result
 
-    def _measured_pixel(self, found: Detections, feeds: Arrays, image: int) -> np.ndarray:
-        """It waits for the first detections, since an engine shows nothing else."""
-        backend = self._backend
-        scale = scale_by_constants(
-            lambda given: Detections.from_outputs(backend.run(given), image),
-            feeds,
-            sample_feeds(backend.model, self._image),
-            (name for name in self.preprocessing.inputs if name not in backend.unused_inputs),
-        )
-        if backend.pixel is not None:
-            return backend.pixel * scale
-        return pixel_by_size(found.scaled((1 / scale).tolist()).boxes, self._image) * scale
+    def _scale_by_constants(self, feeds: Tensors, image: int) -> np.ndarray:
+        """What the user's constants for inputs do to the boxes, as Paddle's scale_factor does.
+
+        Only detections show that, so there must be some in the image.
+        """
+        backend, scale = self._backend, np.ones(2)
+        usual = sample_feeds(backend.model, self._image)
+        for name in self.preprocessing.inputs:
+            if name in backend.unused_inputs or np.array_equal(feeds[name], usual[name]):
+                continue
+            scaled, plain = (
+                Detections.from_outputs(backend.runner.run(given), image)
+                for given in (feeds, feeds | {name: usual[name]})
+            )
+            rows = slice(min(len(scaled), len(plain)))
+            # A constant that changes the scores is more than a unit.
+            if len(plain) and np.allclose(scaled.scores[rows], plain.scores[rows], 0, 1e-6):
+                lengths = [
+                    np.abs(found.boxes[rows, :4]).reshape(-1, 2, 2).sum(axis=1, dtype=np.float64)
+                    for found in (scaled, plain)
+                ]
+                if (usable := (np.minimum(*lengths) > 0).all(axis=1)).any():
+                    scale *= np.median(lengths[0][usable] / lengths[1][usable], axis=0)
+        return scale
 
 
-def _has_overflowed(rules: NmsRules, found: Detections, outputs: Arrays, image: int) -> bool:
+def _has_overflowed(rules: NmsRules, found: Detections, outputs: Tensors, image: int) -> bool:
     # Without suppression, a full list has the best whatever the cap left out.
     is_harmless = rules.suppression == "none" and len(found) >= rules.max_det
-    return not is_harmless and "num_overflow" in outputs and bool(outputs["num_overflow"][image, 0])
+    return not is_harmless and NUM_OVERFLOW in outputs and bool(outputs[NUM_OVERFLOW][image, 0])
 
 
 def _is_full(rules: NmsRules, found: Detections) -> bool:

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from boxforge._util.spelling import checks_keywords
+from boxforge.artifact.folder import DATA_FILE, LIBRARIES, MANIFEST_FILE, MODEL_FILE
 from boxforge.artifact.model import OVERRIDABLE
 from boxforge.detecting import destinations
 from boxforge.detecting.coco_ids import CocoIds
 from boxforge.detecting.detector import Detector
 from boxforge.detecting.drawing import drawn_names, save_drawn
-from boxforge.detecting.filled_limits import FilledLimits
 from boxforge.detecting.json_formats import write_coco, write_json
-from boxforge.detecting.results import ImageDetections
+from boxforge.detecting.results import FilledLimits, ImageDetections
 from boxforge.detecting.sources import Places, named_images
 from boxforge.detecting.text_formats import DotaFiles, YoloFiles
 from boxforge.engine.stored import is_engine
@@ -27,8 +27,6 @@ from boxforge.feeding.input_files import settings_files
 from boxforge.files.writing import StrPath, check_output
 from boxforge.graph.io.provenance import Kind, check_named_output, check_replaceable
 from boxforge.models import model_files
-from boxforge.native.cuda import CUDA_FILE
-from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import OpPaths, takes_ops
 from boxforge.preprocessing import check_choice
 from boxforge.results import Section
@@ -50,8 +48,9 @@ class DetectionRun:
     warnings: list[str] = field(default_factory=list)
 
     def sections(self) -> list[Section]:
-        detections = f"{self.detections} detection{'s' * (self.detections != 1)}"
-        found = f"{detections} in {self.images} image{'s' * (self.images != 1)}"
+        detections = "detection" if self.detections == 1 else "detections"
+        images = "image" if self.images == 1 else "images"
+        found = f"{self.detections} {detections} in {self.images} {images}"
         return [*self.settings, ("Found", [found]), ("Warning", self.warnings)]
 
 
@@ -145,7 +144,7 @@ def _check_request(format: str, target: Path | TextIO | None, annotations: StrPa
 
 def _files_read(model: Path, *others: object) -> Iterator[Path]:
     if is_engine(model):
-        beside = ("manifest.json", "model.onnx", "model.onnx.data", PLUGIN_FILE, CUDA_FILE)
+        beside = (MANIFEST_FILE, MODEL_FILE, DATA_FILE, *LIBRARIES)
         yield from (model, *map(model.with_name, beside))
     else:
         yield from model_files(model)

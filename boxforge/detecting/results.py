@@ -1,14 +1,15 @@
-"""One image's detections, in the pixels of that image as it is displayed."""
+"""One image's detections in its own pixels, and the limits that may have cut them short."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from boxforge.arrays import rotated_iou
 from boxforge.oracle.boxes import corners
+from boxforge.rules import NmsRules
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,40 @@ class ImageDetections:
         return replace(
             self, boxes=boxes[inside], scores=self.scores[inside], classes=self.classes[inside]
         )
+
+
+@dataclass
+class _Images:
+    count: int = 0
+    first: str = ""
+
+    def add(self, name: str) -> None:
+        self.count, self.first = self.count + 1, self.first or name
+
+
+@dataclass
+class FilledLimits:
+    rules: NmsRules
+    #: An engine's limits rise only when it is converted again.
+    is_built_in: bool
+    _full: _Images = field(default_factory=_Images)
+    _overflowed: _Images = field(default_factory=_Images)
+
+    def add(self, found: ImageDetections) -> None:
+        if found.full:
+            self._full.add(found.name)
+        if found.overflowed:
+            self._overflowed.add(found.name)
+
+    def warnings(self) -> list[str]:
+        how = "convert with a higher" if self.is_built_in else "raise"
+        cap = f"had more candidates than the cap of {self.rules.max_candidates}"
+        return [
+            f"{images.count} of the images {what}, such as {images.first}, so objects may be "
+            f"missing: {how} {flag}"
+            for images, what, flag in [
+                (self._overflowed, cap, "--max-candidates"),
+                (self._full, f"filled the limit of {self.rules.max_det} detections", "--max-det"),
+            ]
+            if images.count
+        ]

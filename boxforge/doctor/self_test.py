@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import boxforge
+from boxforge.artifact.folder import MODEL_FILE
 from boxforge.doctor.sample import MODEL, scenes
 from boxforge.engine import plan_engine
 from boxforge.engine.session import EngineSession
@@ -19,25 +20,25 @@ from boxforge.feeding import ImageFeeder, checked_samples
 from boxforge.native import toolchain
 from boxforge.results import Conversion, Rewrite
 from boxforge.verify import Progress
-from boxforge.verify.outputs_judge import OutputsJudge
+from boxforge.verify.judge.judging import OutputsJudge
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 _SEEDS = range(scenes.FIRST_UNSEEN_SEED, scenes.FIRST_UNSEEN_SEED + 8)
 
-Run = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+RunModel = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Check:
+class SelfTestCheck:
     #: build, verify or runtime.
     name: str
     status: str
     detail: str
 
 
-def self_test(progress: Progress | None = None) -> list[Check]:
+def self_test(progress: Progress | None = None) -> list[SelfTestCheck]:
     """Raises MissingCapabilityError where no engine with the plugin can be built.
 
     Any other fault is a failed check. Nothing is left behind but the plugin in its cache.
@@ -51,56 +52,57 @@ def self_test(progress: Progress | None = None) -> list[Check]:
                 MODEL, images, output, precision="fp16", require_plugin=True, progress=progress
             )
         except boxforge.BoxforgeError as error:
-            return [Check("build", FAILED, str(error))]
+            return [SelfTestCheck("build", FAILED, str(error))]
         except Exception as error:  # Finding faults of other libraries is this test's purpose.
-            return [Check("build", FAILED, reason_of(error))]
+            return [SelfTestCheck("build", FAILED, reason_of(error))]
         checks = check_conversion(result)
         if result.engine_ran:
             checks.append(_check_runtime(result, images))
         return checks
 
 
-def check_conversion(result: Conversion) -> list[Check]:
+def check_conversion(result: Conversion) -> list[SelfTestCheck]:
     engine = result.engine
     if engine.error or not engine.plugin_file:
-        return [Check("build", FAILED, engine.error or "no engine with the plugin was built")]
-    failures = result.failures or ["the engine did not run"] * (not result.engine_ran)
+        return [
+            SelfTestCheck("build", FAILED, engine.error or "no engine with the plugin was built")
+        ]
+    failures = result.failures or ([] if result.engine_ran else ["the engine did not run"])
     count = result.verdict.reference_detections
     matched = f"the engine matches the original, on {count} detections"
     return [
-        Check("build", PASSED, f"an FP16 engine, with {engine.plugin_file}"),
-        Check("verify", FAILED if failures else PASSED, "; ".join(failures) or matched),
+        SelfTestCheck("build", PASSED, f"an FP16 engine, with {engine.plugin_file}"),
+        SelfTestCheck("verify", FAILED if failures else PASSED, "; ".join(failures) or matched),
     ]
 
 
-def _check_runtime(result: Conversion, images: Path) -> Check:
+def _check_runtime(result: Conversion, images: Path) -> SelfTestCheck:
     if not toolchain.is_installed("pycuda"):
-        return Check("runtime", SKIPPED, "pycuda is not installed")
+        return SelfTestCheck("runtime", SKIPPED, "pycuda is not installed")
     _log.info("Running the engine with boxforge.load")
     try:
         folder = result.folder
         engine = boxforge.load(folder / str(result.engine.file))
         assert isinstance(engine, EngineSession)
         with engine:
-            return check_against_cpu(engine.run, result.rewrite, folder / "model.onnx", images)
+            return check_against_cpu(engine.run, result.rewrite, folder / MODEL_FILE, images)
     except Exception as error:
-        return Check("runtime", FAILED, reason_of(error))
+        return SelfTestCheck("runtime", FAILED, reason_of(error))
 
 
-def check_against_cpu(run: Run, rewrite: Rewrite, model: Path, images: Path) -> Check:
+def check_against_cpu(run: RunModel, rewrite: Rewrite, model: Path, images: Path) -> SelfTestCheck:
     """Holds `run` to the converted file `model` on the CPU, within FP16's tolerance."""
     assert rewrite.rules
     feeder = ImageFeeder(rewrite.model, checked_samples(rewrite.model, images))
     on_cpu, judge = boxforge.load(model), OutputsJudge("boxforge.load", rewrite.rules, "fp16")
-    for index, name in enumerate(feeder.names):
-        feeds = feeder.feeds([feeder.item(index)])
+    for name, (feeds, _) in zip(feeder.names, feeder.batches(), strict=True):  # Its batch is 1.
         expected, actual = judge.observe(on_cpu.run(feeds), 0), judge.observe(run(feeds), 0)
         judge.count(name, expected, actual, judge.compare(expected, actual))
     if failures := judge.verdict.failures:
-        return Check("runtime", FAILED, "; ".join(failures))
+        return SelfTestCheck("runtime", FAILED, "; ".join(failures))
     counts = f"{judge.totals.matched} of {judge.verdict.reference_detections}"
-    return Check("runtime", PASSED, f"boxforge.load matches the CPU on {counts} detections")
+    return SelfTestCheck("runtime", PASSED, f"boxforge.load matches the CPU on {counts} detections")
 
 
-def failures_of(checks: Sequence[Check]) -> list[str]:
+def failures_of(checks: Sequence[SelfTestCheck]) -> list[str]:
     return [f"{one.name}: {one.detail}" for one in checks if one.status == FAILED]

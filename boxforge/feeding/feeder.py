@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import onnx
 
 from boxforge.errors import InputError
 from boxforge.feeding.request import PreprocessingLike
@@ -17,11 +17,23 @@ from boxforge.feeding.slots import Slots
 from boxforge.feeding.tensor_files import TensorReader
 from boxforge.files.writing import StrPath
 from boxforge.images import displayed_size, preprocess
-from boxforge.models import ImageInput, sample_feeds
+from boxforge.models import ImageInput, ModelOrInterface, sample_feeds
 from boxforge.preprocessing import Placement
 
 #: An image as float32 [channels, height, width], or ready tensors by input name.
 Item = np.ndarray | dict[str, np.ndarray]
+T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    feeds: dict[str, np.ndarray]
+    #: The samples in it. The rest of a fixed batch repeats the last of them.
+    indices: range
+
+
+def filled_up(items: Sequence[T], size: int) -> list[T]:
+    """The last item fills the rest of a batch."""
+    return [*items, *[items[-1]] * (size - len(items))]
 
 
 class ImageFeeder:
@@ -29,7 +41,7 @@ class ImageFeeder:
 
     def __init__(
         self,
-        model: onnx.ModelProto,
+        model: ModelOrInterface,
         samples: Sequence[Sample | Path],
         spec: PreprocessingLike = None,
     ) -> None:
@@ -45,6 +57,12 @@ class ImageFeeder:
         for sample in {one.path: one for one in self.samples}.values():
             self._check(sample)
         self.description = self._described()
+
+    def batches(self) -> Iterator[Batch]:
+        """Every sample once, in order, in batches of the model's size."""
+        for first in range(0, len(self.samples), self.batch):
+            indices = range(first, min(first + self.batch, len(self.samples)))
+            yield Batch(self.feeds(filled_up(list(map(self.item, indices)), self.batch)), indices)
 
     def item(self, index: int) -> Item:
         sample = self.samples[index]
@@ -96,11 +114,13 @@ class ImageFeeder:
         if missing and not (image and image.name in columns and columns[image.name].is_alone):
             raise InputError(f"{sample.path} has no array for input {', '.join(missing)}")
         if image:
-            due = [image.shape[axis] for axis in ((2, 3, 1) if image.channels_last else (1, 2, 3))]
-            if list((column := columns[image.name]).entry) != due:
+            expected = [
+                image.shape[axis] for axis in ((2, 3, 1) if image.channels_last else (1, 2, 3))
+            ]
+            if list((column := columns[image.name]).entry) != expected:
                 raise InputError(
                     f"{column.array} has samples of shape {list(column.entry)}, but the model is "
-                    f"set up for {due}: give their size with --input-size"
+                    f"set up for {expected}: give their size with --input-size"
                 )
 
     def _described(self) -> str:
@@ -118,7 +138,7 @@ class ImageFeeder:
         return "; ".join(parts)
 
 
-def checked_samples(model: onnx.ModelProto, images: StrPath | None) -> list[Sample]:
+def checked_samples(model: ModelOrInterface, images: StrPath | None) -> list[Sample]:
     """Refuses at once those that do not suit the preprocessing that `model` has recorded."""
     samples = find_samples(model, images)
     return ImageFeeder(model, samples).samples if samples else []

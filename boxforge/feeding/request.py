@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,10 @@ class Request:
                 f"preprocessing must be a file, a preset, a mapping or a spec, not {given!r}"
             )
         return cls((Source.of(load_preprocessing(str(given)), given),))
+
+    def at_built_size(self, size: Sequence[int]) -> Request:
+        """With the size that an engine was tuned for beneath it."""
+        return Request((*self.sources, Source("as built", {"size": size})))
 
     def over(self, spec: Preprocessing | None, name: StrPath) -> Request:
         """With the preprocessing of the head spec `name` beneath it."""

@@ -4,23 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 
 from boxforge._util.spelling import suggestion
 from boxforge.artifact.model import Record
 from boxforge.errors import InputError
-from boxforge.feeding.inference import DECLARED, RAW_PIXELS, declared_keys, inferred
+from boxforge.feeding.arithmetic import own_normalisation
 from boxforge.feeding.request import PreprocessingLike, Request, Source
 from boxforge.feeding.slots import Slots
 from boxforge.graph.limits import check_image_input, check_values
-from boxforge.models import ImageInput, copy_of, declared_shape, fed_inputs, takes_size
+from boxforge.models import (
+    RECORD_KEY,
+    ImageInput,
+    ModelInterface,
+    ModelOrInterface,
+    copy_of,
+    declared_shape,
+    exported_size,
+    fed_inputs,
+    metadata,
+    takes_size,
+)
 from boxforge.preprocessing import PIXEL_KEYS, Preprocessing
 
 ASSUMED = "only assumed: the file does not say"
 _SHAPE_KEYS = ("size", "layout", "dtype")
 _INPUT = "inputs."
+_Model = TypeVar("_Model", onnx.ModelProto, ModelInterface, ModelOrInterface)
+#: The pixels go in as they are.
+RAW_PIXELS = {"scale": 1.0, "mean": [0.0], "std": [1.0]}
+DECLARED = "from the model's input"
 
 
 @dataclass(frozen=True)
@@ -42,10 +57,12 @@ class Resolved:
         spec = None if self.is_empty else self.spec
         return replace(record, preprocessing=spec, preprocessing_origins=self.origins)
 
-    def applied_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
+    def applied_to(self, model: _Model) -> _Model:
         """A copy that records the spec, so that every later stage sees its size and layout."""
-        copy = copy_of(model)
-        self.recorded_in(Record()).write(copy)
+        record = self.recorded_in(Record())
+        if isinstance(model, ModelInterface):
+            return replace(model, metadata={**model.metadata, RECORD_KEY: record.to_json()})
+        record.write(copy := copy_of(model))
         return copy
 
     def describe_input(self, name: str) -> str:
@@ -77,7 +94,7 @@ class Resolved:
 
 
 def resolve_preprocessing(
-    model: onnx.ModelProto, given: PreprocessingLike = None, record: Record | None = None
+    model: ModelOrInterface, given: PreprocessingLike = None, record: Record | None = None
 ) -> Resolved:
     """Takes each key from `given`, else the record, else the file, else the default.
 
@@ -91,7 +108,7 @@ def resolve_preprocessing(
         chosen = [_without(one, RAW_PIXELS) if one.is_inherited else one for one in chosen]
     whole = next((index for index, one in enumerate(chosen) if one.is_whole), len(chosen))
     chosen[whole + 1 :] = [_without(one, PIXEL_KEYS) for one in chosen[whole + 1 :]]
-    evidence = inferred(model, image) if image else []
+    evidence = _inferred(model, image) if image else []
     presets = [one for one in chosen[whole : whole + 1] if one.is_preset]
     defaults = [Source(one.origin, Preprocessing().to_dict()) for one in presets]
     table, origins = _merged([*chosen, *evidence, *defaults])
@@ -107,7 +124,7 @@ def resolve_preprocessing(
     layout = "nhwc" if image.channels_last else "nchw"
     spec = replace(spec, size=image.shape[2:], layout=layout, dtype=image.dtype)
     origins = dict.fromkeys((*PIXEL_KEYS, *_SHAPE_KEYS), ASSUMED) | origins
-    origins |= dict.fromkeys(declared_keys(image), DECLARED)
+    origins |= dict.fromkeys(_declared_keys(image), DECLARED)
     others = {
         one.name: spec.inputs.get(one.name) or (image.shape[2:] if takes_size(one) else (1,))
         for one in fed_inputs(model)
@@ -116,7 +133,7 @@ def resolve_preprocessing(
     return Resolved(spec, image, origins, others, _pixel_warnings(spec, image, evidence))
 
 
-def _check_limits(model: onnx.ModelProto, image: ImageInput | None) -> None:
+def _check_limits(model: ModelOrInterface, image: ImageInput | None) -> None:
     if image:
         check_image_input(image.name, image.shape[0], *image.shape[2:])
         check_values(f"input {image.name}", image.shape)
@@ -153,7 +170,7 @@ def _without(source: Source, keys: Collection[str]) -> Source:
 
 
 def _image_input(
-    model: onnx.ModelProto, asked: Mapping[str, Any], chosen: Mapping[str, Any]
+    model: ModelOrInterface, asked: Mapping[str, Any], chosen: Mapping[str, Any]
 ) -> ImageInput | None:
     # A record that does not fit is another model's, which `verify` says in its own words.
     try:
@@ -169,7 +186,9 @@ def _image_input(
     return image
 
 
-def _check_constants(model: onnx.ModelProto, image: ImageInput | None, spec: Preprocessing) -> None:
+def _check_constants(
+    model: ModelOrInterface, image: ImageInput | None, spec: Preprocessing
+) -> None:
     slots = Slots.of(model).by_name if spec.inputs else {}
     others = [name for name in slots if not image or name != image.name]
     for name, values in spec.inputs.items():
@@ -195,3 +214,30 @@ def _pixel_warnings(
         for one in evidence
         if one.table == RAW_PIXELS
     )
+
+
+def _inferred(model: ModelOrInterface, image: ImageInput) -> list[Source]:
+    """What the file itself tells, the strongest evidence first."""
+    sources = []
+    if image.dtype == "uint8":
+        sources.append(Source("as the input is uint8", RAW_PIXELS))
+    elif isinstance(model, onnx.ModelProto) and (steps := own_normalisation(model, image.name)):
+        sources.append(Source(f"as the graph itself {steps}", RAW_PIXELS))
+    entries = metadata(model)
+    maker = (entries.get("author", "") + entries.get("description", "")).lower()
+    # Its classifiers and RT-DETR do not letterbox.
+    if "ultralytics" in maker and "detr" not in maker and entries.get("task") != "classify":
+        sources.append(Source("from Ultralytics' metadata", Preprocessing().to_dict()))
+    if size := exported_size(model):
+        sources.append(Source("from the metadata entry imgsz", {"size": size}))
+    return sources
+
+
+def _declared_keys(image: ImageInput) -> list[str]:
+    """The keys that the input's own shape and type settle."""
+    other_end = image.declared[2 if image.channels_last else 3]
+    could_be_channels = other_end in (1, 3) or not isinstance(other_end, int)
+    is_layout_clear = not could_be_channels or (not image.is_dynamic(1) and other_end not in (1, 3))
+    is_size_fixed = not (image.is_dynamic(2) or image.is_dynamic(3))
+    settled = {"size": is_size_fixed, "layout": is_layout_clear, "dtype": True}
+    return [key for key, is_settled in settled.items() if is_settled]

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from boxforge import images
 from boxforge.errors import InputError
@@ -19,11 +18,11 @@ from boxforge.feeding.slots import Slots
 from boxforge.feeding.tensor_files import StoredArray, TensorReader, stored_arrays
 from boxforge.files.finding import files_below
 from boxforge.files.writing import StrPath
-from boxforge.models import ImageInput
+from boxforge.models import ImageInput, ModelOrInterface
 
 
 @dataclass(frozen=True)
-class Column:
+class InputArray:
     """The array that feeds an input. One with a single entry serves every sample of its file."""
 
     array: StoredArray
@@ -41,7 +40,7 @@ class Sample:
     path: Path
     index: int = 0
     #: By input name. An image has none.
-    columns: Mapping[str, Column] = field(default_factory=dict, repr=False, compare=False)
+    columns: Mapping[str, InputArray] = field(default_factory=dict, repr=False, compare=False)
     tensor_digest: str | None = field(default=None, repr=False)
 
     def digest(self) -> str:
@@ -62,7 +61,7 @@ class Sample:
         }
 
 
-def find_samples(model: onnx.ModelProto, place: StrPath | None) -> list[Sample]:
+def find_samples(model: ModelOrInterface, place: StrPath | None) -> list[Sample]:
     """The images in and below `place`, or else the entries of its tensor files, all checked.
 
     For a model that takes no image only tensor files count, and there may be none.
@@ -106,7 +105,9 @@ def entries(path: Path, slots: Slots) -> list[Sample]:
             raise InputError(f"{column.array} has {column.count} samples, but another has {count}")
     with contextlib.closing(TensorReader()) as reader:
         for index in range(count):
-            sample = Sample(path.name + f"[{index}]" * (count > 1), path, index, columns)
+            sample = Sample(
+                f"{path.name}[{index}]" if count > 1 else path.name, path, index, columns
+            )
             digest = hashlib.sha256()
             for name, values in sorted(sample.tensors(reader).items()):
                 if not np.isfinite(values).all():
@@ -117,17 +118,17 @@ def entries(path: Path, slots: Slots) -> list[Sample]:
     return samples
 
 
-def _columns(path: Path, slots: Slots) -> dict[str, Column]:
+def _columns(path: Path, slots: Slots) -> dict[str, InputArray]:
     arrays = stored_arrays(path)
     named = {array.name: array for array in arrays if array.name in slots.by_name}
     if not named and len(arrays) == 1 and slots.main:
         named = {slots.main: arrays[0]}
     if not named:
-        held = ", ".join(array.name or "one unnamed array" for array in arrays) or "no array"
+        listed = ", ".join(array.name or "one unnamed array" for array in arrays) or "no array"
         raise InputError(
-            f"{path} holds {held}, but the model needs a .npz with {', '.join(slots.by_name)}"
+            f"{path} holds {listed}, but the model needs a .npz with {', '.join(slots.by_name)}"
         )
     return {
-        name: Column(one, *slots.by_name[name].entries_in(one), len(arrays) == 1)
+        name: InputArray(one, *slots.by_name[name].entries_in(one), len(arrays) == 1)
         for name, one in named.items()
     }

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from boxforge.errors import InputError
 from boxforge.feeding.tensor_files import StoredArray
-from boxforge.models import ImageInput, declared_shape, element_type, fed_inputs
+from boxforge.models import ImageInput, ModelOrInterface, declared_shape, element_type, fed_inputs
 
 Dims = tuple[int | str | None, ...]
 
 
 @dataclass(frozen=True)
-class Slot:
+class InputSlot:
     name: str
     declared: Dims
     dtype: np.dtype
@@ -81,13 +80,13 @@ class Slot:
 
 @dataclass(frozen=True)
 class Slots:
-    by_name: dict[str, Slot]
+    by_name: dict[str, InputSlot]
     #: The input that an array without a name is for.
     main: str | None
     batch: int
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> Slots:
+    def of(cls, model: ModelOrInterface) -> Slots:
         image, inputs = ImageInput.find(model), fed_inputs(model)
         shapes = {one.name: tuple(declared_shape(one)) for one in inputs}
         large = [image.name] if image else [name for name in shapes if len(shapes[name]) > 2]
@@ -101,7 +100,7 @@ class Slots:
             return bool(image) or len(shape) > 2 or shape[0] == (leading or "")
 
         slots = {
-            one.name: Slot(
+            one.name: InputSlot(
                 one.name, shapes[one.name], element_type(one), is_batched(shapes[one.name])
             )
             for one in inputs

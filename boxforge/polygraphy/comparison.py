@@ -8,18 +8,24 @@ from typing import Any
 
 from polygraphy.logger import G_LOGGER, LogMode
 
-from boxforge.files.writing import StrPath
-from boxforge.polygraphy.criteria import Criteria, ToleranceLike
-from boxforge.polygraphy.outputs import (
-    REQUIRED,
-    ROWS,
-    Arrays,
-    arrays_of,
+from boxforge.artifact.model import (
+    DETECTION_OUTPUTS,
+    NUM_DETS,
+    NUM_OVERFLOW,
 )
-from boxforge.polygraphy.runner_pair import RunnerPair, log_result
-from boxforge.polygraphy.sources import ModelLike, reported
+from boxforge.files.writing import StrPath
+from boxforge.polygraphy.runner_pair import (
+    ROWS,
+    RunnerPair,
+    arrays_of,
+    log_result,
+)
+from boxforge.polygraphy.sources import Criteria, ModelLike, reported
 from boxforge.rules import NmsRules
-from boxforge.verify.tensors import compare_output, describe_output
+from boxforge.runners.runner import Tensors
+from boxforge.verify.judge.tensors import compare_output, describe_output
+from boxforge.verify.settings import ToleranceLike
+from boxforge.verify.tolerance import Tolerance
 
 #: The keys of the result for the detections. They name no output, or Polygraphy would plot it.
 THIS_ITERATION, ALL_ITERATIONS = "det_* as sets", "det_* over all iterations"
@@ -37,7 +43,7 @@ class CompareDetections:
         self,
         model: ModelLike | None = None,
         precision: str | None = None,
-        tolerance: ToleranceLike = None,
+        tolerance: Tolerance | ToleranceLike = None,
         rules: NmsRules | Mapping[str, Any] | None = None,
     ) -> None:
         with reported():
@@ -49,14 +55,14 @@ class CompareDetections:
         names = tuple(getattr(one, "runner_name", None) for one in (reference, found))
         first, second = arrays_of(reference), arrays_of(found)
         results = OrderedDict[str, Any]()
-        if any(name in side for side in (first, second) for name in REQUIRED):
+        if any(name in side for side in (first, second) for name in DETECTION_OUTPUTS):
             pair = self._pairs.setdefault(names, RunnerPair(self._criteria))
             results[THIS_ITERATION] = pair.compare(first, second)
             results[ALL_ITERATIONS] = pair.verdict
         else:
             G_LOGGER.warning("No det_* outputs: comparing value by value", mode=LogMode.ONCE)
         for name in {**first, **second}:
-            if name in ("num_dets", *ROWS) and THIS_ITERATION in results:
+            if name in (NUM_DETS, *ROWS) and THIS_ITERATION in results:
                 continue
             if name in first and name in second:
                 results[name] = self._values_agree(name, first, second)
@@ -67,14 +73,14 @@ class CompareDetections:
             results[THIS_ITERATION] = False
         return results
 
-    def _values_agree(self, name: str, first: Arrays, second: Arrays) -> bool:
-        due, found = first[name], second[name]
-        if name == "num_overflow":  # A candidate at the score threshold changes the count.
-            due, found = due > 0, found > 0
-        result = compare_output(name, due, found, self._criteria.tolerance)
+    def _values_agree(self, name: str, first: Tensors, second: Tensors) -> bool:
+        expected, found = first[name], second[name]
+        if name == NUM_OVERFLOW:  # A candidate at the score threshold changes the count.
+            expected, found = expected > 0, found > 0
+        result = compare_output(name, expected, found, self._criteria.tolerance)
         facts = describe_output(result)
-        if due.shape != found.shape:
-            facts = f"output {name} has shape {list(found.shape)}, not {list(due.shape)}"
+        if expected.shape != found.shape:
+            facts = f"output {name} has shape {list(found.shape)}, not {list(expected.shape)}"
         log_result(result.passed, facts)
         return bool(result.passed)
 
@@ -82,7 +88,7 @@ class CompareDetections:
 def for_script(
     model: StrPath | None = None,
     precision: str | None = None,
-    tolerance: ToleranceLike = None,
+    tolerance: Tolerance | ToleranceLike = None,
     rules: NmsRules | Mapping[str, Any] | None = None,
 ) -> CompareDetections:
     """One instance for equal arguments, as Polygraphy imports a script anew for each iteration."""

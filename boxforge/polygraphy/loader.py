@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 from polygraphy.logger import G_LOGGER
 
-from boxforge.artifact.model import default_thresholds
+from boxforge.artifact.model import ConvertedModel
 from boxforge.errors import InputError
 from boxforge.feeding import ImageFeeder, PreprocessingLike, find_samples
 from boxforge.files.writing import StrPath
-from boxforge.polygraphy.sources import ModelLike, engine_at, model_from, reported
+from boxforge.polygraphy.sources import ModelLike, model_or_engine, reported
 
 
 class ImageLoader:
@@ -21,27 +21,24 @@ class ImageLoader:
         self, model: ModelLike, images: StrPath, preprocessing: PreprocessingLike = None
     ) -> None:
         with reported():
-            model = engine.model if (engine := engine_at(model)) else model_from(model)
-            if not (samples := find_samples(model, images)):
+            source = model_or_engine(model)
+            fed = source.model if isinstance(source, ConvertedModel) else source.interface
+            if not (samples := find_samples(fed, images)):
                 raise InputError(f"the model takes no image, and {images} holds no tensor files")
-            self._feeder = ImageFeeder(model, samples, preprocessing)
+            self._feeder = ImageFeeder(fed, samples, preprocessing)
         given = {*self._feeder.spec.inputs, *(name for one in samples for name in one.columns)}
         self._thresholds = {
-            n: one for n, one in default_thresholds(model).items() if n not in given
+            name: value for name, value in source.thresholds.items() if name not in given
         }
 
     def __len__(self) -> int:
         return -(-len(self._feeder.names) // self._feeder.batch)
 
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
-        feeder, batch = self._feeder, self._feeder.batch
-        for line in feeder.resolved.lines():
+        for line in self._feeder.resolved.lines():
             G_LOGGER.info(f"Preprocessing: {line}")
-        for iteration in range(len(self)):
-            indices = range(len(feeder.names))[iteration * batch : (iteration + 1) * batch]
-            names = ", ".join(feeder.names[index] for index in indices)
-            G_LOGGER.info(f"Feeding iteration {iteration}: {names}")
-            with reported():
-                items = [feeder.item(index) for index in indices]
-                feeds = feeder.feeds(items + items[-1:] * (batch - len(items)))
-            yield feeds | self._thresholds
+        with reported():
+            for iteration, (feeds, indices) in enumerate(self._feeder.batches()):
+                names = ", ".join(self._feeder.names[index] for index in indices)
+                G_LOGGER.info(f"Feeding iteration {iteration}: {names}")
+                yield feeds | self._thresholds

@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+from polygraphy import util
 from polygraphy.logger import G_LOGGER, LogMode
 
-from boxforge.polygraphy.criteria import Criteria
-from boxforge.polygraphy.outputs import Arrays, put_in_order, wrong_layout
+from boxforge.artifact.model import (
+    DET_BOXES,
+    DET_CLASSES,
+    DET_EXTRAS,
+    DET_INDICES,
+    DET_SCORES,
+    DETECTION_OUTPUTS,
+    NUM_DETS,
+)
+from boxforge.polygraphy.sources import Criteria
 from boxforge.rules import NmsRules
-from boxforge.verify.checks import FAILED
-from boxforge.verify.compare import BOUNDED, Comparison
-from boxforge.verify.outputs_judge import OutputsJudge
-from boxforge.verify.verdict import COVERAGE
+from boxforge.runners.runner import Tensors
+from boxforge.verify.judge.compare import BOUNDED, Comparison
+from boxforge.verify.judge.judging import OutputsJudge
+from boxforge.verify.verdict import COVERAGE, FAILED
 
 _DIFFERENCES_SHOWN = 5
 _NO_RULES = NmsRules(-math.inf, 1.0, 1 << 30, 1 << 30, suppression="none")
+#: They have a row for each detection.
+ROWS = (DET_BOXES, DET_SCORES, DET_CLASSES, DET_INDICES, DET_EXTRAS)
 
 
 class RunnerPair:
@@ -33,18 +47,18 @@ class RunnerPair:
         #: so every iteration's result holds this one list, which it reads and saves at the end.
         self.verdict: list[str] = []
 
-    def compare(self, first: Arrays, second: Arrays) -> bool:
+    def compare(self, first: Tensors, second: Tensors) -> bool:
         if problem := _unlike(first, second):
             log_result(False, problem)
             passed = False
         else:
-            images = [self._compare_image(first, second, n) for n in range(len(first["num_dets"]))]
+            images = [self._compare_image(first, second, n) for n in range(len(first[NUM_DETS]))]
             passed = all(images)
         self._has_failed |= not passed
         self._report_totals()
         return passed
 
-    def _compare_image(self, first: Arrays, second: Arrays, image: int) -> bool:
+    def _compare_image(self, first: Tensors, second: Tensors, image: int) -> bool:
         label, judge = f"Image {self._images}", self._judge
         self._images += 1
         for role, outputs in ("first", first), ("second", second):
@@ -96,14 +110,14 @@ class RunnerPair:
                 )
 
 
-def _unlike(first: Arrays, second: Arrays) -> str | None:
+def _unlike(first: Tensors, second: Tensors) -> str | None:
     for role, outputs in ("first", first), ("second", second):
         if problem := wrong_layout(outputs):
             return f"The {role} runner gives no detections: {problem}"
-    shapes = [one["det_boxes"].shape for one in (first, second)]
+    shapes = [one[DET_BOXES].shape for one in (first, second)]
     if shapes[0][::2] != shapes[1][::2]:
         return f"det_boxes has shape {list(shapes[1])}, not {list(shapes[0])}"
-    if ("det_extras" in first) != ("det_extras" in second):
+    if (DET_EXTRAS in first) != (DET_EXTRAS in second):
         return "Only one side has the output det_extras"
     return None
 
@@ -113,3 +127,39 @@ def log_result(passed: bool, line: str) -> None:
         G_LOGGER.finish(f"PASSED | {line}")
     else:
         G_LOGGER.error(f"FAILED | {line}")
+
+
+def arrays_of(result: Mapping[str, Any]) -> Tensors:
+    """Copies, which may be reordered."""
+    arrays = {name: np.array(util.array.to_numpy(one)) for name, one in result.items()}
+    if NUM_DETS in arrays:
+        arrays[NUM_DETS] = arrays[NUM_DETS].reshape(-1, 1)
+    return arrays
+
+
+def wrong_layout(outputs: Tensors) -> str | None:
+    if absent := [name for name in DETECTION_OUTPUTS if name not in outputs]:
+        return f"it has no output {absent[0]}"
+    boxes = outputs[DET_BOXES]
+    if boxes.ndim != 3 or boxes.shape[2] not in (4, 5):
+        return f"det_boxes has shape {list(boxes.shape)}, not [batch, rows, 4 or 5]"
+    for name in (NUM_DETS, *ROWS):
+        expected = (len(boxes), 1) if name == NUM_DETS else boxes.shape[:2]
+        rank = 3 if name in (DET_BOXES, DET_EXTRAS) else 2
+        if name in outputs and (outputs[name].shape[:2] != expected or outputs[name].ndim != rank):
+            return (
+                f"{name} has shape {list(outputs[name].shape)}, and det_boxes {list(boxes.shape)}"
+            )
+    if any(outputs[name].dtype.kind not in "iu" for name in (NUM_DETS, DET_CLASSES)):
+        return "num_dets or det_classes does not hold integers"
+    return None
+
+
+def put_in_order(outputs: Tensors, image: int) -> bool:
+    """Sorts one image's rows by score. Returns whether any of them was out of place."""
+    count = max(int(outputs[NUM_DETS][image, 0]), 0)
+    scores = outputs[DET_SCORES][image, :count].copy()
+    order = np.argsort(-scores, kind="stable")
+    for name in filter(outputs.__contains__, ROWS):
+        outputs[name][image, : len(order)] = outputs[name][image, order]
+    return not np.allclose(scores, scores[order], 0, 1e-6, equal_nan=True)

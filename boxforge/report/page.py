@@ -14,7 +14,7 @@ from boxforge.calib.options import NO_BUDGET
 from boxforge.report import plots, tables
 from boxforge.report.pictures import picture
 from boxforge.report.text import counted, figure, fixed, percent, printable
-from boxforge.verify.compare import BOUNDED
+from boxforge.verify.judge.compare import BOUNDED
 
 if TYPE_CHECKING:
     from boxforge.verify.verdict import Verdict

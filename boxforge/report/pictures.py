@@ -12,8 +12,8 @@ from PIL import Image
 from boxforge.errors import InputError
 from boxforge.oracle.boxes import corners
 from boxforge.report.thumbnails import thumbnail
-from boxforge.verify.compare import BOUNDED, Difference
-from boxforge.verify.evidence import ShownImage, WorstImage
+from boxforge.verify.diagnose.evidence import ShownImage, WorstImage
+from boxforge.verify.judge.compare import BOUNDED, Difference
 
 MOST_BOXES, _MOST_LABELS = 300, 4
 #: A picture's longer side, in its own units.

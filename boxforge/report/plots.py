@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from boxforge.oracle.boxes import as_rotated
 from boxforge.report.axes import Axis
 from boxforge.report.text import figure
-from boxforge.verify.evidence import EDGES, Evidence, Histogram, PairSample
+from boxforge.verify.diagnose.evidence import EDGES, Evidence, Histogram, PairSample
 from boxforge.verify.matching import corner_distance
 
 _BOX, _SCORE = "Corner drift, px", "Score drift"

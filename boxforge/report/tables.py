@@ -8,7 +8,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 from boxforge.report.axes import Axis
-from boxforge.verify.compare import BOUNDED
+from boxforge.verify.judge.compare import BOUNDED
 
 Json = Mapping[str, Any]
 METRICS = {

@@ -11,12 +11,11 @@ import numpy as np
 import onnx
 
 from boxforge._util.spelling import checks_keywords
-from boxforge.artifact.model import default_thresholds, op_nodes
+from boxforge.artifact.folder import failure_behind
+from boxforge.artifact.model import ConvertedModel, op_nodes
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
-from boxforge.models import (
-    read_model,
-)
+from boxforge.models import read_model
 from boxforge.native.cpu import NativeOp
 from boxforge.native.staged_session import RunOp, Stages, loaded_op, without_kernel
 from boxforge.native.user_op import UserOp
@@ -46,12 +45,12 @@ class Model(Stages):
         #: "reference" where there is no compiler, or "ONNX function" if the op is not loaded.
         self.kernels: dict[str, str | None] = {}
         self._user_ops: dict[str, UserOp] = {}
-        self._defaults = default_thresholds(model)
+        self._defaults = ConvertedModel(model).thresholds
+        ops = {found.node.output[0]: (found.op, found.values) for found in op_nodes(model)}
 
         def runner_for(node: onnx.NodeProto) -> RunOp | None:
             if node.domain == DOMAIN:
-                (ours,) = op_nodes(onnx.ModelProto(graph=onnx.GraphProto(node=[node])))
-                return make_op(ours.op, ours.values)
+                return make_op(*ops[node.output[0]])
             return (
                 self._user_op(model, node, without_kernels) if node.domain == USER_DOMAIN else None
             )
@@ -101,21 +100,17 @@ def load(path: StrPath, *, ops: OpPaths = None) -> Model | EngineSession:
 
     It logs a warning if the file is from a folder that failed its checks.
     """
-    _warn_if_failed(Path(path))
+    if failure := failure_behind(Path(path)):
+        logging.getLogger(__name__).warning("%s", failure)
     try:
         model = Model(read_model(Path(path)))
         model.open()
         return model
     except InputError:
-        from boxforge.engine import loading  # Only now, so that a model needs nothing of it.
+        # Only now, so that a model needs nothing of these.
+        from boxforge.engine.loading import load_engine
+        from boxforge.engine.stored import is_engine
 
-        if not loading.is_engine(Path(path)):
+        if not is_engine(Path(path)):
             raise
-    return loading.load_engine(Path(path))
-
-
-def _warn_if_failed(path: Path) -> None:
-    from boxforge.artifact.manifest import failure_behind
-
-    if failure := failure_behind(path):
-        logging.getLogger(__name__).warning("%s", failure)
+    return load_engine(Path(path))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,13 +68,29 @@ def level_along_x(
     reference: np.ndarray, found: np.ndarray, tolerance: Tolerance
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pairs that could match, without forming all: no centre moves more than its corners."""
-    theirs, ours = (as_rotated(boxes)[:, 0] for boxes in (reference, found))
-    reach = np.abs(allowed_distance(reference, tolerance)) * 1.01 + np.abs(theirs) * 1e-6
-    order = np.argsort(ours)
-    first = np.searchsorted(ours[order], theirs - reach)
-    counts = (np.searchsorted(ours[order], theirs + reach, "right") - first).clip(0)
-    rows = np.repeat(np.arange(len(theirs)), counts)
+    centres, others = (as_rotated(boxes)[:, 0] for boxes in (reference, found))
+    reach = np.abs(allowed_distance(reference, tolerance)) * 1.01 + np.abs(centres) * 1e-6
+    order = np.argsort(others)
+    first = np.searchsorted(others[order], centres - reach)
+    counts = (np.searchsorted(others[order], centres + reach, "right") - first).clip(0)
+    rows = np.repeat(np.arange(len(centres)), counts)
     return rows, order[np.arange(len(rows)) + (first + counts - np.cumsum(counts))[rows]]
+
+
+def mutually_nearest(costs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns that are each other's cheapest. An infinite cost is no pair."""
+    rows, columns = np.arange(len(costs)), costs.argmin(axis=1)
+    mutual = (costs.argmin(axis=0)[columns] == rows) & np.isfinite(costs[rows, columns])
+    return rows[mutual], columns[mutual]
+
+
+def nearest_in_turn(costs: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Each row takes the cheapest column that is left. An infinite cost is no pair."""
+    left = costs.copy()
+    for row, own in enumerate(left):
+        if np.isfinite(own).any():
+            yield row, (column := int(own.argmin()))
+            left[:, column] = np.inf
 
 
 def describe(detections: Detections, row: int) -> str:

@@ -41,11 +41,16 @@ class Settings:
         if isinstance(sizes, (int, str)):
             raise InputError(f"sizes must be a list, such as [{sizes!r}]")
         checked = [Preprocessing.from_dict({"size": one}).size for one in sizes or ()]
-        files = [None if one is None else Path(one) for one in (save_reference, save_results)]
+        precision, changes = parse_tolerance(tolerance)
         return cls(
-            *parse_tolerance(tolerance), layers, tuple(filter(None, checked)),
-            check_choice("--runner", runner, RUNNERS), files[0], files[1],
-        )  # fmt: skip
+            precision=precision,
+            changes=changes,
+            layers=layers,
+            sizes=tuple(filter(None, checked)),
+            runner=check_choice("--runner", runner, RUNNERS),
+            save_reference=None if save_reference is None else Path(save_reference),
+            save_results=None if save_results is None else Path(save_results),
+        )
 
     def tolerance_for(self, precision: str) -> Tolerance:
         return changed(TOLERANCES[self.precision or precision], self.changes)

@@ -1,4 +1,4 @@
-"""Totals over a run, and whether they pass."""
+"""The checks of a run, the totals behind them, and whether they pass."""
 
 from __future__ import annotations
 
@@ -13,19 +13,18 @@ from boxforge import __version__
 from boxforge.calib.budget.recall import Recall, ask_for_images
 from boxforge.calib.options import DEFAULT_MAX_DROP
 from boxforge.rules import NmsRules
-from boxforge.verify.accuracy import Accuracy
-from boxforge.verify.before_nms import AnchorTotals
-from boxforge.verify.bias import Bias
-from boxforge.verify.checks import FAILED, Check
-from boxforge.verify.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Comparison
-from boxforge.verify.drift import Drift
-from boxforge.verify.evidence import Evidence
-from boxforge.verify.filled import Filled
-from boxforge.verify.overlap_models import OutputComparison
-from boxforge.verify.own_rules import WeakDetections
-from boxforge.verify.tensors import describe_output
+from boxforge.verify.diagnose.drift import Drift
+from boxforge.verify.diagnose.evidence import Evidence
+from boxforge.verify.judge.accuracy import Accuracy
+from boxforge.verify.judge.before_nms import AnchorTotals
+from boxforge.verify.judge.bias import Bias
+from boxforge.verify.judge.compare import BORDERLINE, BOUNDED, INVALID, OUTLIER, Comparison
+from boxforge.verify.judge.filled import Filled
+from boxforge.verify.judge.invariants import WeakDetections
+from boxforge.verify.judge.tensors import OutputComparison, describe_output
 from boxforge.verify.tolerance import TOLERANCES, Tolerance
 
+FAILED = "failed"
 if TYPE_CHECKING:
     from boxforge.verify.layers import LayerTrace
 
@@ -39,6 +38,26 @@ OTHER_OUTPUTS, BUDGET = "other outputs", "budget"
 _LEAST_LABELLED_IMAGES = 6
 _EXAMPLES_PER_CAUSE = 5
 _LARGEST_JSON = sys.float_info.max
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    side: str | None
+    status: str
+    detail: str
+
+    @classmethod
+    def passed(cls, name: str, side: str | None, detail: str) -> Check:
+        return cls(name, side, "passed", detail)
+
+    @classmethod
+    def skipped(cls, name: str, side: str | None, reason: str) -> Check:
+        return cls(name, side, "skipped", reason)
+
+    @classmethod
+    def failed(cls, name: str, side: str | None, reason: str) -> Check:
+        return cls(name, side, FAILED, f"{side}: {reason}" if side else reason)
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """Boxes in each image's own pixels, whatever the model, its inputs and the image's storage."""
 
-import hashlib
-import json
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -20,11 +18,13 @@ from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.graph.extract import rename
 from boxforge.graph_rewrite import Interface, replace_tail
 from boxforge.images import find_images, preprocess_and_place
-from boxforge.models import copy_of, declared_shape, open_session, run_session
+from boxforge.models import copy_of, open_session, run_session
 from boxforge.native import toolchain
+from boxforge.ops.builder import Value
 from boxforge.oracle.nms import candidates, nms
 from examples.sample.scenes import make_scene
 from tests.support import selections
+from tests.support.engines import describe
 from tests.support.exports import Export
 from tests.support.families import FLAGS, RULES, Detector
 from tests.support.models import with_attributes, with_edited_tensor
@@ -72,29 +72,13 @@ def with_interface(result, **interface):
 def engine_of(monkeypatch, tmp_path):
     """No engine runs without a GPU: onnxruntime stands in for TensorRT, behind a real folder."""
 
-    def store(result, with_model=True, runs=None, **changes):
-        model, graph = result.model, result.model.graph
-        files = {"model.engine": b"ftrt", "model.onnx": model.SerializeToString()}
-        for name in list(files)[: 1 + with_model]:
-            (tmp_path / name).write_bytes(files[name])
-        manifest = {
-            "format": 1,
-            "files": {name: hashlib.sha256(one).hexdigest() for name, one in files.items()},
-            "inputs": {one.name: declared_shape(one) for one in graph.input},
-            "outputs": {one.name: declared_shape(one) for one in graph.output},
-            "classes": list("abcd"),
-            "overrides": result.overrides,
-            "rules": asdict(result.rules),
-            "precision": result.precision,
-            "box_units": Record.of(model).box_units,
-            "engine": {
-                "file": "model.engine",
-                "builder": "TensorRT",
-                "plugin_file": None,
-                "input_shape": result.found.feeds["images"].shape,
-            },
-        }
-        (tmp_path / "manifest.json").write_text(json.dumps(manifest | changes))
+    def store(result, with_model=True, runs=None):
+        model = result.model
+        (tmp_path / "model.engine").write_bytes(b"ftrt")
+        shape = result.found.feeds["images"].shape
+        describe(tmp_path, model, result.rules, {"classes": list("abcd")}, input_shape=shape)
+        if not with_model:
+            (tmp_path / "model.onnx").unlink()
         runner = OnnxrtRunner(open_session(runs or model))
         monkeypatch.setattr(tensorrt_calls, "open_runner", lambda *_: runner)
         return tmp_path / "model.engine"
@@ -167,16 +151,28 @@ def test_fp16_is_rounded_as_in_verify(sample_fp16, scenes, tmp_path):
 
 
 @pytest.mark.parametrize("detector", [FUSED, KEPT], ids=["fused", "kept"])
-def test_normalised_boxes_of_any_release(detector, rewritten, photos, engine_of, tmp_path):
+def test_normalised_boxes_land_in_pixels(detector, rewritten, photos, engine_of, tmp_path):
     result = rewritten(replace(detector, edits=AS_FRACTIONS).model(), **FLAGS)
     due = due_from(detector, photos)
     assert_same(found_by(file_of(result), photos), due)
     assert_same(found_by(engine_of(result, with_model=False), photos), due)
-    early = replace(result, model=copy_of(result.model))
-    Record(result.overrides).write(early.model)
-    assert_same(found_by(saved(early.model, tmp_path), photos), due)
-    assert_same(found_by(engine_of(early, with_model=False), photos), due)
-    assert_same(found_by(engine_of(early), photos), due)
+    assert_same(found_by(engine_of(result), photos), due)
+    bare = copy_of(result.model)
+    Record(result.overrides).write(bare)
+    if detector is KEPT:  # The fused op decodes to pixels, whatever follows it.
+        with pytest.raises(InputError, match="does not record the units"):
+            found_by(saved(bare, tmp_path), photos)
+
+
+def test_fractions_follow_the_size_of_a_dynamic_model(rewritten, photos):
+    def as_fractions(g, boxes):
+        sides = g.op("Shape", Value(g, "images")).pick([3, 2, 3, 2], axis=0)
+        return boxes / sides.cast(np.float32)
+
+    detector = replace(KEPT, dynamic=True)
+    result = rewritten(replace(detector, edits={"boxes": as_fractions}).model(), **FLAGS)
+    found = found_by(file_of(result), photos, preprocessing={"size": "192x96"})
+    assert_same(found, due_from(detector, photos, size=(96, 192)))
 
 
 def test_a_dynamic_model_at_another_size_and_under_other_rules(dynamic, photos, engine_of):

@@ -21,8 +21,8 @@ from boxforge.preprocessing import Preprocessing
 from boxforge.report import html_page, junit_xml
 from boxforge.report.axes import Axis
 from boxforge.report.plots import drift_plots
-from boxforge.verify.compare import Comparison, Difference
-from boxforge.verify.evidence import SAMPLED_PAIRS, WORST_IMAGES, Evidence, ShownImage
+from boxforge.verify.diagnose.evidence import SAMPLED_PAIRS, WORST_IMAGES, Evidence, ShownImage
+from boxforge.verify.judge.compare import Comparison, Difference
 from boxforge.verify.matching import Pair
 from boxforge.verify.tolerance import TOLERANCES
 

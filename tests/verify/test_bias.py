@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 from boxforge.calib.budget.recall import Recall
@@ -12,9 +11,9 @@ from boxforge.calib.plan import Budget, Plan
 from boxforge.detections import Detections
 from boxforge.rules import NmsRules
 from boxforge.verify import Verdict
-from boxforge.verify.judging import Judge
-from boxforge.verify.sides import Facts, Observation
-from boxforge.verify.tensors import compare_output, compare_tensor
+from boxforge.verify.judge.judging import Judge
+from boxforge.verify.judge.tensors import compare_output, compare_tensor
+from boxforge.verify.sides import Observation, SideInfo
 from boxforge.verify.tolerance import TOLERANCES
 from boxforge.verify.verdict import SideTotals
 
@@ -31,8 +30,8 @@ def objects(rng, count):
 
 def failures(precision, seed, fault=lambda found: found, images=8, count=25, scatter=1.0):
     rng, totals = np.random.default_rng(seed), SideTotals("side")
-    facts = Facts("", "", "", precision, NmsRules(), onnx.ModelProto())
-    judge = Judge(facts, facts.rules, TOLERANCES[precision])
+    info = SideInfo(precision=precision, rules=NmsRules())
+    judge = Judge(info, TOLERANCES[precision])
     spread = scatter * (1 if precision == "int8" else 0.05)
     for _ in range(images):
         exact = objects(rng, count)
@@ -42,8 +41,8 @@ def failures(precision, seed, fault=lambda found: found, images=8, count=25, sca
             scores=exact.scores + spread * rng.normal(0, 0.01, count),
             extras=exact.extras + spread * rng.normal(0, [0.5, 0.5, 0.02, 0.02], (count, 4)),
         )
-        judge("image", Observation(exact), Observation(fault(found)), facts, totals)
-    verdict = Verdict(precision, facts.rules, "", "", [totals], [], images, images * count)
+        judge("image", Observation(exact), Observation(fault(found)), info, totals)
+    verdict = Verdict(precision, info.rules, "", "", [totals], [], images, images * count)
     return " ".join(verdict.failures)
 
 

@@ -15,7 +15,7 @@ from boxforge.graph.extract import prune
 from boxforge.images import find_images
 from boxforge.models import copy_of, read_model
 from boxforge.ops.builder import Value
-from boxforge.verify import verify, verify_models
+from boxforge.verify import verify
 from examples.sample.scenes import FIRST_UNSEEN_SEED, write_scenes
 from tests.support import exports
 from tests.support.exports import Export
@@ -23,6 +23,7 @@ from tests.support.families import FLAGS, Detector
 from tests.support.models import command, with_attributes, with_edited_tensor
 from tests.support.paths import ROOT, SAMPLE, public_data
 from tests.support.precision import Planted, write_images
+from tests.support.verifying import verify_models
 
 
 def in_use(g):

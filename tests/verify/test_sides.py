@@ -15,7 +15,7 @@ from boxforge.detections import Detections
 from boxforge.native import toolchain
 from boxforge.rules import NmsRules
 from boxforge.verify import verify
-from boxforge.verify.compare import compare
+from boxforge.verify.judge.compare import compare
 from boxforge.verify.tolerance import TOLERANCES
 from examples.sample.scenes import write_scenes
 from tests.support.builder_double import Double

@@ -16,10 +16,10 @@ from boxforge.detections import Detections
 from boxforge.engine import tensorrt_calls
 from boxforge.rules import NmsRules
 from boxforge.verify import Verdict, verify
-from boxforge.verify.compare import compare
-from boxforge.verify.judging import Judge
-from boxforge.verify.sides import Facts, Observation
-from boxforge.verify.tensors import compare_tensor
+from boxforge.verify.judge.compare import compare
+from boxforge.verify.judge.judging import Judge
+from boxforge.verify.judge.tensors import compare_tensor
+from boxforge.verify.sides import Observation, SideInfo
 from boxforge.verify.tolerance import TOLERANCES
 from boxforge.verify.verdict import SideTotals
 from tests.support.exports import Export
@@ -73,13 +73,13 @@ def test_a_damaged_manifest_is_refused(change, files, tmp_path):
         verify(files / "new.onnx", tmp_path / "model.engine", files / "images")
 
 
-def test_normalised_boxes_of_the_first_release_are_never_taken_for_pixels(files, tmp_path):
+def test_boxes_without_recorded_units_are_never_taken_for_pixels(files, tmp_path):
     model = onnx.load(files / "new.onnx")
     replace(Record.of(model), box_units=None).write(model)
-    onnx.save(model, old := tmp_path / "old.onnx")
-    assert verify(files / "new.onnx", old, files / "images").passed
-    with pytest.raises(boxforge.InputError, match="normalised"):
-        verify(old, old, files / "images")
+    onnx.save(model, bare := tmp_path / "bare.onnx")
+    assert verify(files / "original.onnx", bare, files / "images").passed
+    with pytest.raises(boxforge.InputError, match="units"):
+        verify(files / "new.onnx", bare, files / "images")
 
 
 def test_a_fixed_and_a_dynamic_model_meet_at_the_fixed_shape(files, tmp_path):
@@ -141,8 +141,8 @@ def apart(rng, count=60):
 
 def failures_of(reference, found, precision):
     limit, totals = TOLERANCES[precision], SideTotals("side")
-    facts = Facts("", "", "", precision, NmsRules(), onnx.ModelProto())
-    Judge(facts, facts.rules, limit)("0", Observation(reference), Observation(found), facts, totals)
+    info = SideInfo(precision=precision, rules=NmsRules())
+    Judge(info, limit)("0", Observation(reference), Observation(found), info, totals)
     return " ".join(totals.failures(len(reference), limit))
 
 

@@ -12,12 +12,13 @@ from boxforge.models import copy_of, open_session, read_model, run_session
 from boxforge.oracle.nms import candidates, nms
 from boxforge.report import html_page
 from boxforge.rules import NmsRules
-from boxforge.verify import verify, verify_models
-from boxforge.verify.compare import compare
+from boxforge.verify import verify
+from boxforge.verify.judge.compare import compare
 from boxforge.verify.tolerance import TOLERANCES
 from tests.support.exports import Export
 from tests.support.models import batches, command, with_attributes, with_edited_tensor
 from tests.support.paths import SAMPLE
+from tests.support.verifying import verify_models
 
 both_precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 

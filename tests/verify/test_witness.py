@@ -9,8 +9,8 @@ import pytest
 from boxforge.detections import Decoded, Detections
 from boxforge.oracle.nms import candidates, nms, overlaps, suppress
 from boxforge.rules import ExportQuirks, NmsRules
-from boxforge.verify.compare import compare
-from boxforge.verify.reference import corrected
+from boxforge.verify.judge.compare import compare
+from boxforge.verify.sides.export_faults import corrected
 from boxforge.verify.tolerance import TOLERANCES
 
 RULES = {

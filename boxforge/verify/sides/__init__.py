@@ -1,20 +1,21 @@
 """What `verify` can compare: an original, a converted model, an engine, or saved results."""
 
-from boxforge.verify.sides.converted import ConvertedSource, EngineSource
-from boxforge.verify.sides.original import OriginalSource, OtherExportSource
-from boxforge.verify.sides.saved import ResultsWriter, SavedSource, is_results
-from boxforge.verify.sides.source import Facts, Group, Observation, Source
+from boxforge.verify.sides.converted import ConvertedSide, EngineSide
+from boxforge.verify.sides.original import OriginalSide
+from boxforge.verify.sides.saved import ResultsWriter, SavedSide, is_results
+from boxforge.verify.sides.side import Group, Observation, Side, SideInfo
+
+SavedSource = SavedSide
 
 __all__ = [
-    "ConvertedSource",
-    "EngineSource",
-    "Facts",
+    "ConvertedSide",
+    "EngineSide",
     "Group",
     "Observation",
-    "OriginalSource",
-    "OtherExportSource",
+    "OriginalSide",
     "ResultsWriter",
-    "SavedSource",
-    "Source",
+    "SavedSide",
+    "Side",
+    "SideInfo",
     "is_results",
 ]

@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx
-from polygraphy.backend.onnxrt import OnnxrtRunner
 
 from boxforge.calib import precision_of, with_explicit_rounding
 from boxforge.detections import Decoded, Detections, scaled_boxes
 from boxforge.errors import InputError
-from boxforge.graph_rewrite import Recognition
+from boxforge.graph_rewrite import Recognition, prepare, recognise
 from boxforge.graph_rewrite.detector.levels import joined
-from boxforge.models import element_type, fed_inputs, open_session, with_outputs
+from boxforge.models import ModelInterface, declared_shape, element_type, open_session, with_outputs
 from boxforge.oracle.nms import candidates, nms
 from boxforge.rules import NmsRules
-from boxforge.verify.before_nms import Anchors
-from boxforge.verify.reference import Reference
-from boxforge.verify.runners import Side
-from boxforge.verify.sides.source import (
-    Facts,
+from boxforge.runners.cpu import SessionRunner
+from boxforge.runners.runner import Tensors
+from boxforge.verify.judge.before_nms import Anchors
+from boxforge.verify.sides.export_faults import corrected
+from boxforge.verify.sides.side import (
     Group,
     Observation,
-    Source,
+    Side,
+    SideInfo,
     lowest_candidate,
     observed_as_exported,
     tensors_of,
     this_cpu,
 )
 
+_SECOND = "second model"
 
-class OriginalSource(Source):
+
+class OriginalSide(Side):
     """It runs one batch of its own size at a time, since many exports get a larger one wrong."""
+
+    names, is_resizable = ("original",), True
 
     def __init__(
         self,
@@ -47,41 +50,59 @@ class OriginalSource(Source):
         """`anchor_space` is the other side's."""
         self.model, self.found = model, found
         self._head = head = None if anchor_space == "table" else found.head
-        exposed = list(head.maps[: len(head.coding.strides)]) if head and head.cell_major else []
-        exposed += [head.rescaling[1]] if head and head.rescaling else []
-        self._reference = Reference(model, found, rules, exposed, lowest_candidate(rules))
-        self.sides, self.names = [Side.of(self._reference.runner, model)], ["original"]
+        self._own_nms = found.source_nms if rules == found.rules else None
+        exposed = list(found.decoded.table.names)
+        if head and head.cell_major:
+            exposed += head.maps[: len(head.coding.strides)]
+        if head and head.rescaling:
+            exposed.append(head.rescaling[1])
+        self._runner = SessionRunner(with_outputs(joined(model, found.joins), exposed))
         self.batch = found.batch if isinstance(found.batch, int) else 1
-        self.is_resizable = True
-        self.facts = Facts(
-            file, self._reference.description, this_cpu(), "fp32", rules, model,
-            found.decoded.columns.rotated, found.class_count, "maps" if head else "table",
-        )  # fmt: skip
+        description = "the original's pre-NMS tensors in onnxruntime, and the NumPy oracle"
+        self.info = SideInfo(
+            file=file,
+            description="the original in onnxruntime" if self._own_nms else description,
+            runs_on=this_cpu(),
+            precision="fp32",
+            rules=rules,
+            interface=ModelInterface.of(model),
+            rotated=found.decoded.columns.rotated,
+            class_count=found.class_count,
+            anchor_space="maps" if head else "table",
+        )
 
     def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
         observations = []
         for feeds, batch, count in group.batches(self.batch):
-            tensors = self.sides[0].run(self.found.with_rules(feeds, self.facts.rules))
+            with self.running(self.names[0]):
+                tensors = self._runner.run(self.found.with_rules(feeds, self.info.rules))
             observations += [self._observation(tensors, image, batch) for image in range(count)]
         return [observations]
 
-    def _observation(
-        self, tensors: Mapping[str, np.ndarray], image: int, batch: int
-    ) -> Observation:
-        expected, stretch = self._reference.expected(tensors, image), self.found.stretch
-        decoded, every = expected.decoded, expected.every_anchor
-        assert every is not None
+    def _observation(self, tensors: Tensors, image: int, batch: int) -> Observation:
+        found, rules = self.found, self.info.rules
+        whole = found.decoded.read(tensors, image)
+        best = np.fmax.reduce(whole.scores, axis=1)
+        rows = np.flatnonzero(best > lowest_candidate(rules))
+        extras = None if whole.extras is None else whole.extras[rows]
+        decoded = replace(whole, boxes=whole.boxes[rows], scores=whole.scores[rows], extras=extras)
+        if self._own_nms:
+            exported = self._own_nms.view.read(tensors, image)
+            kept, faults = corrected(exported, decoded, rules, self._own_nms.proven.quirks)
+        else:
+            kept, faults = nms(candidates(decoded, rules), rules), 0
+        every = Anchors(np.arange(len(best)), whole.boxes, best)
         return Observation(
-            expected.detections.scaled(stretch),
-            replace(decoded, boxes=scaled_boxes(decoded.boxes, stretch)),
+            _with_extras(kept, decoded).scaled(found.stretch),
+            replace(decoded, boxes=scaled_boxes(decoded.boxes, found.stretch)),
             self._as_the_op_has_them(every, decoded, tensors, image),
-            tensors_of(tensors, self.found.other_outputs, image, batch),
-            has_nan=bool(np.isnan(every.scores).any() or np.isnan(every.boxes).any()),
-            export_faults=expected.export_faults,
+            tensors_of(tensors, found.other_outputs, image, batch),
+            has_nan=bool(np.isnan(best).any() or np.isnan(whole.boxes).any()),
+            export_faults=faults,
         )
 
     def _as_the_op_has_them(
-        self, every: Anchors, decoded: Decoded, tensors: Mapping[str, np.ndarray], image: int
+        self, every: Anchors, decoded: Decoded, tensors: Tensors, image: int
     ) -> Anchors:
         unit = self.found.decoded.columns.pixels_per_unit
         every = replace(every, boxes=scaled_boxes(every.boxes, (1 / unit, 1 / unit)))
@@ -95,53 +116,109 @@ class OriginalSource(Source):
             every = replace(every, boxes=scaled_boxes(every.boxes, list(1 / factors)))
             if head.cell_major:
                 maps = head.maps[: len(head.coding.strides)]
-                ordered = every.take(head.table_rows([tensors[one].shape[2:] for one in maps]))
+                ordered = every.take(head.table_rows([tensors[name].shape[2:] for name in maps]))
                 every = replace(ordered, indices=every.indices)
         if 0 < decoded.class_cap < len(every.scores):  # Only the best are sure to be within it.
             every = every.above(np.partition(every.scores, -decoded.class_cap)[-decoded.class_cap])
         return every
 
 
-class OtherExportSource(Source):
+class _SameLayoutSide(Side):
     """A second file with the first one's outputs, such as another tool's FP16 version of it."""
 
-    def __init__(self, stored: onnx.ModelProto, first: OriginalSource, file: str) -> None:
-        open_session(stored)  # The rounded copy is all FP32, and would hide a clash of types.
-        self._found, self.batch, self.is_resizable = first.found, first.batch, True
-        runnable = joined(with_explicit_rounding(stored), first.found.joins)
+    names, is_resizable = (_SECOND,), True
+
+    def __init__(self, model: onnx.ModelProto, first: OriginalSide, file: str) -> None:
+        open_session(model)  # The rounded copy is all FP32, and would hide a clash of types.
+        self.model, self._found, self.batch = model, first.found, first.batch
+        runnable = joined(with_explicit_rounding(model), first.found.joins)
         table = () if first.found.source_nms else first.found.decoded.table.names
-        session = open_session(with_outputs(runnable, table), fuse_quantisers=False)
-        self.sides = [Side.of(OnnxrtRunner(session, name="second model"), stored)]
-        self.names = [self.sides[0].name]
-        self.facts = replace(
-            first.facts, file=file, description="the second model in onnxruntime", interface=stored,
-            precision=precision_of(stored, first.model), anchor_space=None,
-        )  # fmt: skip
+        self._runner = SessionRunner(with_outputs(runnable, table))
+        self.info = replace(
+            first.info,
+            file=file,
+            description="the second model in onnxruntime",
+            interface=ModelInterface.of(model),
+            precision=precision_of(model, first.model),
+            anchor_space=None,
+        )
 
     def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
-        found, rules, observations = self._found, self.facts.rules, []
+        found, observations = self._found, []
         for feeds, batch, count in group.batches(self.batch):
-            typed = found.with_rules(feeds, rules)
-            for one in fed_inputs(self.facts.interface):
-                typed[one.name] = typed[one.name].astype(element_type(one), copy=False)
-            tensors = self.sides[0].run(typed)
+            typed = found.with_rules(feeds, self.info.rules)
+            for info in self.info.interface.inputs:
+                typed[info.name] = typed[info.name].astype(element_type(info), copy=False)
+            with self.running(_SECOND):
+                tensors = self._runner.run(typed)
             for image in range(count):
-                try:
-                    detections = self._detections(tensors, image)
-                except (ValueError, IndexError):
-                    raise InputError(
-                        f"{self.facts.file} has the first model's outputs only in name"
-                    ) from None
+                detections = self._detections(tensors, image).scaled(found.stretch)
                 others = tensors_of(tensors, found.other_outputs, image, batch)
-                observations.append(observed_as_exported(detections.scaled(found.stretch), others))
+                observations.append(observed_as_exported(detections, others))
         return [observations]
 
-    def _detections(self, tensors: Mapping[str, np.ndarray], image: int) -> Detections:
-        found, rules = self._found, self.facts.rules
-        if found.source_nms:
-            return found.source_nms.view.read(tensors, image)
-        decoded = found.decoded.read(tensors, image)
-        kept = nms(candidates(decoded, rules), rules)
-        return (
-            kept if decoded.extras is None else replace(kept, extras=decoded.extras[kept.anchors])
-        )
+    def _detections(self, tensors: Tensors, image: int) -> Detections:
+        found, rules = self._found, self.info.rules
+        try:
+            if found.source_nms:
+                return found.source_nms.view.read(tensors, image)
+            decoded = found.decoded.read(tensors, image)
+            return _with_extras(nms(candidates(decoded, rules), rules), decoded)
+        except (ValueError, IndexError):
+            raise InputError(
+                f"{self.info.file} has the first model's outputs only in name"
+            ) from None
+
+
+def two_originals(
+    stored: onnx.ModelProto,
+    model: onnx.ModelProto,
+    found: Recognition,
+    rules: NmsRules,
+    *,
+    second: onnx.ModelProto,
+    files: tuple[str, str],
+) -> list[Side]:
+    """The second is read as the first one is if they are alike, or else on its own.
+
+    `model` is the first one, `stored`, once it is prepared.
+    """
+    prepared, own = prepare(second), None
+    is_alike = _same_outputs(second, stored) and "lower_foreign_nms" not in prepared.passes
+    try:
+        own = recognise(prepared.model, prepared.described)
+    except InputError:
+        if not is_alike:  # Otherwise what is wrong with it is for the comparison to show.
+            raise
+    # One exporter gives the output the same name, whatever is in it.
+    if not own or (is_alike and _kind(own) == _kind(found)):
+        first = OriginalSide(model, found, rules, file=files[0])
+        return [first, _SameLayoutSide(second, first, files[1])]
+    own_rules = own.rules if own.source_nms else rules
+    # A raw model has no rules of its own.
+    first = OriginalSide(model, found, rules if found.source_nms else own_rules, file=files[0])
+    other = OriginalSide(prepared.model, own, own_rules, file=files[1])
+    other.names = (_SECOND,)
+    other.info = replace(other.info, anchor_space=None, precision=precision_of(second, model))
+    return [first, other]
+
+
+def _with_extras(kept: Detections, decoded: Decoded) -> Detections:
+    if decoded.extras is None or kept.anchors is None:
+        return kept
+    return replace(kept, extras=decoded.extras[kept.anchors])
+
+
+def _kind(found: Recognition) -> tuple[object, ...]:
+    return bool(found.source_nms), found.decoded.columns.rotated, found.class_count
+
+
+def _same_outputs(*models: onnx.ModelProto) -> bool:
+    first, second = (
+        {info.name: declared_shape(info) for info in model.graph.output} for model in models
+    )
+    return first.keys() == second.keys() and not any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for name, shape in first.items()
+        for a, b in zip(shape, second[name], strict=False)
+    )

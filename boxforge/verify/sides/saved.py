@@ -19,16 +19,17 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from boxforge import __version__
-from boxforge.artifact.model import checked_overrides
+from boxforge.artifact.model import Record, checked_overrides
 from boxforge.detections import Decoded, Detections
 from boxforge.errors import InputError
 from boxforge.feeding.tensor_files import DAMAGE
 from boxforge.files.writing import staged_file
-from boxforge.models import fed_inputs
+from boxforge.models import ModelInterface
 from boxforge.rules import NmsRules
-from boxforge.verify.before_nms import Anchors
-from boxforge.verify.sides.source import Facts, Group, Observation, Source, lowest_candidate
-from boxforge.verify.tensors import thinned
+from boxforge.verify.judge.before_nms import Anchors
+from boxforge.verify.judge.tensors import thinned
+from boxforge.verify.sides.feeders import ListFeeder
+from boxforge.verify.sides.side import Group, Observation, Side, SideInfo, lowest_candidate
 from boxforge.verify.tolerance import TOLERANCES
 
 RESULTS_FORMAT = 1
@@ -80,23 +81,23 @@ class ResultsWriter:
 
     @classmethod
     @contextlib.contextmanager
-    def at(cls, path: Path, name: str, facts: Facts, fed: str) -> Iterator[ResultsWriter]:
+    def at(cls, path: Path, side: Side, record: Record, fed: str) -> Iterator[ResultsWriter]:
         """The file appears only if the block ends well. `fed` is the preprocessing in words."""
-        graph = facts.interface.graph
-        interface = onnx.ModelProto(metadata_props=facts.interface.metadata_props)
-        interface.graph.input.extend(fed_inputs(facts.interface))
-        interface.graph.output.extend(graph.output)
+        info = side.info
+        interface = onnx.ModelProto(graph=onnx.GraphProto(input=info.interface.inputs))
+        onnx.helper.set_model_props(interface, dict(info.interface.metadata))
+        record.write(interface)
         with (
             staged_file(path) as new,
             zipfile.ZipFile(new, "w", zipfile.ZIP_DEFLATED, True, 1) as archive,
         ):
             archive.writestr(_INTERFACE, interface.SerializeToString())
-            yield (writer := cls(archive, facts.rules))
-            header = {key: one for key, one in vars(facts).items() if key != "interface"} | {
+            yield (writer := cls(archive, info.rules))
+            header = {key: one for key, one in vars(info).items() if key != "interface"} | {
                 "format": RESULTS_FORMAT,
                 "boxforge": __version__,
-                "side": name,
-                "rules": asdict(facts.rules),
+                "side": side.names[-1],
+                "rules": asdict(info.rules),
                 "preprocessing": fed,
                 "images": [asdict(one) for one in writer.images],
             }
@@ -107,8 +108,8 @@ class ResultsWriter:
             observation = replace(observation, anchors=observation.anchors.above(self._lowest))
         arrays = {count: getattr(observation, count) for count in _COUNTS}
         for part, fields in _PARTS.items():
-            if (held := getattr(observation, part)) is not None:
-                arrays |= {f"{part}.{field}": getattr(held, field) for field in fields}
+            if (value := getattr(observation, part)) is not None:
+                arrays |= {f"{part}.{field}": getattr(value, field) for field in fields}
         arrays["tensor_names"] = json.dumps(list(observation.tensors))
         arrays |= {f"tensor{n}": thinned(one) for n, one in enumerate(observation.tensors.values())}
         content = io.BytesIO()
@@ -117,7 +118,7 @@ class ResultsWriter:
         self.images.append(SavedImage(name, key))
 
 
-class SavedSource(Source):
+class SavedSide(Side):
     is_live = False
 
     def __init__(self, path: Path) -> None:
@@ -132,14 +133,24 @@ class SavedSource(Source):
             self.fed, self.names = str(header["preprocessing"]), [f"saved {header['side']}"]
             if header["precision"] not in TOLERANCES or not self.images:
                 raise ValueError
-            self.facts = Facts(
-                path.name, f"saved results of {header['description']}", str(header["runs_on"]),
-                header["precision"], NmsRules(**checked_overrides(header["rules"])),
-                onnx.ModelProto.FromString(self._member(_INTERFACE)),
-                None if header["rotated"] is None else bool(header["rotated"]),
-                header["class_count"] and int(header["class_count"]), header["anchor_space"],
-            )  # fmt: skip
+            self.info = SideInfo(
+                file=path.name,
+                description=f"saved results of {header['description']}",
+                runs_on=str(header["runs_on"]),
+                precision=header["precision"],
+                rules=NmsRules(**checked_overrides(header["rules"])),
+                interface=ModelInterface.of(onnx.ModelProto.FromString(self._member(_INTERFACE))),
+                rotated=None if header["rotated"] is None else bool(header["rotated"]),
+                class_count=header["class_count"] and int(header["class_count"]),
+                anchor_space=header["anchor_space"],
+            )
         self._numbers = {one.key: number for number, one in enumerate(self.images)}
+
+    def feeder(self) -> ListFeeder:
+        names = [image.name for image in self.images]
+        return ListFeeder(
+            description=self.fed, names=names, keys=[image.key for image in self.images]
+        )
 
     def check_holds(self, names: Sequence[str], keys: Sequence[str]) -> None:
         if absent := [n for n, key in zip(names, keys, strict=True) if key not in self._numbers]:
@@ -156,9 +167,9 @@ class SavedSource(Source):
                 for key, number in self._numbers.items()
             }
 
-    def open(self, active: contextlib.ExitStack) -> None:
+    def open(self, stack: contextlib.ExitStack) -> None:
         with self._reading():
-            self._archive = active.enter_context(zipfile.ZipFile(self._path))
+            self._archive = stack.enter_context(zipfile.ZipFile(self._path))
 
     def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
         with self._reading():

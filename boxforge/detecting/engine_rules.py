@@ -1,0 +1,113 @@
+"""Runs a TensorRT engine under such rules as can still be changed once it is built."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from boxforge.artifact.model import DET_BOXES, DET_SCORES, NUM_DETS, THRESHOLD_NAMES
+from boxforge.engine.stored import StoredEngine
+from boxforge.errors import BoxforgeError, InputError, reason_of
+from boxforge.graph.extract import part_of
+from boxforge.graph_rewrite.detector.nms.run_time_rules import Element, with_rules, with_values
+from boxforge.ops.nms_common import DETECTIONS
+from boxforge.rules import NmsRules
+from boxforge.runners.cpu import NmsRunner, SessionRunner
+from boxforge.runners.opening import open_runner
+from boxforge.runners.runner import Runner, Tensors
+
+
+class EngineUnderRules(Runner):
+    def __init__(
+        self,
+        stored: StoredEngine,
+        built: NmsRules,
+        overrides: Mapping[str, Any],
+        on_cpu: NmsRunner | None,
+        usual: Tensors,
+    ) -> None:
+        """`on_cpu` runs the model that it was built from, and `usual` are feeds for it."""
+        self.interface, self._stored = stored.interface, stored
+        #: By rule, the value of an input that sets it.
+        self.fed_rules = {name: Element(name, 0) for name in THRESHOLD_NAMES if name in usual}
+        if on_cpu:
+            self.fed_rules |= _rule_elements(on_cpu, usual)
+        self.rules = _changed(built, overrides, self.fed_rules)
+        self._filters = self.rules.score_threshold > built.score_threshold
+
+    def open(self, feeds: Tensors) -> Tensors:
+        """Loads the engine, and returns a first run's outputs."""
+        with contextlib.ExitStack() as on_failure:
+            with _engine_errors():
+                self._engine = on_failure.enter_context(open_runner(self._stored))
+            outputs = self.run(feeds)
+            on_failure.pop_all()
+        return outputs
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> Tensors:
+        given = with_rules(feeds, self.fed_rules, self.rules)
+        for name, shapes in self._stored.profile.items():
+            if shapes.min and len(given[name]) < shapes.min[0]:
+                given[name] = np.resize(given[name], (shapes.min[0], *given[name].shape[1:]))
+        with _engine_errors():
+            results = self._engine.run(given)
+        outputs = {
+            tensor.name: results[tensor.name] for tensor in DETECTIONS if tensor.name in results
+        }
+        scores, counts = outputs[DET_SCORES], outputs[NUM_DETS]
+        in_use = np.arange(scores.shape[1]) < counts
+        if not all(np.isfinite(outputs[name][in_use]).all() for name in (DET_BOXES, DET_SCORES)):
+            raise BoxforgeError("the engine gave NaN or infinity: check it with `verify`")
+        # No box suppresses a better one, so cutting the list short is as good as the stricter rule.
+        # The engine's own threshold is not applied again: it compared logits, ahead of rounding.
+        if self._filters:
+            counts = (in_use & (scores > np.float32(self.rules.score_threshold))).sum(1)[:, None]
+        return outputs | {NUM_DETS: np.minimum(counts, self.rules.max_det)}
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def _rule_elements(on_cpu: NmsRunner, usual: Tensors) -> dict[str, Element]:
+    """The values of the model's inputs that are its thresholds and its limit."""
+    model, count = on_cpu.rounded, on_cpu.nms.output(NUM_DETS)
+    limits = [node for node in model.graph.node if node.op_type == "Min" and node.input[0] == count]
+    tensors = {"max_det": limits[0].input[1]} if limits else {}
+    elements = {}
+    for rule, tensor in (tensors | on_cpu.nms.threshold_tensors).items():
+        part = part_of(model, [tensor])
+        for name in (info.name for info in part.graph.input):
+            runner, zeros = SessionRunner(part), {name: np.zeros_like(usual[name])}
+            for element in (Element(name, at) for at in range(usual[name].size)):
+                if runner.run(with_values(zeros, {element: 1}))[tensor].any():
+                    elements[rule] = element
+    return elements
+
+
+def _changed(built: NmsRules, overrides: Mapping[str, Any], fed: Mapping[str, Element]) -> NmsRules:
+    for name, value in overrides.items():
+        own = getattr(built, name)
+        is_stricter = {"score_threshold": value > own, "max_det": value < own}.get(name, False)
+        if value == own or is_stricter or (name in fed and name in THRESHOLD_NAMES):
+            continue
+        advice = " --threshold-inputs" if name in THRESHOLD_NAMES else " that rule"
+        limit = {"score_threshold": ", and can only be raised", "max_det": ", and can only be cut"}
+        raise InputError(
+            f"{name} cannot be {value}: it is built into the engine as {own}{limit.get(name, '')}. "
+            f"Give its model.onnx, or convert with{advice}"
+        )
+    return replace(built, **overrides)
+
+
+@contextlib.contextmanager
+def _engine_errors() -> Iterator[None]:
+    try:
+        yield
+    except BoxforgeError:
+        raise
+    except Exception as error:  # Polygraphy's and TensorRT's errors have no common base.
+        raise BoxforgeError(f"the engine failed to run: {reason_of(error)}") from None

@@ -1,0 +1,231 @@
+"""Opens a model or an engine to detect with: its runner, its rules and its boxes' units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from boxforge.artifact.model import (
+    DET_BOXES,
+    NUM_OVERFLOW,
+    ConvertedModel,
+    Record,
+    is_converted,
+)
+from boxforge.artifact.profiles import ShapeRange, image_sizes
+from boxforge.calib import uses_fp16
+from boxforge.detecting.engine_rules import EngineUnderRules
+from boxforge.engine.stored import StoredEngine, is_engine
+from boxforge.errors import InputError
+from boxforge.feeding import PreprocessingLike, Request, Resolved, resolve_preprocessing
+from boxforge.files.writing import StrPath
+from boxforge.graph.extract import part_of
+from boxforge.graph_rewrite.detector.tail import Tail
+from boxforge.graph_rewrite.detector.zoom import extent_of, own_zoom, zoom_of_boxes
+from boxforge.models import (
+    ImageInput,
+    ModelOrInterface,
+    class_names,
+    fed_inputs,
+    read_model,
+    sample_feeds,
+)
+from boxforge.ops import DECODE_NMS
+from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
+from boxforge.rules import NmsRules
+from boxforge.runners.cpu import NmsRunner, SessionRunner, anchors_in, classes_in, nms_of
+from boxforge.runners.runner import Runner, Tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    #: It gives the standard outputs, under `rules`.
+    runner: Runner
+    model: ModelOrInterface
+    resolved: Resolved
+    rules: NmsRules
+    rotated: bool
+    class_count: int
+    #: One pixel of the input along x and along y, in the units of the runner's boxes.
+    pixel: np.ndarray
+    #: The model's inputs whose values have no effect here.
+    unused_inputs: set[str]
+    description: str
+    #: What had to be assumed.
+    notes: list[str]
+
+
+def open_backend(
+    path: Path, head: StrPath | None, preprocessing: PreprocessingLike, overrides: Mapping[str, Any]
+) -> Backend:
+    if is_engine(path):
+        if head:
+            raise InputError(f"--head cannot be used: {path} is an engine, and holds its decode")
+        return _on_gpu(StoredEngine.at(path), preprocessing, overrides)
+    model = read_model(path)
+    ImageInput.of(model)  # Its refusal says why the model takes no image.
+    if is_converted(model):
+        if head:
+            raise InputError(f"--head cannot be used: {path} is converted, and holds its decode")
+        return _on_cpu(model, preprocessing, overrides)
+    options = RewriteOptions.checked(head=head, preprocessing=preprocessing)
+    result = finish_model(recognise_model(path, model, options))
+    if not result.found:
+        raise InputError(f"{path} gives no detections: {result.unrecognised_because}")
+    return replace(
+        _on_cpu(result.model, None, overrides),
+        description="rewritten in memory, on the CPU",
+        notes=list(result.found.assumptions),
+    )
+
+
+def _on_cpu(
+    model: onnx.ModelProto, preprocessing: PreprocessingLike, overrides: Mapping[str, Any]
+) -> Backend:
+    resolved = resolve_preprocessing(model, preprocessing)
+    image, nms = resolved.image or ImageInput.of(model), nms_of(ConvertedModel(model))
+    rules = nms.rules
+    # A plain top-k was given only as many candidates as it had rows, which other rules outgrow.
+    if overrides and rules.suppression == "none" and rules.max_candidates <= rules.max_det:
+        enough = max(NmsRules.max_candidates, overrides.get("max_det", rules.max_det))
+        rules = replace(rules, max_candidates=enough)
+    rules = replace(rules, **overrides)
+    runner = NmsRunner(model, **asdict(rules))
+    operands = runner.operands(sample_feeds(model, image))
+    if len(operands[nms.operands[0]]) != image.shape[0]:
+        raise InputError("the model's NMS does not have one list of boxes for each image")
+    return Backend(
+        runner=runner,
+        model=model,
+        resolved=resolved,
+        rules=rules,
+        rotated=nms.rotated,
+        class_count=classes_in(nms, operands),
+        pixel=_pixel_at_the_op(runner, image, operands),
+        unused_inputs={info.name for info in fed_inputs(model)} - {*runner.interface.input_names},
+        description="on the CPU" + _simulated(model),
+        notes=[],
+    )
+
+
+def _simulated(model: onnx.ModelProto) -> str:
+    precisions = ["INT8"] if any(n.op_type == "QuantizeLinear" for n in model.graph.node) else []
+    if uses_fp16(model):
+        precisions.append("FP16")
+    return f", with {' and '.join(precisions)} simulated" if precisions else ""
+
+
+def _on_gpu(
+    stored: StoredEngine, preprocessing: PreprocessingLike, overrides: Mapping[str, Any]
+) -> Backend:
+    model = stored.converted.model if stored.converted else stored.interface
+    if not (built := stored.rules):
+        raise InputError(f"{stored.path} was not built from a recognised detector")
+    if stored.record.keep_outputs:
+        raise InputError(
+            f"{stored.path} was built with --keep-outputs, so its layout is the original's own: "
+            "give its model.onnx, or convert without that flag"
+        )
+    resolved = _at_a_built_size(stored, model, preprocessing)
+    image = resolved.image or ImageInput.of(model)
+    usual = sample_feeds(model, image)
+    on_cpu = NmsRunner(model) if isinstance(model, onnx.ModelProto) else None
+    runner = EngineUnderRules(stored, built, overrides, on_cpu, usual)
+    stored.check_runs_here()
+
+    pixel, class_count, most_candidates = _recorded_pixel(model), len(class_names(model)), math.inf
+    if on_cpu:
+        nms, operands = on_cpu.nms, on_cpu.operands(usual)
+        class_count = classes_in(nms, operands)
+        most_candidates = anchors_in(nms, operands) * (class_count if built.multi_label else 1)
+        pixel = _pixel_at_the_op(on_cpu, image, operands) * _scale_after_the_op(on_cpu, image)
+    outputs, notes = runner.open(usual), []
+    can_overflow = built.suppression != "none" and most_candidates > built.max_candidates
+    if can_overflow and NUM_OVERFLOW not in outputs:
+        notes.append(
+            f"no image has over {built.max_candidates} candidates: only an engine "
+            "converted with --extra-outputs tells"
+        )
+    return Backend(
+        runner=runner,
+        model=model,
+        resolved=resolved,
+        rules=runner.rules,
+        rotated=outputs[DET_BOXES].shape[-1] == 5,
+        class_count=class_count,
+        pixel=pixel,
+        unused_inputs={element.input for element in runner.fed_rules.values()},
+        description=f"a TensorRT engine in {stored.precision.upper()}",
+        notes=notes,
+    )
+
+
+def _at_a_built_size(
+    stored: StoredEngine, model: ModelOrInterface, preprocessing: PreprocessingLike
+) -> Resolved:
+    image = ImageInput.of(model)
+    if not (limits := image_sizes(stored.profile, image)) and stored.input_shape:
+        size = [stored.input_shape[axis] for axis in image.size_axes]
+        limits = [tuple(size)] * 2
+        preprocessing = Request.of(preprocessing).at_built_size(size)
+    resolved = resolve_preprocessing(model, preprocessing)
+    if limits and not ShapeRange(limits[0], *limits).holds(resolved.spec.size or ()):
+        sizes = " to ".join(dict.fromkeys(f"{width}x{height}" for height, width in limits))
+        raise InputError(
+            f"the engine takes only {sizes}: for another size, convert with --input-size, or give "
+            "its model.onnx"
+        )
+    return resolved
+
+
+def _recorded_pixel(model: ModelOrInterface) -> np.ndarray:
+    """In the units of the model's outputs, at the size that it was converted at."""
+    if not (units := Record.of(model).box_units):
+        raise InputError("the model does not record the units of its boxes: convert it again")
+    return np.array(units)
+
+
+def _pixel_at_the_op(runner: NmsRunner, image: ImageInput, operands: Tensors) -> np.ndarray:
+    """At the size of `image`, which `operands` are for."""
+    nms, model = runner.nms, runner.rounded
+    first = operands[nms.operands[0]]
+    if nms.op is DECODE_NMS:  # It decodes to pixels, by its strides.
+        extent = np.array(first.shape[:1:-1]) * nms.values["strides"][0]
+    else:
+        recorded = ImageInput.of(model)
+        pixel = _recorded_pixel(model) / _scale_after_the_op(runner, recorded)
+        if image.shape == recorded.shape:
+            return pixel
+        if np.allclose(pixel * _sides(recorded, nms.rotated), 1, rtol=0.01):  # They are fractions.
+            return 1 / _sides(image, nms.rotated)
+        extent = extent_of(first)
+    # A graph that resizes its image may zoom by another factor at each size.
+    zoom = own_zoom(Tail(model, [image.name]), image, sample_feeds(model, image))
+    return zoom_of_boxes(zoom, image, extent)
+
+
+def _sides(image: ImageInput, rotated: bool) -> np.ndarray:
+    """What normalised boxes are fractions of. A rotated box has one unit for both axes."""
+    sides = np.array(image.shape[:1:-1], np.float64)
+    return np.full(2, sides.max()) if rotated else sides
+
+
+def _scale_after_the_op(runner: NmsRunner, image: ImageInput) -> np.ndarray:
+    """The factors by which the graph brings the op's boxes to the original's units."""
+    nms, model = runner.nms, runner.rounded
+    scaled = boxes = nms.output(DET_BOXES)
+    for node in model.graph.node:
+        if node.op_type in ("Mul", "Div") and node.input[0] == scaled:
+            scaled = node.output[0]
+    if scaled == boxes:
+        return np.ones(2)
+    shape = image.shape[0], nms.values["max_det"], 5 if nms.rotated else 4
+    ones = {boxes: np.ones(shape, np.float32)}
+    factors = SessionRunner(part_of(model, [scaled], ones)).run(sample_feeds(model, image) | ones)
+    return factors[scaled][0, 0, :2].astype(np.float64)

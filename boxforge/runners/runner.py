@@ -1,0 +1,33 @@
+"""The interface of everything that runs a model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from boxforge.models import ModelInterface
+
+Tensors = dict[str, np.ndarray]
+_Self = TypeVar("_Self")
+
+
+class Runner(ABC):
+    """Use it in a `with` block, which frees an engine's memory."""
+
+    interface: ModelInterface
+
+    @abstractmethod
+    def run(self, feeds: Mapping[str, np.ndarray]) -> Tensors:
+        """Every output, for the caller to keep. It ignores feeds that are not its own."""
+
+    def close(self) -> None:  # noqa: B027 - Most runners hold nothing but memory.
+        pass
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""What a run tells beyond its verdict: the likely mistake, the drift and the worst images."""

@@ -1,0 +1,225 @@
+"""What a report shows of a run: how far detections drifted, and the worst images.
+
+Its size does not grow with the number of images, and it holds no pixels.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boxforge.detections import Detections
+from boxforge.preprocessing import Placement
+from boxforge.verify.judge.compare import BOUNDED, Comparison, Difference
+
+WORST_IMAGES, SAMPLED_PAIRS = 6, 300
+BINS_PER_DECADE = 20
+#: The upper end of each bin of drift. The first bin holds exact agreement, and nothing else.
+EDGES = np.array([0, *np.logspace(-9, 5, 14 * BINS_PER_DECADE + 1), np.inf])
+_BINNED_AT_ONCE = 256
+_QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99}
+
+
+@dataclass(frozen=True)
+class ShownImage:
+    name: str
+    #: None for ready tensors, generated scenes and saved results.
+    path: Path | None
+    #: Called only if the image is drawn, which is after the run.
+    placement: Callable[[], Placement | None]
+    #: Width and height.
+    input_size: tuple[int, int] | None
+
+
+class DriftHistogram:
+    def __init__(self) -> None:
+        self.largest, self._counts = 0.0, np.zeros(len(EDGES), np.int64)
+        self._waiting: list[float] = []
+
+    def add(self, drifts: list[float], largest: float) -> None:
+        self.largest = max(self.largest, largest)
+        self._waiting += drifts
+        if len(self._waiting) >= _BINNED_AT_ONCE:
+            self._bin()
+
+    @property
+    def counts(self) -> np.ndarray:
+        """One for each of EDGES."""
+        self._bin()
+        return self._counts
+
+    def quantile(self, share: float) -> float:
+        """The end of its bin: never under the true value, and at most 13% over."""
+        below = self.counts.cumsum()
+        return min(float(EDGES[below.searchsorted(share * below[-1])]), self.largest)
+
+    def to_json(self) -> dict[str, float] | None:
+        if not self.counts.any():
+            return None
+        quantiles = {name: self.quantile(share) for name, share in _QUANTILES.items()}
+        return quantiles | {"largest": self.largest}
+
+    def _bin(self) -> None:
+        drifts = np.sort(np.array(self._waiting, np.float64))
+        self._counts += np.diff(drifts.searchsorted(EDGES, "right"), prepend=0)
+        self._waiting.clear()
+
+
+class PairSample:
+    """A uniform sample of pairs of detections. Sides with as many pairs keep the same ones.
+
+    It is a reservoir that draws how many pairs to skip, so most images cost it nothing.
+    """
+
+    def __init__(self) -> None:
+        self.seen, self._rng = 0, random.Random(0)
+        self._rows: list[np.ndarray] = []
+        #: The number of the next pair to keep, and the chance that a later one is kept.
+        self._next, self._chance = 0, 1.0
+
+    def add(self, reference: Detections, found: Detections, pairs: Sequence[Any]) -> None:
+        """Each pair has the row numbers `reference` and `found`."""
+        first, self.seen = self.seen, self.seen + len(pairs)
+        while self._next < self.seen:
+            pair = pairs[self._next - first]
+            row = reference.boxes[pair.reference].tolist() + found.boxes[pair.found].tolist()
+            row += reference.scores.item(pair.reference), found.scores.item(pair.found)
+            if len(self._rows) < SAMPLED_PAIRS:
+                self._rows.append(np.array(row))
+            else:
+                self._rows[self._rng.randrange(SAMPLED_PAIRS)] = np.array(row)
+            self._next += 1
+            if len(self._rows) == SAMPLED_PAIRS:
+                self._chance *= self._rng.random() ** (1 / SAMPLED_PAIRS)
+                self._next += int(self._rng.expovariate(-math.log1p(-self._chance)))
+
+    @property
+    def boxes(self) -> list[np.ndarray]:
+        """The reference's, and the other side's."""
+        return np.hsplit(self._table()[:, :-2], 2)
+
+    @property
+    def scores(self) -> list[np.ndarray]:
+        return list(self._table()[:, -2:].T)
+
+    def _table(self) -> np.ndarray:
+        return np.array(self._rows) if self._rows else np.zeros((0, 10))
+
+
+@dataclass
+class SideDrift:
+    box: DriftHistogram = field(default_factory=DriftHistogram)
+    score: DriftHistogram = field(default_factory=DriftHistogram)
+    matched: PairSample = field(default_factory=PairSample)
+    #: Pairs beyond the tolerance: moved, rescored or of another class.
+    altered: PairSample = field(default_factory=PairSample)
+
+
+@dataclass(frozen=True)
+class WorstImage:
+    image: ShownImage
+    #: Those with the same differences here. The detections are the first's, which drifted most.
+    sides: tuple[str, ...]
+    reference: Detections
+    found: Detections
+    differences: list[Difference]
+    #: Faults, bounded differences, box drift, score drift, matches: the greater, the worse.
+    rank: tuple[int, int, float, float, int]
+
+    @property
+    def causes(self) -> Counter[str]:
+        return Counter(one.cause for one in self.differences)
+
+    @property
+    def box_drift(self) -> float:
+        return self.rank[2]
+
+    @property
+    def score_drift(self) -> float:
+        return self.rank[3]
+
+    @property
+    def matched(self) -> int:
+        return self.rank[4]
+
+
+@dataclass(eq=False)
+class Evidence:
+    sides: dict[str, SideDrift] = field(default_factory=dict)
+    #: The worst first.
+    worst: list[WorstImage] = field(default_factory=list)
+
+    def add(
+        self,
+        side: str,
+        image: ShownImage,
+        reference: Detections,
+        found: Detections,
+        comparison: Comparison,
+    ) -> None:
+        """Boxes are in the input's pixels."""
+        if side not in self.sides:
+            self.sides[side] = SideDrift()
+        drift, pairs, differences = self.sides[side], comparison.pairs, comparison.differences
+        boxes, scores = [pair.box_drift for pair in pairs], [pair.score_drift for pair in pairs]
+        largest = max(boxes, default=0.0), max(scores, default=0.0)
+        drift.box.add(boxes, largest[0])
+        drift.score.add(scores, largest[1])
+        drift.matched.add(reference, found, pairs)
+        altered = [one for one in differences if None not in (one.reference, one.found)]
+        drift.altered.add(reference, found, altered)
+        if pairs or differences:
+            faults = sum(one.cause not in BOUNDED for one in differences)
+            rank = faults, len(differences) - faults, *largest, len(pairs)
+            self._consider(WorstImage(image, (side,), reference, found, differences, rank))
+
+    def _consider(self, new: WorstImage) -> None:
+        twin = next((one for one in self.worst if _agree(one, new)), None)
+        others = [one for one in self.worst if one is not twin]
+        if twin and twin.rank >= new.rank:
+            new = replace(twin, sides=twin.sides + new.sides)
+        elif len(others) < WORST_IMAGES or new.rank > others[-1].rank:
+            sides = new.sides + (twin.sides if twin else ())
+            new = replace(new, sides=sides, reference=_own(new.reference), found=_own(new.found))
+        else:
+            return
+        self.worst = sorted([*others, new], key=lambda one: one.rank, reverse=True)[:WORST_IMAGES]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "sides": [
+                {"name": name, "box_drift": one.box.to_json(), "score_drift": one.score.to_json()}
+                for name, one in self.sides.items()
+            ],
+            "worst_images": [
+                {
+                    "image": one.image.name,
+                    "sides": list(one.sides),
+                    "causes": dict(one.causes),
+                    "largest_box_drift": one.box_drift,
+                    "largest_score_drift": one.score_drift,
+                }
+                for one in self.worst
+            ],
+        }
+
+
+def _agree(kept: WorstImage, new: WorstImage) -> bool:
+    if (kept.image.name, kept.image.path) != (new.image.name, new.image.path):
+        return False
+    first, second = (
+        Counter((one.cause, one.reference) for one in side.differences) for side in (kept, new)
+    )
+    return first == second and new.sides[0] not in kept.sides
+
+
+def _own(detections: Detections) -> Detections:
+    """A view would keep its whole batch alive, and a runner may write over it."""
+    return Detections(detections.boxes.copy(), detections.scores.copy(), detections.classes.copy())

@@ -1,0 +1,106 @@
+"""AP against labels, for the reference and for each side."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from boxforge.detections import Detections
+from boxforge.errors import InputError
+from boxforge.evaluation import Change, Labels, Scorer, Summary, paired_change, read_labels
+from boxforge.feeding import Sample
+from boxforge.files.writing import StrPath
+from boxforge.models import ModelOrInterface, class_names
+from boxforge.preprocessing import Placement
+
+_METRICS = {"ap": "AP50:95", "ap50": "AP50"}
+
+
+def labels_for(
+    place: StrPath, model: ModelOrInterface, class_count: int | None, samples: Sequence[Sample]
+) -> Labels:
+    if not (class_count and samples):
+        raise InputError("--labels needs --images, and a detector whose classes are known")
+    if any(one.columns for one in samples):
+        raise InputError("--labels needs images: ready tensors do not tell where the image lies")
+    paths = [one.path for one in samples]
+    labels = read_labels(Path(place), paths, class_names(model), class_count)
+    if not labels.objects:
+        raise InputError(f"the labels in {place} hold no object for these images")
+    return labels
+
+
+@dataclass(frozen=True)
+class SideAccuracy:
+    name: str
+    summary: Summary
+    #: From the reference, by metric.
+    changes: dict[str, Change]
+
+
+class Accuracy:
+    def __init__(self, labels: Labels) -> None:
+        self.labels, self._scorers = labels, dict[str | None, Scorer]()
+
+    def add(self, side: str | None, found: Detections, image: Path, placement: Placement) -> None:
+        """`side` is None for the reference. Boxes are in the input's pixels."""
+        if side not in self._scorers:
+            self._scorers[side] = Scorer(rotated=found.boxes.shape[1] == 5)
+        placed = replace(found, boxes=placement.to_image(found.boxes))
+        self._scorers[side].add(placed, self.labels.truth(image, placement.original))
+
+    @property
+    def _reference(self) -> Scorer:
+        return self._scorers.get(None) or Scorer(rotated=False)
+
+    @functools.cached_property
+    def reference(self) -> Summary:
+        return self._reference.summary(self.labels.names)
+
+    @functools.cached_property
+    def sides(self) -> list[SideAccuracy]:
+        """Those that ran to the end."""
+        summaries = {n: one.summary(self.labels.names) for n, one in self._scorers.items() if n}
+        metrics = [one for one in _METRICS if getattr(self.reference, one) is not None]
+        sides: list[SideAccuracy] = []
+        for name, summary in summaries.items():
+            if sides and sides[-1].summary == summary:
+                sides.append(replace(sides[-1], name=name))
+            elif summary.images == self.reference.images:
+                scorer = self._scorers[name]
+                changes = {one: paired_change(self._reference, scorer, one) for one in metrics}
+                sides.append(SideAccuracy(name, summary, changes))
+        return sides
+
+    def lines(self) -> list[str]:
+        summaries = [("reference", self.reference), *((s.name, s.summary) for s in self.sides)]
+        figures = [f"{name}: {_figures(summary)}" for name, summary in summaries]
+        return [self.labels.describe(), *figures] + [
+            f"{side.name}: {_METRICS[metric]} changes by {change.change:+.4f} "
+            f"(95% interval {change.low:+.4f} to {change.high:+.4f})"
+            for side in self.sides
+            for metric, change in side.changes.items()
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "labels": self.labels.describe(),
+            "reference": self.reference.to_json(),
+            "sides": [
+                {
+                    "name": side.name,
+                    **side.summary.to_json(),
+                    "changes": {metric: one.to_json() for metric, one in side.changes.items()},
+                }
+                for side in self.sides
+            ],
+        }
+
+
+def _figures(summary: Summary) -> str:
+    names = {**_METRICS, "ap75": "AP75", "dota_ap50": "DOTA's AP50"}
+    values = {name: getattr(summary, key) for key, name in names.items()}
+    return ", ".join(f"{name} {value:.4f}" for name, value in values.items() if value is not None)

@@ -1,0 +1,93 @@
+"""The sides of a model that gives no detections. Their outputs are observed as they are."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+
+import onnx
+
+from boxforge.artifact.model import op_nodes
+from boxforge.artifact.profiles import Profile
+from boxforge.calib import precision_of
+from boxforge.models import ModelInterface, open_session
+from boxforge.ops import ROTATED_IOU
+from boxforge.rules import NmsRules
+from boxforge.runners.cpu import CpuRunner, SessionRunner
+from boxforge.runners.runner import Runner, Tensors
+from boxforge.verify.sides.converted import FUNCTION_SIDE, NATIVE_SIDE
+from boxforge.verify.sides.side import Group, Observation, Side, SideInfo, no_detections
+from boxforge.verify.verdict import ENGINE_SIDE
+
+RunModel = Callable[[Tensors], Tensors]
+
+
+def has_overlap_op(converted: onnx.ModelProto) -> bool:
+    return any(found.op is ROTATED_IOU for found in op_nodes(converted))
+
+
+class ValueSide(Side):
+    def __init__(
+        self, model: onnx.ModelProto, runs: Mapping[str, RunModel], precision: str, batch: int
+    ) -> None:
+        self.model, self.batch = model, batch
+        self.names, self.runs = list(runs), list(runs.values())
+        self.info = SideInfo(
+            description=f"the {self.names[0]} in onnxruntime",
+            precision=precision,
+            rules=NmsRules(),
+            interface=ModelInterface.of(model),
+        )
+
+    @classmethod
+    def original(cls, model: onnx.ModelProto, batch: int) -> ValueSide:
+        runner = functools.cache(lambda: SessionRunner(model))  # Generated boxes do not need it.
+        return cls(model, {"original": lambda feeds: runner().run(feeds)}, "fp32", batch)
+
+    @classmethod
+    def converted(cls, model: onnx.ModelProto, original: onnx.ModelProto, batch: int) -> ValueSide:
+        open_session(model)  # The rounded copy is all FP32, and would hide a clash of types.
+        runner = CpuRunner(model, with_function=True)
+
+        def function(feeds: Tensors) -> Tensors:
+            with side.running(FUNCTION_SIDE):
+                return runner.start(feeds)
+
+        def native(feeds: Tensors) -> Tensors:
+            tensors = function(feeds) | feeds
+            with side.running(NATIVE_SIDE):
+                return runner.finish(tensors)
+
+        runs = {FUNCTION_SIDE: function, NATIVE_SIDE: native}
+        side = cls(model, runs, precision_of(model, original), batch)
+        return side
+
+    def observe(self, group: Group, as_reference: bool = False) -> list[list[Observation]]:
+        feeds = next(group.batches(self.batch))[0]
+        return [[Observation(no_detections(), tensors=run(feeds))] for run in self.runs]
+
+
+class ValueEngineSide(ValueSide):
+    """Inputs that the engine cannot take go to the ONNX function, which is judged anyway."""
+
+    may_fail, has_run = True, False
+
+    def __init__(
+        self, open_runner: Callable[[], Runner], profile: Profile, on_cpu: ValueSide
+    ) -> None:
+        super().__init__(
+            on_cpu.model, {ENGINE_SIDE: self._run}, on_cpu.info.precision, on_cpu.batch or 1
+        )
+        self._open_runner, self._profile, self._otherwise = open_runner, profile, on_cpu.runs[0]
+
+    def open(self, stack: contextlib.ExitStack) -> None:
+        self._runner = stack.enter_context(self._open_runner())
+
+    def _run(self, feeds: Tensors) -> Tensors:
+        fits = all(shapes.holds(feeds[name].shape) for name, shapes in self._profile.items())
+        if fits and not self.error:
+            with self.guarded(), self.running(ENGINE_SIDE):
+                outputs, self.has_run = self._runner.run(feeds), True
+                return outputs
+        return self._otherwise(feeds)

@@ -1,0 +1,389 @@
+"""Turns what is to be compared into the sides of a run, with the feeder that they share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from boxforge.artifact.model import THRESHOLD_NAMES, ConvertedModel, Record, is_converted
+from boxforge.artifact.profiles import Profile
+from boxforge.engine.stored import StoredEngine, is_engine
+from boxforge.errors import InputError
+from boxforge.feeding import (
+    ImageFeeder,
+    PreprocessingLike,
+    Request,
+    Resolved,
+    Sample,
+    checked_samples,
+    resolve_preprocessing,
+)
+from boxforge.files.writing import StrPath
+from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
+from boxforge.graph_rewrite.detector.heads.spec import Spec
+from boxforge.graph_rewrite.prepare import find_detector
+from boxforge.models import ImageInput, ModelInterface, ModelOrInterface, read_model
+from boxforge.ops.user_nodes import user_nodes
+from boxforge.runners.engine import EngineRunner
+from boxforge.runners.opening import open_runner
+from boxforge.runners.runner import Runner
+from boxforge.verify.judge.setup import check_same_input, geometry_in_fp16, wrong_attributes
+from boxforge.verify.settings import Settings
+from boxforge.verify.sides.converted import ConvertedSide, EngineSide
+from boxforge.verify.sides.feeders import Feeder, ListFeeder, feeder_for, keys_of, random_feeder
+from boxforge.verify.sides.no_detector import ValueEngineSide, ValueSide, has_overlap_op
+from boxforge.verify.sides.original import OriginalSide, two_originals
+from boxforge.verify.sides.saved import SavedSide, is_results
+from boxforge.verify.sides.side import Side
+
+_NEEDS_TENSORS = "without its original, a model that takes no image needs tensor files"
+#: By pass.
+_PREPARED = {
+    "widen_fp16": ", widened to FP32",
+    "dequantise": ", dequantised",
+    "lower_foreign_nms": ", with our ONNX function for its custom NMS node",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """A model, an engine or saved results that is to be a side. Nothing of it runs yet."""
+
+    name: str
+    #: Of an engine, the model that it was built from, if that is at hand.
+    model: ModelOrInterface
+    is_original: bool = False
+    #: Of an original that was recognised before. `found` is None if it is no detector.
+    prepared: Prepared | None = None
+    found: Recognition | None = None
+    saved: SavedSide | None = None
+    open_engine: Callable[[], Runner] | None = None
+    profile: Profile = field(default_factory=dict)
+    #: Without it, an engine has the rules and the precision of the side before it.
+    stored: StoredEngine | None = None
+
+    @classmethod
+    def at(cls, path: Path) -> Subject:
+        if is_results(path):
+            saved = SavedSide(path)
+            return cls(name=path.name, model=saved.info.interface, saved=saved)
+        if is_engine(path):
+            stored = StoredEngine.at(path)
+            stored.check_runs_here()
+            return cls(
+                name=path.name,
+                model=stored.converted.model if stored.converted else stored.interface,
+                open_engine=partial(open_runner, stored),
+                profile=stored.profile,
+                stored=stored,
+            )
+        model = read_model(path)
+        return cls(name=path.name, model=model, is_original=not is_converted(model))
+
+    @classmethod
+    def original(
+        cls, name: str, model: onnx.ModelProto, prepared: Prepared, found: Recognition | None
+    ) -> Subject:
+        return cls(name=name, model=model, is_original=True, prepared=prepared, found=found)
+
+    @classmethod
+    def converted(cls, name: str, model: onnx.ModelProto) -> Subject:
+        return cls(name=name, model=model)
+
+    def engine(self, name: str, trt_runner: Callable[[], Any], profile: Profile) -> Subject:
+        """One that was just built from this model. `trt_runner` gives its Polygraphy runner."""
+        interface = ModelInterface.of(self.model)
+        return replace(
+            self,
+            name=name,
+            open_engine=lambda: EngineRunner(trt_runner(), interface),
+            profile=profile,
+        )
+
+    @property
+    def is_model(self) -> bool:
+        return not (self.open_engine or self.saved)
+
+    @property
+    def graph(self) -> onnx.ModelProto:
+        assert isinstance(self.model, onnx.ModelProto), "only a model has nodes"
+        return self.model
+
+    def without_thresholds(self) -> ModelOrInterface:
+        """What the feeder fills. Each side feeds its own thresholds."""
+        thresholds = set(THRESHOLD_NAMES)
+        if isinstance(self.model, onnx.ModelProto):
+            if not (converted := ConvertedModel(self.model)).ops:
+                return self.model
+            thresholds = set(converted.thresholds)
+        interface = ModelInterface.of(self.model)
+        inputs = tuple(info for info in interface.inputs if info.name not in thresholds)
+        return replace(interface, inputs=inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sides:
+    reference: Side
+    others: list[Side]
+    feeder: Feeder
+    resolved: Resolved
+    settings: Settings
+    #: That of the conversion.
+    record: Record
+    #: Whether they give detections.
+    detect: bool = True
+    #: What they disagree on before any image is run.
+    clashes: Sequence[str] = ()
+    #: What was done to the original for both sides alike, as the end of a sentence.
+    shared: str = ""
+    #: The original as it was before it was dequantised.
+    quantised: Side | None = None
+
+    @property
+    def all(self) -> list[Side]:
+        return [self.reference, *self.others, *filter(None, [self.quantised])]
+
+
+def open_sides(
+    subjects: Sequence[Subject],
+    images: StrPath | Sequence[Sample | Path] | None,
+    settings: Settings,
+    *,
+    preprocessing: PreprocessingLike = None,
+    head: Spec | None = None,
+) -> Sides:
+    """The first is the reference. An original, if there is one, must be the first."""
+    subjects = _with_the_engines_model(subjects)
+    first, live = subjects[0], [subject for subject in subjects if not subject.saved]
+    made = [subject for subject in (*reversed(live), *subjects) if not subject.is_original]
+    conversion = next((s for s in subjects[1:2] if s.is_model and not s.is_original), None)
+    conversion = conversion if first.is_original else None
+    record = Record.of(made[0].model) if made else Record(head_spec=head)
+    if head and not made:
+        preprocessing = Request.of(preprocessing).over(head.preprocessing, "the head spec")
+
+    fed = first.prepared.model if first.prepared else (live or subjects)[0].without_thresholds()
+    resolved = resolve_preprocessing(fed, preprocessing, record)
+    if not first.prepared:
+        fed = resolved.applied_to(fed)
+    image = ImageInput.find(fed)
+    for subject in subjects[1:] if conversion else subjects:
+        check_same_input(image, subject.model, any_batch=bool(subject.saved))
+    if live and not (first.is_original or images or image):
+        raise InputError(_NEEDS_TENSORS)
+    samples: Sequence[Sample | Path] = []
+    if not (images is None or isinstance(images, str | os.PathLike)):
+        samples = images
+    elif live or images is not None:
+        samples = checked_samples(fed, images)
+
+    if first.is_original and not first.prepared:
+        first = _recognised(replace(first, model=fed), head, record, conversion)
+    if first.prepared and not first.found:
+        return _of_no_detector([first, *subjects[1:]], samples, resolved, settings)
+    if first.found:
+        record = replace(record, box_units=first.found.input_pixel)
+    reference, *others = sides = _detecting([first, *subjects[1:]], resolved, record, settings)
+    _keep_to_shapes_of_all(sides, image)
+
+    feeder: Feeder
+    if first.found:
+        feeder = feeder_for(
+            reference.model, first.found, reference.info.rules, samples, resolved.spec
+        )
+    elif samples:
+        feeder = ImageFeeder(fed, samples, resolved.spec)
+    elif not live and (saved := subjects[-1].saved):
+        feeder = saved.feeder()
+    else:
+        raise InputError(_NEEDS_TENSORS)
+    clashes = []
+    for side in sides:
+        if isinstance(side, SavedSide):
+            side.check_holds(feeder.names, keys_of(feeder, range(len(feeder.names))))
+        elif isinstance(side, ConvertedSide):
+            clashes += geometry_in_fp16(side.model, side.nms)
+            if first.found:
+                clashes += wrong_attributes(side.nms, first.found, side.info.rules)
+    if not conversion:
+        clashes += [
+            *_other_rules(reference, sides[-1]),
+            *_other_feeding(subjects, resolved, preprocessing),
+        ]
+    return Sides(
+        reference=reference,
+        others=others,
+        feeder=feeder,
+        resolved=resolved,
+        settings=settings,
+        record=record,
+        clashes=clashes,
+        shared=_shared(first),
+        quantised=_before_dequantising(first, reference, resolved, record) if conversion else None,
+    )
+
+
+def _with_the_engines_model(subjects: Sequence[Subject]) -> Sequence[Subject]:
+    """An engine that gives no detections is one more way to run the model beside it."""
+    first, last = subjects[0], subjects[-1]
+    is_plain = last.stored and not last.stored.rules and isinstance(last.model, onnx.ModelProto)
+    if first.is_original and is_plain:
+        return [first, Subject.converted(last.name, last.graph), replace(last, stored=None)]
+    return subjects
+
+
+def _recognised(
+    original: Subject, head: Spec | None, record: Record, conversion: Subject | None
+) -> Subject:
+    """Only beside its own conversion may it be no detector."""
+    prepared = prepare(original.graph, head or record.head_spec, record.dequantised)
+    if conversion:
+        found = find_detector(prepared, bool(user_nodes(conversion.graph)))[0]
+    else:
+        found = recognise(prepared.model, prepared.described)
+    return replace(original, prepared=prepared, found=found)
+
+
+def _detecting(
+    subjects: Sequence[Subject], resolved: Resolved, record: Record, settings: Settings
+) -> list[Side]:
+    first, sides = subjects[0], list[Side]()
+    original, found = first.prepared.model if first.prepared else None, first.found
+    for subject in subjects:
+        if subject.saved:
+            sides.append(subject.saved)
+        elif subject.open_engine:
+            known = subject.stored or sides[-1].info
+            if not known.rules:
+                raise InputError(
+                    f"{subject.name} gives no detections: compare it with its original"
+                )
+            side = EngineSide(
+                subject.open_engine,
+                subject.model,
+                found,
+                file=subject.name,
+                rules=known.rules,
+                precision=known.precision,
+                profile=subject.profile,
+            )
+            sides.append(side)
+        elif not subject.is_original:
+            # A reference has one result.
+            runner = "native" if settings.runner == "both" and subject is first else settings.runner
+            sides.append(
+                ConvertedSide(subject.graph, original, found, file=subject.name, runner=runner)
+            )
+    if original is None or not found:
+        return sides
+    rules = replace(found.rules, **record.overrides)
+    if len(subjects) > 1 and subjects[1].is_original:
+        second, names = resolved.applied_to(subjects[1].graph), (first.name, subjects[1].name)
+        return two_originals(first.graph, original, found, rules, second=second, files=names)
+    space = sides[0].info.anchor_space if sides else None
+    return [OriginalSide(original, found, rules, file=first.name, anchor_space=space), *sides]
+
+
+def _of_no_detector(
+    subjects: Sequence[Subject],
+    samples: Sequence[Sample | Path],
+    resolved: Resolved,
+    settings: Settings,
+) -> Sides:
+    if settings.save_reference or settings.save_results:
+        raise InputError("only detections can be saved, and this model gives none")
+    if settings.sizes:
+        raise InputError("--size needs a detector, and this model gives no detections")
+    assert subjects[0].prepared
+    original, converted, engine = subjects[0].prepared.model, subjects[1].graph, subjects[-1]
+    feeder: Feeder = ListFeeder(description="generated boxes")
+    if samples:
+        feeder = ImageFeeder(original, samples, resolved.spec)
+    elif user_nodes(converted) and not has_overlap_op(converted):
+        feeder = random_feeder(original)
+    on_cpu = ValueSide.converted(converted, original, feeder.batch)
+    others: list[Side] = [on_cpu]
+    if engine.open_engine:
+        others.append(ValueEngineSide(engine.open_engine, engine.profile, on_cpu))
+    return Sides(
+        reference=ValueSide.original(original, feeder.batch),
+        others=others,
+        feeder=feeder,
+        resolved=resolved,
+        settings=settings,
+        record=Record.of(converted),
+        detect=False,
+        shared=_shared(subjects[0]),
+    )
+
+
+def _before_dequantising(
+    original: Subject, reference: Side, resolved: Resolved, record: Record
+) -> Side | None:
+    if not (original.prepared and original.prepared.dequantised):
+        return None
+    with contextlib.suppress(InputError):
+        as_stored = prepare(resolved.applied_to(original.graph), record.head_spec)
+        found = recognise(as_stored.model, as_stored.described)
+        return OriginalSide(as_stored.model, found, reference.info.rules)
+    return None
+
+
+def _shared(original: Subject) -> str:
+    if not (prepared := original.prepared):
+        return ""
+    words = "".join(_PREPARED[name] for name in prepared.passes)
+    if prepared.described:
+        return f"{words}, with the same head spec, which is thus not checked independently"
+    if original.found and original.found.assumptions:
+        return f"{words}, with the same assumptions, which are thus not checked independently"
+    return words
+
+
+def _keep_to_shapes_of_all(sides: Sequence[Side], fed: ImageInput | None) -> None:
+    """One side may be dynamic where another is fixed."""
+    for side in sides:
+        if not (fed and side.is_live and (own := ImageInput.find(side.info.interface))):
+            continue
+        if not fed.is_dynamic(0):
+            side.batch = side.batch or fed.shape[0]
+        if any(fed.is_dynamic(axis) and not own.is_dynamic(axis) for axis in (2, 3)):
+            side.is_resizable = False
+
+
+def _other_rules(reference: Side, other: Side) -> Iterator[str]:
+    rules = asdict(reference.info.rules)
+    del rules["max_candidates"]  # Any cap is right as long as it loses nothing.
+    for name, expected in rules.items():
+        actual = getattr(other.info.rules, name)
+        is_float = isinstance(expected, float)
+        if np.float32(expected) != np.float32(actual) if is_float else expected != actual:
+            yield f"{other.info.file} has {name} = {actual}, where {expected} is expected"
+
+
+def _other_feeding(
+    subjects: Sequence[Subject], resolved: Resolved, asked: PreprocessingLike
+) -> Iterator[str]:
+    """A model's own preprocessing yields to the flags, but saved results cannot."""
+    now = resolved.spec.to_dict()
+    for subject in subjects:
+        if subject.is_original or not (spec := Record.of(subject.model).preprocessing):
+            continue
+        if not subject.saved:
+            spec = resolve_preprocessing(subject.without_thresholds(), asked).spec
+        changed = [
+            f"{key} = {value}, not {now.get(key)}"
+            for key, value in spec.to_dict().items()
+            if value != now.get(key)
+        ]
+        if changed:
+            verb = "was saved" if subject.saved else "is meant to be fed"
+            yield f"{subject.name} {verb} with {'; '.join(changed)}"

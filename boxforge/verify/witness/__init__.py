@@ -1,5 +1,0 @@
-"""Finds the move of a score, an overlap or an order that turns one result into another."""
-
-from boxforge.verify.witness.finding import Finding, Witnesses
-
-__all__ = ["Finding", "Witnesses"]
