@@ -103,11 +103,11 @@ class ExecutionContext:
 
     def set_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The outputs' shapes for these inputs, with -1 where the data decide."""
-        dynamic = {name: one for name, one in shapes.items() if -1 in self.tensors[name].shape}
-        names = [name for name, one in self.tensors.items() if not one.is_input]
+        dynamic = {name: shape for name, shape in shapes.items() if -1 in self.tensors[name].shape}
+        names = [name for name, tensor in self.tensors.items() if not tensor.is_input]
         outputs = None
         # Not infer_shapes: TensorRT 10.3 raises its error without holding the GIL.
-        if all(self._context.set_input_shape(name, one) for name, one in dynamic.items()):
+        if all(self._context.set_input_shape(name, shape) for name, shape in dynamic.items()):
             with contextlib.suppress(ValueError):  # A shape that has no solution has a rank of -1.
                 outputs = {name: tuple(self._context.get_tensor_shape(name)) for name in names}
         if outputs is None:

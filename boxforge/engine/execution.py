@@ -58,12 +58,16 @@ class Execution:
         own = self._own = Buffers()
         self._lent = _Lent()
         self._context = ExecutionContext(engine, lambda name, size: own.device(name, size).address)
-        self.inputs = {name: one for name, one in self._context.tensors.items() if one.is_input}
-        self.outputs = {n: one for n, one in self._context.tensors.items() if not one.is_input}
+        self.inputs = {
+            name: tensor for name, tensor in self._context.tensors.items() if tensor.is_input
+        }
+        self.outputs = {
+            name: tensor for name, tensor in self._context.tensors.items() if not tensor.is_input
+        }
         self._input_shapes: dict[str, Shape] | None = None
         self._output_shapes: dict[str, Shape] = {}
         self._reserved = dict.fromkeys(self.outputs, 0)
-        self._values_set_shapes = any(one.on_host for one in self.inputs.values())
+        self._values_set_shapes = any(tensor.on_host for tensor in self.inputs.values())
         self._stream = Stream()
         try:
             self._allocate()
@@ -72,7 +76,7 @@ class Execution:
             raise
 
     def run(self, inputs: Mapping[str, Array], outputs: str) -> dict[str, Array]:
-        if any(isinstance(one, DeviceArray) and one.is_pending for one in inputs.values()):
+        if any(isinstance(array, DeviceArray) and array.is_pending for array in inputs.values()):
             pycuda_calls.wait_for_all_streams()
         try:
             for name, array in inputs.items():
@@ -80,8 +84,10 @@ class Execution:
             self._set_shapes({name: array.shape for name, array in inputs.items()})
             decided = self._context.enqueue(self._stream.handle)
             results = {
-                name: self._take(self.outputs[name], decided[name] if -1 in one else one, outputs)
-                for name, one in self._output_shapes.items()
+                name: self._take(
+                    self.outputs[name], decided[name] if -1 in shape else shape, outputs
+                )
+                for name, shape in self._output_shapes.items()
             }
         finally:  # Also after an error, since the caller may then free an input.
             self._stream.wait()
@@ -101,7 +107,7 @@ class Execution:
             self._bind(tensor, tensor.size(tensor.max))
         if self._values_set_shapes:  # Nothing tells the outputs' sizes before the first frame.
             return
-        self._set_shapes({name: one.max for name, one in self.inputs.items()})
+        self._set_shapes({name: tensor.max for name, tensor in self.inputs.items()})
         for name, shape in self._output_shapes.items():
             if -1 in shape:
                 size = min(self._context.largest_size(name), _MOST_RESERVED_ON_A_BOUND)
@@ -132,11 +138,11 @@ class Execution:
         if isinstance(array, DeviceArray):
             # Always a copy: TensorRT needs C order, 256-byte alignment and its own context.
             start = self._own.device(tensor.name, size).address
-            for one in array.packing(tensor.name):
-                if one.rows == 1:
-                    self._stream.copy(start + one.target, one.source, one.size)
+            for rows in array.packing(tensor.name):
+                if rows.rows == 1:
+                    self._stream.copy(start + rows.target, rows.source, rows.size)
                 else:
-                    self._stream.copy_rows(*one._replace(target=start + one.target))
+                    self._stream.copy_rows(*rows._replace(target=start + rows.target))
             return
         staged = self._own.host(tensor.name, size)
         np.copyto(staged.view(tensor.dtype).reshape(array.shape), array)

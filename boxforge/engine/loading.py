@@ -71,10 +71,14 @@ def _deserialise(path: Path) -> Any:
         refusal = error
     _log.info("%s does not load alone: trying it with boxforge's plugin", path)
     try:
-        library = build_library(plan_engine(require_plugin=True), list(user_ops().values()))
+        library = _own_library()
     except MissingCapabilityError as error:
         raise MissingCapabilityError(
             f"{refusal}. If it needs the plugin, put {PLUGIN_FILE} beside it, since that cannot "
             f"be compiled here: {error}"
         ) from None
     return tensorrt_calls.deserialise(path, library)
+
+
+def _own_library() -> Path:
+    return build_library(plan_engine(require_plugin=True), list(user_ops().values()))

@@ -34,8 +34,8 @@ _SINCE = dict.fromkeys(_ABSENT.split(), _NEVER) | {
 def parser_warnings(model: onnx.ModelProto, oldest: tuple[int, int]) -> list[str]:
     """For a target that may have any TensorRT from `oldest` on."""
     since = _SINCE | ({"GroupNormalization": (10, 9)} if standard_opset(model) >= 21 else {})
-    local = {(one.domain, one.name) for one in model.functions}
-    bodies = [one for one in model.functions if one.domain not in (DOMAIN, USER_DOMAIN)]
+    local = {(body.domain, body.name) for body in model.functions}
+    bodies = [body for body in model.functions if body.domain not in (DOMAIN, USER_DOMAIN)]
     warnings = []
     for node in _nodes(model.graph, *bodies):
         if node.domain not in ("", "ai.onnx"):
@@ -54,4 +54,4 @@ def parser_warnings(model: onnx.ModelProto, oldest: tuple[int, int]) -> list[str
 def _nodes(*graphs: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
     for node in (node for graph in graphs for node in graph.node):
         yield node
-        yield from _nodes(*(one.g for one in node.attribute if one.HasField("g")))
+        yield from _nodes(*(attribute.g for attribute in node.attribute if attribute.HasField("g")))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from boxforge.errors import InputError
+from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.native.library import (
     FIRST_WORKSPACE_REVISION,
     WORKSPACE_FIELD,
@@ -47,8 +46,10 @@ def advertised_fields(trt: Any, op: Op) -> Fields:
 def serialised_fields(trt: Any, op: Op, values: Values, workspace_revision: int) -> Fields:
     stored = {**values, WORKSPACE_FIELD: workspace_revision}
     fields = [
-        trt.PluginField(one.name, field_array(stored[one.name]), _field_type(trt, one))
-        for one in (*op.attributes, _REVISION)
+        trt.PluginField(
+            attribute.name, field_array(stored[attribute.name]), _field_type(trt, attribute)
+        )
+        for attribute in (*op.attributes, _REVISION)
     ]
     return Fields(trt, fields)
 
@@ -80,25 +81,19 @@ def _value(trt: Any, attribute: Attribute, field: Any) -> Any:
             f"{attribute.name} must be {attribute.allowed()}, as {_FIELD_TYPES[attribute.kind]}, "
             f"not {field.size} of {field.type.name}"
         )
-    data = _data(trt, field)
+    data = field.data
     if attribute.kind == "choice":
         return data.tobytes().removesuffix(b"\0").decode(errors="replace")
     numbers = data.tolist()
     return numbers if attribute.kind in ("ints", "floats") or len(numbers) > 1 else numbers[0]
 
 
-def _data(trt: Any, field: Any) -> np.ndarray:
+def check_bindings(trt: Any) -> None:
+    """Under NumPy 2, `data` of older bindings (10.3 to at least 10.7) repeats the first element."""
     probe = trt.PluginField("probe", np.array([1, 2], np.int32), trt.PluginFieldType.INT32)
-    return field.data if probe.data.tolist() == [1, 2] else data_in_memory(field)
-
-
-def data_in_memory(field: Any) -> np.ndarray:
-    """Under NumPy 2, `data` of older bindings (10.3 to at least 10.7) repeats the first element.
-
-    Their objects point, right after Python's header, to the C++ struct: a name, then the data.
-    """
-    struct = ctypes.POINTER(ctypes.c_void_p).from_address(id(field) + object.__basicsize__)
-    if not struct[1]:
-        raise InputError(f"{field.name} has no data")
-    dtype = field.data.dtype
-    return np.frombuffer(ctypes.string_at(struct[1], field.size * dtype.itemsize), dtype)
+    if probe.data.tolist() != [1, 2]:
+        raise MissingCapabilityError(
+            f"the Python bindings of TensorRT {trt.__version__} misread a plugin's fields under "
+            f'NumPy {np.__version__}: run `pip install "numpy<2"`, or upgrade TensorRT, or install '
+            "its headers so that the C++ plugin is used"
+        )

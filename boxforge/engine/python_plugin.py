@@ -29,6 +29,7 @@ def register(
     trt: Any, library: ctypes.CDLL, ops: Mapping[str, Op] | Iterable[Op] | None = None
 ) -> None:
     """Adds a creator for each op that has none yet. `library` is the CUDA library."""
+    python_fields.check_bindings(trt)
     ops = OPS if ops is None else ops
     registry = trt.get_plugin_registry()
     for op in ops.values() if isinstance(ops, Mapping) else ops:
@@ -39,14 +40,14 @@ def register(
             raise BoxforgeError(f"TensorRT did not register the Python plugin of {op.name}")
 
 
-def _immortal(one: _Object) -> _Object:
+def _immortal(pointee: _Object) -> _Object:
     """For what TensorRT points to: Python must not free it, even at exit.
 
     The registry outlives the interpreter. TensorRT deletes a plugin's C++ half itself, and Python
     would delete it again. Little is lost: the bindings leak every plugin that was ever queried.
     """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(one))
-    return one
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pointee))
+    return pointee
 
 
 @functools.cache
@@ -102,8 +103,10 @@ class _Node:
         self.outputs = self.op.output_slots(compiled.values)
         self.formats = [_formats(trt, slot) for slot in (*self.inputs, *self.outputs)]
         #: The tensors that share a type, by their positions.
-        self.tied = [n for n, one in enumerate(self.inputs + self.outputs) if one.dtype == "float"]
-        self.tied *= any(one.dtype == "float" for one in self.outputs)
+        self.tied: list[int] = []
+        if any(slot.dtype == "float" for slot in self.outputs):
+            slots = enumerate(self.inputs + self.outputs)
+            self.tied = [position for position, slot in slots if slot.dtype == "float"]
         revision = compiled.workspace_revision
         self.fields = python_fields.serialised_fields(trt, self.op, compiled.values, revision)
         self.timing_cache_id = python_fields.timing_cache_id(compiled.values, revision)
@@ -225,8 +228,8 @@ class _Plugin:
             return False
         desc = tensors[position].desc
         # Inputs of one type share a layout, or there would be more combinations than are tried.
-        earlier = [one.desc for one in tensors[:position]] if position < input_count else []
-        if any(one.type == desc.type and one.format != desc.format for one in earlier):
+        earlier = [tensor.desc for tensor in tensors[:position]] if position < input_count else []
+        if any(other.type == desc.type and other.format != desc.format for other in earlier):
             return False
         tied = self._node.tied
         if position in tied and tensors[tied[0]].desc.type != desc.type:
@@ -236,11 +239,11 @@ class _Plugin:
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._checked = None
         self._node.check_counts(len(inputs), len(outputs))
-        self._node.check_shapes(one.desc.dims for one in inputs)
+        self._node.check_shapes(tensor.desc.dims for tensor in inputs)
         self.get_workspace_size(inputs, outputs)  # When TensorRT asks, a failure reads as 0.
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        descs, largest = [one.desc for one in inputs], [one.max for one in inputs]
+        descs, largest = [tensor.desc for tensor in inputs], [tensor.max for tensor in inputs]
         return self._node.plan(descs, largest).workspace_size
 
     def set_tactic(self, tactic: int) -> None:

@@ -39,7 +39,9 @@ class EngineSession:
         self.inputs = dict(self._execution.inputs)
         self.input_names, self.output_names = list(self.inputs), list(self._execution.outputs)
         #: The values of the inputs that may be left out.
-        self.defaults = {name: one for name, one in (defaults or {}).items() if name in self.inputs}
+        self.defaults = {
+            name: array for name, array in (defaults or {}).items() if name in self.inputs
+        }
 
     def run(
         self, inputs: Mapping[str, Any], *, outputs: Literal["copy", "view", "device"] = "copy"
@@ -100,7 +102,7 @@ def _checked(tensor: EngineTensor, given: Any) -> Array:
         takes = f"only {list(tensor.max)}"
         if tensor.min != tensor.max:
             takes = f"from {list(tensor.min)} to {list(tensor.max)}"
-        advice = ". Build it with a profile that holds this shape" * (-1 in tensor.shape)
+        advice = ". Build it with a profile that holds this shape" if -1 in tensor.shape else ""
         raise InputError(
             f"input {name} has shape {list(array.shape)}, but the engine takes {takes}{advice}"
         )

@@ -28,7 +28,8 @@ from boxforge.rules import NmsRules
 
 
 def is_engine(path: Path) -> bool:
-    recover(path.parent)
+    if not path.exists():  # A killed run may have moved it away.
+        recover(path.parent)
     with contextlib.suppress(OSError), path.open("rb") as file:
         start, suffix = file.read(16), path.suffix.lower()
         if suffix == ".onnx" or re.match(ULTRALYTICS_HEADER, start, re.DOTALL):

@@ -10,12 +10,10 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from boxforge.engine.phases import Phases
 from boxforge.errors import BoxforgeError, MissingCapabilityError, reason_of
 from boxforge.native.library import holds_op, open_library
 from boxforge.native.toolchain import OLDEST_TENSORRT, in_cuda_wheels
@@ -68,14 +66,20 @@ def _load_cuda_runtime() -> None:
     """Polygraphy searches LD_LIBRARY_PATH, but not the folder of CUDA 13's wheels."""
     from polygraphy import cuda
 
-    folders = [os.environ.get("LD_LIBRARY_PATH"), "/usr/local/cuda/lib64", *in_cuda_wheels("lib")]
-    with mock.patch.dict(os.environ, LD_LIBRARY_PATH=":".join(map(str, filter(None, folders)))):
-        try:
-            cuda.wrapper()
-        except Exception:
-            raise MissingCapabilityError(
-                'libcudart.so was not found: install CUDA, or `pip install "cuda-toolkit[cudart]"`'
-            ) from None
+    before = os.environ.get("LD_LIBRARY_PATH")
+    folders = [before, "/usr/local/cuda/lib64", *in_cuda_wheels("lib")]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(map(str, filter(None, folders)))
+    try:
+        cuda.wrapper()
+    except Exception:
+        raise MissingCapabilityError(
+            'libcudart.so was not found: install CUDA, or `pip install "cuda-toolkit[cudart]"`'
+        ) from None
+    finally:
+        if before is None:
+            del os.environ["LD_LIBRARY_PATH"]
+        else:
+            os.environ["LD_LIBRARY_PATH"] = before
 
 
 def deserialise(engine: Path, plugin: Path | None, version_compatible: bool = False) -> Any:
@@ -115,15 +119,41 @@ def _count_parsed(network: Any) -> dict[str, int]:
     """The convolutions and matrix products, by the precision that the graph gives them."""
     trt, layers = _tensorrt(), list(map(network.get_layer, range(network.num_layers)))
     kinds, counts = trt.LayerType, Counter[str]()
-    quantised = {one.get_output(0).name for one in layers if one.type == kinds.DEQUANTIZE}
+    quantised = {layer.get_output(0).name for layer in layers if layer.type == kinds.DEQUANTIZE}
     for layer in layers:
         if layer.type in (kinds.CONVOLUTION, kinds.DECONVOLUTION, kinds.MATRIX_MULTIPLY):
             operands = [layer.get_input(index) for index in range(min(layer.num_inputs, 2))]
-            if len(operands) == 2 and all(one and one.name in quantised for one in operands):
+            if len(operands) == 2 and all(
+                tensor and tensor.name in quantised for tensor in operands
+            ):
                 counts["int8"] += 1
             else:
                 counts["fp16" if operands[0].dtype == trt.float16 else "fp32"] += 1
     return dict(counts)
+
+
+class Phases:
+    """The builder's nested phases as a percentage that never goes back, for an IProgressMonitor."""
+
+    def __init__(self, report: Callable[[int], None]) -> None:
+        self._report, self._reported = report, -1
+        #: For each open phase: where it starts, the width of a step, and the steps done.
+        self._open: dict[str, tuple[float, float, int]] = {}
+
+    def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+        start, width, done = self._open.get(parent_phase or "", (0.0, 100.0, 0))
+        self._open[phase_name] = start + width * done, width / max(num_steps, 1), 0
+
+    def step_complete(self, phase_name: str, step: int) -> bool:
+        start, width, _ = self._open.get(phase_name, (0.0, 0.0, 0))
+        self._open[phase_name] = start, width, step + 1
+        if (percent := min(int(start + width * (step + 1)), 99)) > self._reported:
+            self._reported = percent
+            self._report(percent)
+        return True
+
+    def phase_finish(self, phase_name: str) -> None:
+        self._open.pop(phase_name, None)
 
 
 def _monitor() -> Any:
@@ -141,8 +171,8 @@ def _configuration(profile: Shapes, rtx_architectures: Sequence[int], **options:
     from polygraphy.backend import trt as backend
 
     shapes = backend.Profile()
-    for name, one in profile.items():
-        ends = one if isinstance(one, Mapping) else dict.fromkeys(("min", "opt", "max"), one)
+    for name, given in profile.items():
+        ends = given if isinstance(given, Mapping) else dict.fromkeys(("min", "opt", "max"), given)
         shapes.add(name, **ends)
     options |= {"profiles": [shapes], "progress_monitor": _monitor()}
     if rtx_architectures:
@@ -216,13 +246,6 @@ def describe_layers(
         context.set_input_shape(name, shape)
     inspector.execution_context = context
     return {"layers": inspector.get_engine_information(_tensorrt().LayerInformationFormat.JSON)}
-
-
-def build(
-    model: str, engine: str, profile: Shapes, plugin: str | None, rtx_architectures: Sequence[int]
-) -> str:
-    """Writes a plain plan, and returns the builder's version."""
-    return build_engine_file(model, engine, profile, plugin, rtx_architectures)["version"]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from boxforge._util.spelling import checks_keywords
 from boxforge.artifact.folder import MANIFEST_FILE
+from boxforge.artifact.model import DETECTION_OUTPUTS
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath, check_output
 from boxforge.native.plugin import PLUGIN_FILE
@@ -23,12 +25,21 @@ from boxforge.serving.destination import (
     sha256,
 )
 from boxforge.serving.labels import LABELS_FILE, labels_file
-from boxforge.serving.source import ServedFolder
-from boxforge.serving.triton_config import batch_limit, config_text
+from boxforge.serving.source import ServedFolder, ServedTensor
 
 CONFIG_FILE = "config.pbtxt"
 #: A name is also a folder, a part of a URL and a label of metrics.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}")
+_TYPES = {
+    "float32": "TYPE_FP32",
+    "float16": "TYPE_FP16",
+    "bfloat16": "TYPE_BF16",
+    "int8": "TYPE_INT8",
+    "uint8": "TYPE_UINT8",
+    "int32": "TYPE_INT32",
+    "int64": "TYPE_INT64",
+    "bool": "TYPE_BOOL",
+}
 
 
 @checks_keywords()
@@ -60,7 +71,7 @@ def export_triton(
     check_integer("queue_delay_us", queue_delay_us, 0, 2**63 - 1)
     batch, warnings = _batch(source, max_batch_size, queue_delay_us)
     model = destination.folder
-    config = config_text(source, model.name, batch, queue_delay_us, instances, gpus or ()).encode()
+    config = _config_text(source, model.name, batch, queue_delay_us, instances, gpus or ()).encode()
 
     files: dict[str, Content] = {}
     if source.plugin:
@@ -125,7 +136,7 @@ def _destination(
 
 
 def _batch(source: ServedFolder, wanted: int | None, queue_delay_us: int) -> tuple[int, list[str]]:
-    limit, obstacle = batch_limit(source)
+    limit, obstacle = _batch_limit(source)
     if obstacle and (wanted or queue_delay_us):
         raise InputError(f"Triton cannot batch requests to this model: {obstacle}")
     if obstacle:
@@ -170,3 +181,84 @@ def _server_line(repository: Path, model: Path) -> tuple[str, list[str]]:
             f"The line below takes {present[0]}: it must be the newest, and built for every GPU"
         )
     return shlex.join(words), warnings
+
+
+def _batch_limit(source: ServedFolder) -> tuple[int, str | None]:
+    """The most images that Triton may join into a batch, or 0 and why it may join none.
+
+    It joins every input and splits every output along the first axis, at any length from 1 up.
+    """
+    image = max(source.inputs, key=lambda tensor: len(tensor.axes))
+    batch = image.axes[0] if image.axes else None
+    if not batch:
+        return 0, "the engine's range of batch sizes is not recorded"
+    if batch.least == batch.most:
+        return 0, f"the engine takes only a batch of {batch.most}"
+    if batch.least > 1:
+        return 0, f"the engine takes no batch below {batch.least}"
+    for tensor in source.inputs:
+        if tensor.axes[:1] != (batch,):
+            return 0, f"the input {tensor.name!r} has no batch axis"
+    # Exporters also give the batch's name to a flat list of all images' detections.
+    is_flat = source.keeps_outputs and all(len(tensor.axes) < 3 for tensor in source.outputs)
+    for tensor in source.outputs:
+        is_ours = tensor.name in DETECTION_OUTPUTS and not source.keeps_outputs
+        symbol = tensor.declared[0] if tensor.declared else None
+        if is_flat or not (is_ours or (isinstance(symbol, str) and symbol == image.declared[0])):
+            return 0, f"the output {tensor.name!r} is not known to have a batch axis"
+    return batch.most, None
+
+
+def _config_text(
+    source: ServedFolder,
+    name: str,
+    max_batch_size: int,
+    queue_delay_us: int,
+    instances: int,
+    gpus: Sequence[int],
+) -> str:
+    lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"']
+    lines.append(f"max_batch_size: {max_batch_size}")
+    for kind, tensors in (("input", source.inputs), ("output", source.outputs)):
+        for tensor in tensors:
+            lines += _block(kind, _tensor_fields(tensor, batched=max_batch_size > 0))
+    if max_batch_size > 1:
+        lines += _block("dynamic_batching", [f"max_queue_delay_microseconds: {queue_delay_us}"])
+    group = ["kind: KIND_GPU", f"count: {check_integer('instances', instances, 1, 1024)}"]
+    ids = sorted({check_integer("a GPU's id", gpu, 0, 1023) for gpu in gpus})
+    lines += _block("instance_group", group + ([f"gpus: {ids}"] if ids else []))
+    # Not label_filename: Triton would look a name up by a row's position, not by its class id.
+    for_clients = {
+        "classes": source.classes,
+        "preprocessing": source.preprocessing and source.preprocessing.to_dict(),
+        "box_units": source.box_units,
+    }
+    for key, value in for_clients.items():
+        if value:
+            entry = [f'key: "{key}"', f"value {{ string_value: {_quoted(json.dumps(value))} }}"]
+            lines += _block("parameters", entry)
+    return "\n".join(lines) + "\n"
+
+
+def _tensor_fields(tensor: ServedTensor, batched: bool) -> list[str]:
+    if tensor.dtype not in _TYPES:
+        raise InputError(
+            f"Triton's TensorRT backend takes no {tensor.dtype}, as {tensor.name!r} is"
+        )
+    if not tensor.axes:
+        raise InputError(f"Triton cannot serve {tensor.name!r}, as it is a scalar")
+    axes = tensor.axes[1:] if batched else tensor.axes
+    dims = [axis.most if axis and axis.least == axis.most else -1 for axis in axes]
+    fields = [f"name: {_quoted(tensor.name)}", f"data_type: {_TYPES[tensor.dtype]}"]
+    # Triton refuses empty dims, so one number for each image travels as [batch, 1].
+    return fields + ([f"dims: {dims}"] if dims else ["dims: [1]", "reshape { shape: [] }"])
+
+
+def _block(name: str, fields: Sequence[str]) -> list[str]:
+    return [f"{name} {{", *(f"  {line}" for line in fields), "}"]
+
+
+def _quoted(text: str) -> str:
+    """A string of protobuf's text format, in ASCII."""
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"').encode(errors="replace")
+    return '"' + "".join(chr(c) if 32 <= c < 127 else f"\\{c:03o}" for c in escaped) + '"'

@@ -9,7 +9,7 @@ import pytest
 
 import boxforge
 from boxforge.engine import EnginePlan, build_engine, builder_process
-from boxforge.engine.builder_log import explained
+from boxforge.engine.builder_process import explained
 from boxforge.engine.plan import RTX
 from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.models import open_session, run_session

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import boxforge
-from boxforge.artifact.manifest import is_as_recorded, read_manifest
+from boxforge.artifact.folder import Folder
 from boxforge.serving import export_deepstream, export_triton
 from tests.support.builder_double import Double, pretend_machine
 from tests.support.models import command, with_edited_tensor
@@ -42,10 +42,10 @@ def beside_the_failed(folder):
 
 
 def assert_is_a_whole_failure(folder):
-    manifest = read_manifest(folder)
-    assert manifest["passed"] is False and manifest["failures"]
-    assert contents(folder).keys() == {*manifest["files"], "manifest.json"}
-    assert all(is_as_recorded(folder, name, manifest) for name in manifest["files"])
+    manifest = (opened := Folder.open(folder)).manifest
+    assert manifest.passed is False and manifest.failures
+    assert contents(folder).keys() == {*manifest.files, "manifest.json"}
+    assert all(map(opened.is_as_recorded, manifest.files))
 
 
 @pytest.mark.parametrize("flags", [[], ["--force"]])
@@ -105,7 +105,7 @@ def failed(double, wrong, tmp_path):
 @pytest.mark.parametrize("records_failures", [True, False])
 def test_an_export_refuses_a_failed_folder(server, records_failures, failed, tmp_path, capsys):
     if not records_failures:
-        manifest = read_manifest(failed)
+        manifest = dict(Folder.open(failed).stored)
         del manifest["failures"]
         (failed / "manifest.json").write_text(json.dumps(manifest))
     arguments = "export", server, failed, "-o", tmp_path / "site"

@@ -241,7 +241,7 @@ def test_what_earlier_releases_stored_is_known():
 
 
 def test_damage_never_makes_telling_the_kind_fail():
-    rng, paths = np.random.default_rng(0), sorted(STORED.glob("ea6a235/*"))
+    rng, paths = np.random.default_rng(0), sorted(STORED.glob("829bb29/*"))
     for path in [*paths, Path("converted.onnx"), Path("images/0.png")] * 8:
         content = bytearray(path.read_bytes()[: rng.choice([7, 300, 1 << 30])])
         content[rng.integers(len(content))] = rng.integers(256)

@@ -10,6 +10,7 @@ from tests.compatibility.storing import INPUTS, STORED
 TINY, IMAGES = INPUTS / "tiny.onnx", INPUTS / "images"
 #: Each is named for the commit whose code wrote it.
 RELEASES = sorted(one.parent.name for one in STORED.glob("*/manifest.json"))
+RELEASE = "829bb29"
 
 
 def stored_json(release, name):
@@ -20,14 +21,16 @@ def stored_model(release):
     return gzip.decompress((STORED / release / "model.onnx.gz").read_bytes())
 
 
-def lay_out(release, folder):
-    """Returns the manifest. An engine is not ours to ship, so a few bytes take its place."""
+def lay_out(release, folder, is_built=False):
+    """Returns the manifest. It is a bundle, unless a few bytes take the place of its engine."""
     manifest = stored_json(release, "manifest.json")
     folder.mkdir(exist_ok=True)
     (folder / "model.onnx").write_bytes(stored_model(release))
-    if engine := manifest["engine"]["file"]:
-        (folder / engine).write_bytes(b"ftrt")
-        manifest["files"][engine] = hashlib.sha256(b"ftrt").hexdigest()
+    if is_built:
+        shape = manifest["inputs"]["images"]
+        manifest["engine"] |= {"file": "model.engine", "builder": "tensorrt", "input_shape": shape}
+        (folder / "model.engine").write_bytes(b"ftrt")
+        manifest["files"]["model.engine"] = hashlib.sha256(b"ftrt").hexdigest()
     if "reference.zip" in manifest["files"]:
         shutil.copy(STORED / release / "reference.zip", folder)
         shutil.copytree(IMAGES, folder / "reference-images")

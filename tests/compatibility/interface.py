@@ -1,4 +1,4 @@
-"""The documented names and flags, and what counts as breaking them.
+"""The names that the manual shows, the flags, and what counts as breaking them.
 
 `python -m tests.compatibility.interface` adds today's to tests/stored/interface.txt.
 """
@@ -7,39 +7,44 @@ import ast
 import dataclasses
 import importlib
 import inspect
+import pkgutil
 import re
 import sys
 from pathlib import Path
 
 from typer.main import get_command
 
-from tests.compatibility.release import use_release
-
-SNAPSHOT = Path(__file__).parents[1] / "stored/interface.txt"
-#: By module: its documented names, or None for all of its `__all__`.
-DOCUMENTED = {
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = ROOT / "tests/stored/interface.txt"
+#: By each module that the manual names: the names to look at, or None for all of its `__all__`.
+MODULES = {
     "boxforge": None,
-    "boxforge.benchmarking": None,
     "boxforge.custom": None,
     "boxforge.detecting": None,
     "boxforge.doctor": None,
     "boxforge.doctor.self_test": ["self_test"],
-    "boxforge.engine.session": ["EngineSession"],
     "boxforge.evaluation": None,
-    "boxforge.feeding": ["ImageFeeder", "Item", "Sample", "find_samples"],
-    "boxforge.commands.finishing": ["Build"],
+    "boxforge.feeding": ["ImageFeeder", "find_samples"],
+    "boxforge.images": ["find_images"],
+    "boxforge.op_checks": ["check_op"],
     "boxforge.polygraphy": None,
     "boxforge.preprocessing": ["Preprocessing"],
     "boxforge.report": ["html_page", "junit_xml"],
-    "boxforge.results": ["Conversion", "Rewrite"],
-    "boxforge.rules": ["NmsRules"],
-    "boxforge.runners.loaded": ["Model"],
     "boxforge.serving": None,
     "boxforge.tracks": ["align_boxes", "smooth_angles", "smooth_boxes"],
-    "boxforge.verify": ["Settings", "Verdict", "verify"],
+    "boxforge.verify": ["verify"],
     "boxforge.verify.layers": ["trace_layers"],
-    "boxforge.verify.tolerance": ["Tolerance"],
 }
+#: Classes that users are only handed. Their members are promised, but not where they are defined.
+RETURNED = [
+    "boxforge.commands.finishing.Build",
+    "boxforge.engine.session.EngineSession",
+    "boxforge.feeding.Item",
+    "boxforge.results.Conversion",
+    "boxforge.results.Rewrite",
+    "boxforge.runners.loaded.Model",
+    "boxforge.verify.Verdict",
+]
 _SEPARATOR = " | "
 
 
@@ -92,15 +97,28 @@ def _torch_names():
 
 def python_names():
     found = _torch_names()
-    for home, names in DOCUMENTED.items():
-        try:
-            module = importlib.import_module(home)
-        except ModuleNotFoundError:  # An earlier commit lacks it. Today that is a removal.
-            continue
+    for home, names in MODULES.items():
+        module = importlib.import_module(home)
         for name in names or module.__all__:
             if hasattr(module, name):
                 found |= described(f"{home}.{name}", getattr(module, name))
+    for path in RETURNED:
+        name = path.rpartition(".")[2]
+        found |= described(name, pkgutil.resolve_name(path))
+        del found[name]
     return found
+
+
+def shown(names):
+    """Those whose last word the manual has in its code: a member's only if its class is kept."""
+    text = "\n".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
+    kept = {}
+    for name in sorted(names):
+        owner, _, last = name.rpartition(".")
+        if last in words and (owner in kept or owner not in names):
+            kept[name] = names[name]
+    return kept
 
 
 def flags(command=None, name="boxforge"):
@@ -164,10 +182,10 @@ def stored():
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        use_release(Path(sys.argv[1]).resolve())
-    today = python_names() | flags()
-    if SNAPSHOT.exists() and (broken := breaks(stored(), today)):
+    names, commands = python_names(), flags()
+    if broken := breaks(stored(), names | commands):
         sys.exit("\n".join(["These would break programs, so nothing was written:", *broken]))
+    # A name stays once it is promised, even if the manual drops it.
+    today = shown(names) | commands | {name: names[name] for name in stored() if name in names}
     lines = (f"{name}: {_SEPARATOR.join(today[name])}".strip() for name in sorted(today))
     SNAPSHOT.write_text("\n".join(lines) + "\n")

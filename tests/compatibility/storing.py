@@ -1,6 +1,6 @@
 """Writes a file of each format that a release knows, from the files in tests/stored/inputs.
 
-python -m tests.compatibility.storing NEW_FOLDER [TREE_OF_AN_EARLIER_COMMIT]
+python -m tests.compatibility.storing NEW_FOLDER
 """
 
 import ctypes
@@ -13,8 +13,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-
-from tests.compatibility.release import use_release
 
 STORED = Path(__file__).parents[1] / "stored"
 INPUTS = STORED / "inputs"
@@ -52,40 +50,41 @@ def workspace_size(library, handle, inputs):
 
 def plugin_calls():
     """What an engine keeps of a plugin: its version, fields and workspace. And what it computed."""
-    from boxforge import native, ops
-    from boxforge.native import library
+    from boxforge import ops
+    from boxforge.native.cpu import NativeOp
+    from boxforge.native.library import CompiledOp, field_array
+    from tests.support.runners import executor
 
-    home = getattr(native, "cpu", library)
     for name, values, shapes in _CALLS:
-        if op := ops.OPS.get(name):
-            compiled, inputs = home.NativeOp(op, values), op_inputs(shapes)
-            arrays = {n: library.field_array(v) for n, v in op.check_attributes(values).items()}
-            held = {key.lstrip("_"): one for key, one in vars(compiled).items()}
-            yield {
-                "op": name,
-                "version": op.version,
-                "fields": {n: f"{one.dtype} {one.tobytes().hex()}" for n, one in arrays.items()},
-                "shapes": shapes,
-                "workspace": workspace_size(held["library"], held["handle"], inputs),
-                "outputs": [one.astype(float).round(5).tolist() for one in compiled(inputs)],
-            }
+        op, inputs = ops.OPS[name], op_inputs(shapes)
+        # The CUDA kernels need another workspace than the CPU's.
+        compiled, as_cuda = NativeOp(op, values), CompiledOp(op, values, executor())
+        arrays = {key: field_array(value) for key, value in op.check_attributes(values).items()}
+        yield {
+            "op": name,
+            "version": op.version,
+            "fields": {
+                key: f"{array.dtype} {array.tobytes().hex()}" for key, array in arrays.items()
+            },
+            "shapes": shapes,
+            "workspace": workspace_size(as_cuda.library, as_cuda.handle, inputs),
+            "workspace_revision": as_cuda.workspace_revision,
+            "outputs": [array.astype(float).round(5).tolist() for array in compiled(inputs)],
+        }
 
 
 def write_results(**options):
     """Into the working directory, so that no path of this machine is recorded."""
     import boxforge
+    from boxforge.serving import export_triton
 
     shutil.copytree(INPUTS, ".", dirs_exist_ok=True)
     result = boxforge.convert("tiny.onnx", "images", "out", **RULES, **options)
     assert result.passed, result.failures
-    if hasattr(boxforge, "calibrate"):
-        boxforge.calibrate("tiny.onnx", "images", "calibration.json")
-        boxforge.detect("out/model.onnx", "images/0.png", "detect.json", max_det=2)
-    if hasattr(boxforge, "bench"):
-        from boxforge.serving import export_triton
-
-        boxforge.bench("tiny.onnx", "out/model.onnx", iterations=2, warmup=0, json="bench.json")
-        shutil.copy(export_triton("out", "triton").folder / "boxforge-export.json", ".")
+    boxforge.calibrate("tiny.onnx", "images", "calibration.json")
+    boxforge.detect("out/model.onnx", "images/0.png", "detect.json", max_det=2)
+    boxforge.bench("tiny.onnx", "out/model.onnx", iterations=2, warmup=0, json="bench.json")
+    shutil.copy(export_triton("out", "triton").folder / "boxforge-export.json", ".")
 
 
 def doctor_report():
@@ -108,15 +107,15 @@ def read_spec(path):
 
 
 def _store(folder):
-    import boxforge
+    from boxforge.verify import verify
 
-    write_results(**{"target": "orin"} if hasattr(boxforge, "build") else {})
-    made = {"plugins.json": list(plugin_calls())}
-    if hasattr(boxforge, "calibrate"):
-        made["specs.json"] = {one: read_spec(INPUTS / f"{one}.toml").to_dict() for one in SPECS}
-        boxforge.verify.verify("tiny.onnx", None, "images", save_reference="results.zip")
-    if hasattr(boxforge, "bench"):
-        made["doctor.json"] = doctor_report()
+    write_results(target="orin")
+    verify("tiny.onnx", None, "images", save_reference="results.zip")
+    made = {
+        "plugins.json": list(plugin_calls()),
+        "specs.json": {name: read_spec(INPUTS / f"{name}.toml").to_dict() for name in SPECS},
+        "doctor.json": doctor_report(),
+    }
     folder.mkdir()
     for name, content in made.items():
         Path(name).write_text(json.dumps(content) + "\n")
@@ -127,9 +126,7 @@ def _store(folder):
 
 
 if __name__ == "__main__":
-    output, *trees = (Path(one).resolve() for one in sys.argv[1:])
-    if trees:
-        use_release(trees[0])
+    output = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         _store(output)

@@ -4,6 +4,7 @@ import ctypes
 import json
 import shutil
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -36,10 +37,6 @@ from tests.support.runners import executor
 #: The keys of these tables are data, such as files' names.
 BY_NAME = ("files",)
 every_release = pytest.mark.parametrize("release", RELEASES)
-
-
-def releases_with(name):
-    return pytest.mark.parametrize("release", [n for n in RELEASES if (STORED / n / name).exists()])
 
 
 def lost(stored, today, place=""):
@@ -106,11 +103,7 @@ def test_a_stored_model_passes_as_a_function_and_natively(release, tmp_path):
 @every_release
 def test_a_stored_folder_exports_and_gets_as_far_as_the_builder(release, tmp_path):
     lay_out(release, out := tmp_path / "out")
-    knows_preprocessing = "preprocessing_spec" in stored_json(release, "manifest.json")
-    if not knows_preprocessing:
-        with pytest.raises(boxforge.InputError, match="convert it again"):
-            export_deepstream(out, tmp_path / "deepstream")
-    for export in (export_triton, export_deepstream)[: 1 + knows_preprocessing]:
+    for export in (export_triton, export_deepstream):
         folder = export(out, tmp_path / export.__name__).folder
         assert (folder / "labels.txt").read_text().split() == ["car", "boat"]
     with pytest.raises(boxforge.MissingCapabilityError, match="is to be built on"):
@@ -119,14 +112,15 @@ def test_a_stored_folder_exports_and_gets_as_far_as_the_builder(release, tmp_pat
 
 @every_release
 @pytest.mark.parametrize("has_model", [True, False])
-def test_a_stored_manifest_describes_its_engine(release, has_model, tmp_path):
-    manifest = lay_out(release, tmp_path)
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_stored_manifest_describes_its_engine(release, has_model, is_built, tmp_path):
+    manifest = lay_out(release, tmp_path, is_built)
     if not has_model:
         (tmp_path / "model.onnx").unlink()
-    engine = StoredEngine.at(tmp_path / (manifest["engine"]["file"] or "model.engine"))
+    engine = StoredEngine.at(tmp_path / "model.engine")
     assert (engine.precision, engine.input_shape) == ("fp16", (1, 3, 64, 64))
     assert manifest["rules"].items() <= vars(engine.rules).items()
-    assert Record.of(engine.model).overrides == RULES
+    assert engine.record.overrides == RULES and bool(engine.converted) == has_model
 
 
 def stored_fields(call):
@@ -163,20 +157,16 @@ def test_stored_plugin_fields_mean_the_same(release):
         assert all(
             field_array(compiled.values[n]).tobytes() == a.tobytes() for n, a in arrays.items()
         )
-        for found, due in zip(compiled(inputs), call["outputs"], strict=True):
-            np.testing.assert_allclose(found, due, rtol=0, atol=2e-4)
+        for actual, expected in zip(compiled(inputs), call["outputs"], strict=True):
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-4)
 
 
-_GREW = pytest.mark.xfail(strict=True, reason="its engines need the plugin that came with them")
-
-
-@pytest.mark.parametrize(
-    "release", [pytest.param(one, marks=[_GREW] * (one == "50e2180")) for one in RELEASES]
-)
+@every_release
 def test_the_workspace_that_an_engine_stored_is_still_enough(release):
     for call in stored_json(release, "plugins.json"):
         values, inputs = stored_fields(call)[1], storing.op_inputs(call["shapes"])
-        op = CompiledOp(OPS[call["op"]], values, executor(), FIRST_WORKSPACE_REVISION)
+        revision = call.get("workspace_revision", FIRST_WORKSPACE_REVISION)
+        op = CompiledOp(OPS[call["op"]], values, executor(), revision)
         assert storing.workspace_size(op.library, op.handle, inputs) <= call["workspace"]
 
 
@@ -184,7 +174,7 @@ def test_every_op_has_stored_fields():
     assert {call["op"] for n in RELEASES for call in stored_json(n, "plugins.json")} == set(OPS)
 
 
-@releases_with("specs.json")
+@every_release
 def test_stored_specs_mean_the_same(release):
     for name, table in stored_json(release, "specs.json").items():
         spec = storing.read_spec(INPUTS / f"{name}.toml")
@@ -192,7 +182,7 @@ def test_stored_specs_mean_the_same(release):
         assert spec == from_dict(table) and lost(table, spec.to_dict()) == []
 
 
-@releases_with("calibration.json")
+@every_release
 def test_a_stored_calibration_opens_whole_and_still_fits_its_model(release, tmp_path):
     path, stored = STORED / release / "calibration.json", stored_json(release, "calibration.json")
     del stored["boxforge"]
@@ -201,18 +191,18 @@ def test_a_stored_calibration_opens_whole_and_still_fits_its_model(release, tmp_
     assert result.plan.int8_share > 0
 
 
-@releases_with("results.zip")
+@every_release
 def test_stored_results_still_judge_their_model(release):
     for path in (STORED / release).glob("*.zip"):
         verdict = verify(path, TINY, IMAGES) if path.stem == "results" else verify(path, path)
         assert verdict.failures == [] and verdict.sides[0].matched > 5
 
 
-@releases_with("boxforge-export.json")
+@every_release
 def test_a_stored_export_record_opens_whole(release, tmp_path):
     shutil.copy(STORED / release / "boxforge-export.json", tmp_path)
     stored, found = stored_json(release, "boxforge-export.json"), Destination.at(tmp_path)
-    assert (found.hashes, found.facts) == (stored["files"], stored["model"])
+    assert (found.hashes, msgspec.to_builtins(found.model)) == (stored["files"], stored["model"])
 
 
 def test_no_documented_name_or_flag_is_lost_or_changed():

@@ -8,12 +8,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import boxforge
-from boxforge.engine import EnginePlan, build_engine, built_precision
-from boxforge.engine.built_layout import layout_notes
+from boxforge.engine import EnginePlan, build_engine, built_layers
+from boxforge.engine.built_layers import layout_notes
 from boxforge.engine.options import BuildOptions
-from boxforge.engine.phases import Phases
 from boxforge.engine.plan import RTX
 from boxforge.engine.stored import StoredEngine
+from boxforge.engine.tensorrt_calls import Phases
 from boxforge.errors import InputError, MissingCapabilityError
 from boxforge.models import ImageInput, sample_feeds
 from boxforge.native import toolchain
@@ -119,12 +119,12 @@ def test_the_inspectors_words_for_precision():
         ("gemm", {key: "Float"}),
         ("Reformat", {key: "Row major linear FP32"}),
     )
-    assert built_precision.count_built(information) == {"int8": 1, "fp16": 2, "fp32": 1}
-    hidden = built_precision.count_built(
+    assert built_layers.count_built(information) == {"int8": 1, "fp16": 2, "fp32": 1}
+    hidden = built_layers.count_built(
         layers(("gemm", {key: "Half"}), ("CaskConvolution", {key: "N/A due to dynamic shapes"}))
     )
-    assert built_precision.precision_fault({"int8": 9}, hidden) is None
-    assert built_precision.count_built('{"Layers": ["only a name"]}') == {}
+    assert built_layers.precision_fault({"int8": 9}, hidden) is None
+    assert built_layers.count_built('{"Layers": ["only a name"]}') == {}
 
 
 @needs_rtx

@@ -129,7 +129,8 @@ def test_a_network_in_which_the_function_displaced_the_plugin_is_refused(sample_
     script = (
         "from boxforge.engine import tensorrt_calls as calls\n"
         "calls.load_plugin = lambda path: None\n"
-        "calls.build('model.onnx', 'engine', {'images': [1, 3, 256, 256]}, 'plugin.so', [89])"
+        "shapes = {'images': [1, 3, 256, 256]}\n"
+        "calls.build_engine_file('model.onnx', 'engine', shapes, 'plugin.so', [89])"
     )
     environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}
     done = subprocess.run(

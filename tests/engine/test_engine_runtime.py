@@ -45,7 +45,7 @@ def build(request, tmp_path):
 
     def really(model):
         onnx.save(model, source)
-        tensorrt_calls.build(str(source), str(engine), PROFILE, None, ())
+        tensorrt_calls.build_engine_file(str(source), str(engine), PROFILE, None, ())
         return boxforge.load(engine)
 
     return really
@@ -280,8 +280,10 @@ def test_thresholds_default_to_the_converted_values(gpu, with_thresholds, scenes
 def test_our_own_library_is_the_one_that_this_machine_can_compile(monkeypatch, no_cpp_because):
     plan = EnginePlan("tensorrt", toolchain.Gpu("Orin", 87), no_cpp_because=no_cpp_because)
     monkeypatch.setattr(loading, "plan_engine", lambda require_plugin: plan)
-    monkeypatch.setattr(loading, "build_plugin", lambda *_: "plugin")
-    monkeypatch.setattr(loading, "build_cuda_library", lambda architecture, _: architecture)
+    monkeypatch.setattr("boxforge.engine.build.build_plugin", lambda *_: "plugin")
+    monkeypatch.setattr(
+        "boxforge.engine.build.build_cuda_library", lambda architecture, _: architecture
+    )
     assert loading._own_library() == (87 if no_cpp_because else "plugin")
 
 

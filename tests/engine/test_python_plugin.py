@@ -4,9 +4,12 @@ import importlib.util
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from boxforge.engine import python_plugin
+from boxforge.errors import MissingCapabilityError
 from boxforge.native import toolchain
 from tests.support.builds import built, required, run
 from tests.support.paths import ROOT
@@ -34,6 +37,16 @@ def check_in_child(**environment):
     # The status also tells of a crash while the interpreter exits.
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-3000:]
     return done.stdout
+
+
+def test_bindings_that_misread_fields_are_refused_with_the_fix():
+    trt = SimpleNamespace(
+        __version__="10.3.0",
+        PluginFieldType=SimpleNamespace(INT32=5),
+        PluginField=lambda name, data, kind: SimpleNamespace(data=data[[0, 0]]),
+    )
+    with pytest.raises(MissingCapabilityError, match=r'10\.3\.0 .* "numpy<2"'):
+        python_plugin.register(trt, None)
 
 
 def test_called_from_python(bindings):

@@ -27,11 +27,10 @@ from boxforge.preprocessing import Preprocessing
 from boxforge.serving import export_deepstream, export_triton
 from boxforge.verify import verify
 from boxforge.verify.tolerance import TOLERANCES, changed, parse_tolerance
-from tests.compatibility.folders import IMAGES, TINY, lay_out, stored_json, stored_model
+from tests.compatibility.folders import IMAGES, RELEASE, TINY, lay_out, stored_json, stored_model
 from tests.compatibility.storing import STORED
 from tests.fuzzing import mutator
 
-_RELEASE, _BUNDLE = "c59760c", "ea6a235"
 _IMAGE, _NAMES = IMAGES / "0.png", {0: "car", 1: "boat"}
 _COCO = {
     "images": [{"id": 1, "file_name": "0.png", "width": 64, "height": 64}],
@@ -85,14 +84,14 @@ def class_lists(rng, folder):
 
 
 def head_specs(rng, folder):
-    specs = stored_json(_RELEASE, "specs.json")
+    specs = stored_json(RELEASE, "specs.json")
     table = rng.choice([specs["head"], specs["columns"], {"preset": "yolov5", "classes": 2}])
     spec = load_head_spec(_file(folder / "head.toml", mutator.as_toml(rng, table)))
     assert spec.describe() and spec_from_dict(spec.to_dict()).to_dict() == spec.to_dict()
 
 
 def preprocessing_files(rng, folder):
-    table = stored_json(_RELEASE, "specs.json")["preprocessing"]
+    table = stored_json(RELEASE, "specs.json")["preprocessing"]
     table = rng.choice([table, {"preset": "yolox", "preprocessing": table}])
     spec = load_preprocessing(_file(folder / "feed.toml", mutator.as_toml(rng, table)))
     assert spec.describe(3, 8, 8) and Preprocessing.from_dict(spec.to_dict()) == spec
@@ -101,7 +100,7 @@ def preprocessing_files(rng, folder):
 
 def _calibration(rng, folder):
     search = {"method": "max", "max_drop": 0.01, "returned": [], "effects": {"a": 0.1}}
-    stored = stored_json(_RELEASE, "calibration.json")
+    stored = stored_json(RELEASE, "calibration.json")
     stored["search"] = rng.choice([None, search | {"method": next(iter(stored["ranges"]))}])
     content = mutator.as_json(rng, stored) if rng.random() < 0.8 else mutator.words(rng, _CLASSIC)
     return _file(folder / "calibration.json", content)
@@ -121,14 +120,9 @@ def calibrated_models(rng, folder):
 
 def _folder(rng, folder):
     """A built folder or a bundle, with or without the model, under a damaged manifest."""
-    release = rng.choice([_RELEASE, _BUNDLE])
-    manifest = lay_out(release, folder)
+    manifest = lay_out(RELEASE, folder, is_built=rng.random() < 0.5)
     files = manifest["files"].items()
     manifest["files"] = {n: one for n, one in files if (folder / n).exists() or n == "build.sh"}
-    if manifest["engine"]["file"]:
-        (folder / "model.rtx.engine").rename(folder / "model.engine")
-        manifest["files"]["model.engine"] = manifest["files"].pop("model.rtx.engine")
-        manifest["engine"] |= {"file": "model.engine", "builder": "tensorrt"}
     _file(folder / "model.engine", b"ftrt")
     _file(folder / "manifest.json", mutator.as_json(rng, manifest))
     if rng.random() < 0.4:
@@ -153,19 +147,19 @@ def benched_folders(rng, folder):
 
 
 def export_records(rng, folder):
-    lay_out(_RELEASE, folder / "out")
+    lay_out(RELEASE, folder / "out")
     (folder / "triton/tiny").mkdir(parents=True)
-    record = mutator.as_json(rng, stored_json(_BUNDLE, "boxforge-export.json"))
+    record = mutator.as_json(rng, stored_json(RELEASE, "boxforge-export.json"))
     _file(folder / "triton/tiny/boxforge-export.json", record)
     export_triton(folder / "out", folder / "triton")
 
 
 def model_records(rng, folder):
-    model = onnx.load_from_string(stored_model(_RELEASE))
+    model = onnx.load_from_string(stored_model(RELEASE))
     entries, key = metadata(model), rng.choice([RECORD_KEY] * 4 + ["names", "imgsz"])
     if key == RECORD_KEY:
         record = json.loads(entries[key])
-        record["head_spec"] = rng.choice([None, stored_json(_RELEASE, "specs.json")["columns"]])
+        record["head_spec"] = rng.choice([None, stored_json(RELEASE, "specs.json")["columns"]])
         content = mutator.as_json(rng, record)
     else:
         content = mutator.words(rng, entries.get(key, "[64, 64]"))
@@ -194,7 +188,7 @@ def _damaged_member(rng, name, content):
 
 
 def saved_results(rng, folder):
-    good = STORED / _RELEASE / "results.zip"
+    good = STORED / RELEASE / "results.zip"
     bad = mutator.archive(rng, good.read_bytes(), functools.partial(_damaged_member, rng))
     verify(*rng.sample([good, _file(folder / "results.zip", bad)], 2)).to_json()
 

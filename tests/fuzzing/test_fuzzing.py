@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import boxforge
-from boxforge.artifact.manifest import read_manifest
+from boxforge.artifact.folder import Folder
 from boxforge.artifact.model import Record
 from boxforge.engine.options import BuildOptions
 from boxforge.evaluation.dataset import read_yaml
@@ -19,7 +19,7 @@ from boxforge.feeding.tensor_files import stored_arrays
 from boxforge.models import RECORD_KEY, ImageInput, class_names
 from boxforge.preprocessing import Preprocessing
 from boxforge.verify.tolerance import parse_tolerance
-from tests.compatibility.folders import TINY, lay_out
+from tests.compatibility.folders import RELEASE, TINY, lay_out
 from tests.fuzzing import native, parsers
 from tests.fuzzing.campaign import campaign
 from tests.support.builds import run, tool
@@ -96,7 +96,7 @@ def with_metadata(key, text):
     ids=range(5),
 )
 def test_a_damaged_record_is_named(entry):
-    model = with_metadata(RECORD_KEY, f'{{"format": 1, "overrides": {{}}, {entry}}}')
+    model = with_metadata(RECORD_KEY, f"{Record().to_json().removesuffix('}')}, {entry}}}")
     assert ImageInput.find(model).shape == (1, 3, 64, 64)
     with pytest.raises(boxforge.InputError, match="damaged"):
         Record.of(model)
@@ -108,10 +108,10 @@ def test_a_class_number_of_thousands_of_digits_names_no_class():
 
 @pytest.mark.parametrize("name", ["a" * 300, "a/" * 3000, "\ud800"], ids=range(3))
 def test_a_manifest_that_lists_an_impossible_file_is_damaged(name, tmp_path):
-    manifest = lay_out("c59760c", tmp_path) | {"files": {name: "0"}}
+    manifest = lay_out(RELEASE, tmp_path) | {"files": {name: "0"}}
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(boxforge.InputError, match="damaged"):
-        read_manifest(tmp_path)
+        Folder.open(tmp_path)
 
 
 def test_deep_brackets_in_yaml_are_refused_before_they_are_read(tmp_path):

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
 import boxforge
-from boxforge.artifact.manifest import has_its_model
+from boxforge.artifact.folder import Folder
 from boxforge.errors import InputError
 from boxforge.files.writing import sha256_of
 from boxforge.graph.io import external, saving, weights
@@ -25,7 +25,7 @@ from tests.support.models import noise_images
 
 def count_as_large(patch, single_file=0):
     patch.setattr(weights, "LARGE_MODEL", 0)
-    patch.setattr(weights, "SMALLEST_HELD", 1024)
+    patch.setattr(weights, "SMALLEST_MAPPED", 1024)
     patch.setattr(saving, "LARGEST_SINGLE_FILE", single_file)
 
 
@@ -54,7 +54,7 @@ def test_held_weights_change_no_byte(precision, source, images, tmp_path, monkey
     usual = boxforge.rewrite(source, tmp_path / "usual.onnx", **options).model
     count_as_large(monkeypatch)
     large = boxforge.rewrite(source, tmp_path / "large.onnx", dump=tmp_path / "dump", **options)
-    assert len(list(weights.held_tensors(large.model.graph))) >= 3
+    assert len(list(weights.mapped_tensors(large.model.graph))) >= 3
     assert all(len(one.raw_data) < 1024 for one in large.model.graph.initializer)
     assert len(list(tmp_path.glob("dump/*.data"))) == len(list(tmp_path.glob("dump/*.onnx"))) > 1
     onnx.checker.check_model(tmp_path / "large.onnx", full_check=True)
@@ -90,10 +90,10 @@ def test_a_bundle_lists_its_data_and_replaces_only_its_own(source, images, tmp_p
     for name in ("model.onnx", "model.plugin.onnx"):
         assert manifest["files"][f"{name}.data"] == sha256_of(out / f"{name}.data")
         assert onnx.load(out / name).graph.initializer
-    assert has_its_model(out, manifest)
+    assert Folder.open(out).has_its_model()
 
     data.write_bytes(bytes(data.stat().st_size))
-    assert not has_its_model(out, manifest)
+    assert not Folder.open(out).has_its_model()
     with pytest.raises(InputError, match=r"model\.onnx\.data has changed"):
         boxforge.build(out)
 
@@ -133,7 +133,7 @@ def test_constants_many_files_odd_offsets_and_unused_weights(tmp_path, monkeypat
     model.graph.CopyFrom(helper.make_graph(nodes, "g", [x], [y], tensors[1:]))
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     model = read_model(tmp_path / "m.onnx")
-    assert len(list(weights.held_tensors(model.graph))) == 5
+    assert len(list(weights.mapped_tensors(model.graph))) == 5
     np.testing.assert_equal(run_on(open_session(model), {"x": values[3]})["y"], values.sum(0))
 
 

@@ -109,6 +109,12 @@ def test_a_copy_of_an_op_has_the_data_that_it_reads_or_says_so(tmp_path):
     names = {one.name for one in (tmp_path / "ops/ClampScale").iterdir()}
     assert names == {"op.py", "kernel.cu", "table.txt"}
 
+    for number in range(50):  # Now it looks like a project's folder, which is not copied.
+        (folder / f"{number}.jpg").touch()
+    with using_ops(folder):
+        (lacking,) = copy_ops(load_ops(folder), tmp_path / "again")
+    assert "does not load" in lacking and not list((tmp_path / "again").rglob("*.jpg"))
+
 
 @pytest.mark.parametrize("seed", range(4))
 def test_ops_run_anywhere_in_a_graph(seed):

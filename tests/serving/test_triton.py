@@ -5,7 +5,6 @@ import random
 import shlex
 from pathlib import Path
 
-import onnx
 import pytest
 from google.protobuf import text_format
 from typer.testing import CliRunner
@@ -92,7 +91,6 @@ def test_the_command_writes_a_whole_model_and_its_server_line(tmp_path):
             [-1, 3, 96, 128],
             "'flat'",
         ),
-        (dynamic_batch() | {"engine": {"input_shape": [1, 3, 96, 128]}}, [1, 3, 96, 128], "of 1"),
         (dynamic_batch() | {"engine": {}}, [-1, 3, 96, 128], "not recorded"),
     ],
 )
@@ -119,17 +117,6 @@ def test_dynamic_sizes_other_types_and_one_number_for_each_image(exported):
     assert [one.HasField("reshape") for one in config.input] == [False, True]
     expected = {"images": "TYPE_UINT8", "protos": "TYPE_FP16", "num_dets": "TYPE_INT32"}
     assert types(config).items() >= expected.items()
-
-
-def test_an_early_manifest_takes_its_types_from_the_model(exported):
-    info = onnx.helper.make_tensor_value_info
-    ends = [info("images", 10, [1, 3, 96, 128])], [info("kept", 10, [1, 3, 96, 128])]
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("Relu", ["images"], ["kept"])], "g", *ends
-    )
-    model = onnx.helper.make_model(graph, ir_version=8).SerializeToString()
-    done = exported(files={"model.onnx": model}, outputs={"kept": [1, 3, 96, 128]})
-    assert types(config_of(done)) == {"images": "TYPE_FP16", "kept": "TYPE_FP16"}
 
 
 def test_any_names_stay_text(exported):
@@ -232,7 +219,7 @@ def test_a_model_of_the_users_own_is_left_alone(exported, tmp_path):
         ({"max_batch_size": 9}, dynamic_batch(), "from 0 to 8"),
         ({}, {"input_types": {"images": "float64"}}, "no float64"),
         ({}, {"inputs": {"images": [1, 3, 96, 128], "one": []}}, "scalar"),
-        ({}, {"outputs": {"odd": [1, 2]}}, "not recorded"),
+        ({}, {"outputs": {"odd": [1, 2]}}, "damaged"),
         ({}, {"box_units": [0, 1]}, "damaged"),
         ({}, {"inputs": []}, "damaged"),
         ({}, {"engine": {"profile": {"images": ranged([1], [1], [1])}}}, "damaged"),

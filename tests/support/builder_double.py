@@ -63,7 +63,7 @@ class Double:
         class Runner(OnnxrtRunner):
             def infer(self, feed_dict, **options):
                 for name, shapes in profile.items():
-                    assert ShapeRange.from_dict(shapes).holds(feed_dict[name].shape)
+                    assert ShapeRange(**shapes).holds(feed_dict[name].shape)
                     fed.append(feed_dict[name].shape)
                 return super().infer(feed_dict, **options)
 

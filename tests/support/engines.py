@@ -1,13 +1,13 @@
 """Small models for the engine runtime, and the folders that hold their engines."""
 
-import hashlib
-import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import onnx
 
-from boxforge.models import declared_shape
+from boxforge.artifact.folder import write_manifest
+from boxforge.artifact.manifest import EngineEntry, Manifest, OriginalEntry, TargetEntry
+from boxforge.files.basics import sha256_of
 from boxforge.rules import NmsRules
 
 PROFILE = {
@@ -43,22 +43,32 @@ def toy_sum(feeds):
     return feeds["x"] + feeds["shift"][:, :, None, None]
 
 
-def describe(folder, model, rules=None, **engine):
-    """Writes model.onnx and a manifest, as `convert` does beside model.engine."""
+def describe(folder, model, rules=None, keys=(), **engine):
+    """Writes model.onnx and a manifest, as `convert` does beside model.engine.
+
+    `keys` replace the manifest's own, and `engine` those of its engine.
+    """
     onnx.save(model, folder / "model.onnx")
-    engine = {"file": "model.engine", "builder": "tensorrt", "plugin_file": None} | engine
-    files = [path for path in folder.glob("model.*") if path.name in ("model.onnx", engine["file"])]
-    manifest = {
-        "format": 1,
-        "files": {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files},
-        "inputs": {one.name: declared_shape(one) for one in model.graph.input},
-        "outputs": {one.name: declared_shape(one) for one in model.graph.output},
+    built = EngineEntry(**{"file": "model.engine", "notes": (), "builder": "tensorrt"} | engine)
+    files = [path for path in folder.glob("model.*") if path.name in ("model.onnx", built.file)]
+    hashes = {path.name: sha256_of(path) for path in files}
+    if built.file is None:
+        hashes["build.sh"] = "a bundle that awaits its engine"
+    manifest = manifest_of(model, files=hashes, engine=built, rules=asdict(rules or NmsRules()))
+    write_manifest(folder, replace(manifest, **dict(keys)))
+
+
+def manifest_of(model, **keys):
+    """Of a conversion that passed."""
+    usual = {
+        "source": OriginalEntry("best.onnx", "0" * 64),
+        "target": TargetEntry("local", None),
         "classes": [],
-        "overrides": {},
-        "rules": asdict(rules or NmsRules()),
+        "head": None,
+        "rules": None,
         "precision": "fp32",
-        "engine": {"input_shape": None} | engine,
+        "preprocessing": "",
+        "passed": True,
+        "model_passed": True,
     }
-    if engine["file"] is None:
-        manifest["files"]["build.sh"] = "a bundle that awaits its engine"
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return Manifest.describing(model, **usual | keys)

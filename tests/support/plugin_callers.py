@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from boxforge.engine.python_fields import data_in_memory
 from boxforge.errors import BoxforgeError
 
 #: The values of TensorRT's enums.
@@ -57,7 +56,7 @@ class FromPython:
 
     def serialised(self, plugin):
         fields = plugin.get_fields_to_serialize()
-        return {one.name: data_in_memory(one).view(_FIELD_DTYPES[int(one.type)]) for one in fields}
+        return {one.name: np.array(one.data).view(_FIELD_DTYPES[int(one.type)]) for one in fields}
 
     def timing_cache_id(self, plugin):
         return plugin.timing_cache_id

@@ -3,9 +3,15 @@
 import hashlib
 import json
 
+import onnx
+
+from boxforge.artifact.manifest import EngineEntry
+from boxforge.ops.nms_common import DETECTIONS
 from boxforge.preprocessing import Preprocessing
+from tests.support.engines import manifest_of
 
 PLUGIN = "libboxforge_plugin.so"
+_TYPES = {output.name: output.dtype for output in DETECTIONS} | {"det_extras": "float32"}
 
 
 def detections(batch=1, columns=5):
@@ -41,21 +47,25 @@ def folder_of(folder, files=None, engine=(), spec=(), **keys):
         "file": next((name for name in files if name.endswith(".engine")), None),
         "builder": "tensorrt-rtx" if "model.rtx.engine" in files else "tensorrt",
         "plugin_file": next((name for name in files if name.endswith(".so")), None),
-        "input_shape": None,
     }
-    manifest = {
-        "format": 1,
-        "source": {"file": "best.onnx", "sha256": "0" * 64},
-        "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+    usual = manifest_of(
+        onnx.ModelProto(),
+        files={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        classes=["car", "boat"],
+        precision="fp16",
+        engine=EngineEntry(notes=(), **built | dict(engine)),
+    )
+    manifest = usual.to_dict() | {
         "inputs": {"images": [1, 3, 96, 128]},
         "outputs": detections(),
         "box_units": [1.0, 1.0],
-        "classes": ["car", "boat"],
-        "precision": "fp16",
-        "engine": built | dict(engine),
         "preprocessing_spec": Preprocessing(**{"size": (96, 128), **dict(spec)}).to_dict(),
+        **keys,
     }
-    (folder / "manifest.json").write_text(json.dumps(manifest | keys))
+    # The keys may be damaged on purpose, so they do not pass through the manifest's types.
+    for side, types in ("input", dict.fromkeys(manifest["inputs"], "float32")), ("output", _TYPES):
+        manifest[f"{side}_types"] = types | manifest[f"{side}_types"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
 
 

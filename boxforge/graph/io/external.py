@@ -19,7 +19,7 @@ from boxforge.graph.io import weights
 from boxforge.graph.io.parsing import LFS_POINTER
 from boxforge.graph.io.tensors import byte_size, is_external, label, stored_tensors
 
-#: Bytes of weights in all, and of those that cannot be held outside the message.
+#: Bytes of weights in all, and of those that cannot be mapped outside the message.
 MOST_WEIGHTS, MOST_EMBEDDED = 64 << 30, 1 << 30
 #: Each keeps descriptors open, and PyTorch may write a file for every tensor.
 _MOST_MAPPED_FILES = 32
@@ -32,56 +32,56 @@ class _Place(NamedTuple):
 
 def data_files(model: onnx.ModelProto, path: Path) -> Iterator[Path]:
     """Those that the model at `path` names, and may read."""
-    for location in dict.fromkeys(_entries(one).get("location") for one in _external(model)):
+    for location in dict.fromkeys(_entries(tensor).get("location") for tensor in _external(model)):
         with contextlib.suppress(InputError):
             yield _file_at(path, location or "")
 
 
 def with_data(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """Checks all external data, then reads it, or for a large model holds it. Changes `model`."""
+    """Checks all external data, then reads it, or for a large model maps it. Changes `model`."""
     stored = list(stored_tensors(model))
     if (total := sum(map(byte_size, stored))) > MOST_WEIGHTS:
         raise InputError(f"it has {total >> 30} GB of weights; the limit is {MOST_WEIGHTS >> 30}")
-    places = [_place(path, one) for one in stored if is_external(one)]
-    widened = sum(max(byte_size(one), 4 * math.prod(one.dims)) for one in stored)
+    places = [_place(path, tensor) for tensor in stored if is_external(tensor)]
+    widened = sum(max(byte_size(tensor), 4 * math.prod(tensor.dims)) for tensor in stored)
     if not ((is_large := widened > weights.LARGE_MODEL) or places):
         return model
     if is_large:
         _constants_to_initializers(model)
-    held = [one for one in model.graph.initializer if is_large and weights.can_hold(one)]
-    if (rest := total - sum(map(byte_size, held))) > MOST_EMBEDDED and places:
+    mapped = [tensor for tensor in model.graph.initializer if is_large and weights.can_map(tensor)]
+    if (rest := total - sum(map(byte_size, mapped))) > MOST_EMBEDDED and places:
         raise InputError(
             f"{rest >> 20:,} MB of its weights lie in subgraphs, functions, small tensors or rare "
             f"types, and the limit for those is {MOST_EMBEDDED >> 20:,}"
         )
-    later = set(map(id, held))  # A message keeps its identity while `held` refers to it.
-    initializers = {id(one): one for one in model.graph.initializer}
+    later = set(map(id, mapped))  # A message keeps its identity while `mapped` refers to it.
+    initializers = {id(tensor): tensor for tensor in model.graph.initializer}
     try:
-        for tensor in [one for one in _external(model) if id(one) not in later]:
+        for tensor in [tensor for tensor in _external(model) if id(tensor) not in later]:
             weights.embed(tensor, _read(_place(path, tensor), byte_size(tensor)))
             if id(tensor) not in initializers:
                 # As onnx.load leaves it, since a calibration cache's key covers a node's bytes.
                 tensor.data_location = onnx.TensorProto.DEFAULT
-        _hold(held, path)
+        _map(mapped, path)
     except PermissionError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
     # Only a new message frees what the old one held.
-    return onnx.ModelProto.FromString(model.SerializeToString()) if held else model
+    return onnx.ModelProto.FromString(model.SerializeToString()) if mapped else model
 
 
-def _hold(tensors: list[TensorProto], path: Path) -> None:
-    mapped: dict[Path, weights.MappedFile] = {}
+def _map(tensors: list[TensorProto], path: Path) -> None:
+    files: dict[Path, weights.MappedFile] = {}
     for tensor in tensors:
         if not is_external(tensor):
-            weights.hold_copy(tensor, weights.values_of(tensor).data.cast("B"))
+            weights.map_copy(tensor, weights.values_of(tensor).data.cast("B"))
             continue
         file, offset = place = _place(path, tensor)
-        if file not in mapped and len(mapped) < _MOST_MAPPED_FILES:
-            mapped[file] = weights.MappedFile(file.open("rb"))
-        if file in mapped and offset % (byte_size(tensor) // math.prod(tensor.dims)) == 0:
-            weights.hold_in_place(tensor, mapped[file], offset)
+        if file not in files and len(files) < _MOST_MAPPED_FILES:
+            files[file] = weights.MappedFile(file.open("rb"))
+        if file in files and offset % (byte_size(tensor) // math.prod(tensor.dims)) == 0:
+            weights.map_in_place(tensor, files[file], offset)
         else:
-            weights.hold_copy(tensor, memoryview(_read(place, byte_size(tensor))))
+            weights.map_copy(tensor, memoryview(_read(place, byte_size(tensor))))
 
 
 def _constants_to_initializers(model: onnx.ModelProto) -> None:
@@ -89,7 +89,7 @@ def _constants_to_initializers(model: onnx.ModelProto) -> None:
     graph = model.graph
     for index, node in reversed(list(enumerate(graph.node))):
         is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
-        if is_constant and node.attribute and weights.can_hold(node.attribute[0].t):
+        if is_constant and node.attribute and weights.can_map(node.attribute[0].t):
             graph.initializer.append(node.attribute[0].t)
             graph.initializer[-1].name = node.output[0]
             del graph.node[index]
@@ -101,14 +101,17 @@ def _external(model: onnx.ModelProto) -> Iterator[TensorProto]:
 
 
 def _entries(tensor: TensorProto) -> dict[str, str]:
-    return {one.key: os.fsdecode(one.value) for one in tensor.external_data}
+    return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
 
 
 def _place(path: Path, tensor: TensorProto) -> _Place:
     entries, size = _entries(tensor), byte_size(tensor)
     file, name = _file_at(path, entries.get("location", "")), entries["location"]
     offset, length = entries.get("offset") or "0", entries.get("length") or str(size)
-    if not all(re.fullmatch("[0-9]{1,19}", one) for one in (offset, length)) or int(length) != size:
+    if (
+        not all(re.fullmatch("[0-9]{1,19}", number) for number in (offset, length))
+        or int(length) != size
+    ):
         raise InputError(
             f"it is damaged: {label(tensor.name)} takes {size:,} bytes, but its external data has "
             f"the offset {offset:.30} and the length {length:.30}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from boxforge.errors import MALFORMED, InputError
+from boxforge.errors import InputError
+from boxforge.files.formats import parsed_json
 from boxforge.graph.io.interface import (
     RECORD_KEY,
     ModelOrInterface,
@@ -125,8 +125,10 @@ def _as_size(size: Any) -> list[int] | None:
 
 
 def _recorded_preprocessing(model: ModelOrInterface) -> dict[str, Any]:
-    with contextlib.suppress(*MALFORMED):  # `Record.of` names the damage.
-        return dict(json.loads(metadata(model)[RECORD_KEY])["preprocessing"])
+    with contextlib.suppress(InputError):  # `Record.of` names the damage.
+        match parsed_json(metadata(model).get(RECORD_KEY, "{}"), RECORD_KEY):
+            case {"preprocessing": dict(table)}:
+                return table
     return {}
 
 

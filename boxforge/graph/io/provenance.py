@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from boxforge.errors import MALFORMED, InputError
+from boxforge.errors import InputError
+from boxforge.files.formats import parsed_json
 from boxforge.files.writing import check_output, sha256_of
 from boxforge.graph.io.interface import RECORD_KEY, metadata
 from boxforge.graph.io.parsing import parse
@@ -145,8 +145,9 @@ def _kind_of_library(content: bytes) -> Kind | None:
 
 
 def _kind_of_json(content: bytes) -> Kind | None:
-    with contextlib.suppress(*MALFORMED):
-        keys = set(json.loads(content)) if b'"boxforge"' in content else set()
+    """`content` starts as an object does."""
+    with contextlib.suppress(InputError):
+        keys = set(parsed_json(content, "it")) if b'"boxforge"' in content else set()
         for own, kind in _BY_JSON_KEYS.items():
             if keys >= {"format", "boxforge", *own}:
                 return kind

@@ -27,14 +27,14 @@ def data_name(model_name: str) -> str:
 
 
 def needs_data_file(model: onnx.ModelProto) -> bool:
-    held = sum(map(byte_size, weights.held_tensors(model.graph)))
-    return bool(held) and held + model.ByteSize() > LARGEST_SINGLE_FILE
+    mapped = sum(map(byte_size, weights.mapped_tensors(model.graph)))
+    return bool(mapped) and mapped + model.ByteSize() > LARGEST_SINGLE_FILE
 
 
 def embed_if_it_fits(model: onnx.ModelProto) -> None:
-    """Makes it an ordinary message, in place, for code that knows nothing of held weights."""
+    """Makes it an ordinary message, in place, for code that knows nothing of mapped weights."""
     if not needs_data_file(model):
-        for tensor in weights.held_tensors(model.graph):
+        for tensor in weights.mapped_tensors(model.graph):
             weights.embed(tensor, bytes(weights.bytes_of(tensor)))
 
 
@@ -44,9 +44,9 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
     if weights.is_large(model.graph):
         model = onnx.ModelProto.FromString(model.SerializeToString())
         embed_if_it_fits(model)
-    if held := list(weights.held_tensors(model.graph)):
+    if mapped := list(weights.mapped_tensors(model.graph)):
         with path.with_name(name := data_name(path.name)).open("wb") as file:
-            for tensor in held:
+            for tensor in mapped:
                 file.write(bytes(-file.tell() % weights.ALIGNMENT))
                 offset, length = file.tell(), file.write(weights.bytes_of(tensor))
                 weights.set_location(tensor, location=name, offset=offset, length=length)

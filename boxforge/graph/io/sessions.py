@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import helper
 
 from boxforge.errors import InputError, reason_of
 from boxforge.graph.io import weights
-from boxforge.graph.io.refusals import why_refused
 from boxforge.graph.protos import names_read
 
 _PROVIDERS = ["CPUExecutionProvider"]
+_OLD_IR, _OLD_OPSET = 7, 13
 
 
 def in_onnxruntime(
@@ -25,7 +26,7 @@ def in_onnxruntime(
             return _load_large(model, _options(optimise, fuse_quantisers))
         return _load_session(model.SerializeToString(), optimise, fuse_quantisers)
     except Exception as error:  # onnxruntime's errors have no common base.
-        reason = why_refused(model, error)
+        reason = _why_refused(model, error)
         raise InputError(f"onnxruntime cannot load the model: {reason}") from None
 
 
@@ -40,11 +41,11 @@ def _load_large(model: onnx.ModelProto, options: Any) -> onnxruntime.InferenceSe
     graph = model.graph
     # It drops a weight that nothing mentions, and then refuses to be given it.
     used = {name for node in graph.node for name in names_read(node)}
-    used.update(one.name for one in (*graph.input, *graph.output))
+    used.update(info.name for info in (*graph.input, *graph.output))
     lent = {
-        one.name: onnxruntime.OrtValue.ortvalue_from_numpy(weights.values_of(one))
-        for one in weights.held_tensors(graph)
-        if one.name in used
+        tensor.name: onnxruntime.OrtValue.ortvalue_from_numpy(weights.values_of(tensor))
+        for tensor in weights.mapped_tensors(graph)
+        if tensor.name in used
     }
     if lent:
         options.add_external_initializers(list(lent), list(lent.values()))
@@ -75,4 +76,30 @@ def run_session(session: Any, feeds: dict[str, np.ndarray]) -> dict[str, np.ndar
 
 def run_on(session: Any, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Feeds it those of `tensors` that it takes."""
-    return run_session(session, {one.name: tensors[one.name] for one in session.get_inputs()})
+    return run_session(session, {arg.name: tensors[arg.name] for arg in session.get_inputs()})
+
+
+def _why_refused(model: onnx.ModelProto, error: Exception) -> str:
+    """Where onnxruntime's own words would mislead."""
+    opset = max((n.version for n in model.opset_import if n.domain in ("", "ai.onnx")), default=0)
+    too_new = f"is newer than onnxruntime {onnxruntime.__version__} knows: upgrade that, or"
+    if opset > _OLD_OPSET and not _loads(_OLD_IR, opset):
+        return f"its opset, {opset}, {too_new} export with an older opset"
+    if model.ir_version > _OLD_IR and not _loads(model.ir_version, _OLD_OPSET):
+        return f"its IR version, {model.ir_version}, {too_new} save it with a lower ir_version"
+    signs = "not a registered function/op", "No Op regis", "No opset import for domain"
+    if any(sign in str(error) for sign in signs):
+        return f"{reason_of(error)}. If it is an op of your own, give its folder with --ops"
+    return reason_of(error)
+
+
+def _loads(ir_version: int, opset: int) -> bool:
+    ends = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "probe", ends[:1], ends[1:])
+    probe = onnx.ModelProto(ir_version=ir_version, graph=graph)
+    probe.opset_import.add(version=opset)
+    try:
+        onnxruntime.InferenceSession(probe.SerializeToString(), _options(True, True), _PROVIDERS)
+    except Exception:  # onnxruntime's errors have no common base.
+        return False
+    return True

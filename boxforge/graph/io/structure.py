@@ -37,7 +37,7 @@ def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphP
 def check_and_sort(model: onnx.ModelProto) -> None:
     """Nodes that are in a valid order stay in it."""
     _Expansion(model).check()
-    _check_is_text(*(one.domain for one in model.opset_import))
+    _check_is_text(*(opset.domain for opset in model.opset_import))
     if not model.graph.output:
         raise InputError("it has no outputs")
     _sort(model.graph, ChainMap())
@@ -57,12 +57,14 @@ class _Expansion:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
-        self._functions = {(one.domain, one.name, one.overload): one for one in model.functions}
+        self._functions = {
+            (body.domain, body.name, body.overload): body for body in model.functions
+        }
         self._sizes: dict[tuple[str, str, str], _Size | None] = {}
 
     def check(self) -> None:
         nodes = self._size(self._model.graph.node, 0).nodes
-        for key in [one for one in self._functions if one not in self._sizes]:
+        for key in [key for key in self._functions if key not in self._sizes]:
             if (nodes := nodes + self._called(key, 0).nodes) > MOST_NODES:
                 raise InputError(too_many_nodes())
 
@@ -82,7 +84,11 @@ class _Expansion:
                 inner = self._size(graph.node, level + 1)
                 count, depth = count + copies * inner.nodes, max(depth, inner.depth + 1)
                 repeats += copies * inner.repeats
-            given = [one for one in node.attribute if one.ref_attr_name and one.type == one.GRAPH]
+            given = [
+                attribute
+                for attribute in node.attribute
+                if attribute.ref_attr_name and attribute.type == attribute.GRAPH
+            ]
             repeats += copies * len(given)
             if count > MOST_NODES:
                 raise InputError(too_many_nodes())
@@ -110,7 +116,9 @@ def _sort(body: _Body, outer: ChainMap[str, int | None]) -> set[str]:
             if name in makers:
                 raise InputError(f"the tensor {name} has two sources, one of them {_label(node)}")
             makers[name] = index
-    _check_is_text(*makers, *(n for one in body.node for n in (one.name, one.op_type, one.domain)))
+    _check_is_text(
+        *makers, *(n for node in body.node for n in (node.name, node.op_type, node.domain))
+    )
 
     visible, read = outer.new_child(makers), set(outputs)
     if absent := [name for name in outputs if name not in visible]:
@@ -143,9 +151,9 @@ def _check_is_text(*names: str | bytes) -> None:
 def _interface(body: _Body) -> tuple[list[str], list[str]]:
     if isinstance(body, onnx.FunctionProto):
         return list(body.input), list(body.output)
-    weights = (*body.initializer, *(one.values for one in body.sparse_initializer))
-    inputs = [one.name for one in body.input] + [one.name for one in weights]
-    return inputs, [one.name for one in body.output]
+    weights = (*body.initializer, *(sparse.values for sparse in body.sparse_initializer))
+    inputs = [info.name for info in body.input] + [weight.name for weight in weights]
+    return inputs, [info.name for info in body.output]
 
 
 def _order(nodes: Sequence[onnx.NodeProto], sources: list[set[int]]) -> list[int]:

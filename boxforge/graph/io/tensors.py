@@ -52,17 +52,19 @@ def _stored(model: onnx.ModelProto) -> Iterator[_Stored]:
 def _in_graph(graph: onnx.GraphProto) -> Iterator[_Stored]:
     yield from graph.initializer
     yield from graph.sparse_initializer
-    yield from _in_attributes(one for node in graph.node for one in node.attribute)
+    yield from _in_attributes(attribute for node in graph.node for attribute in node.attribute)
 
 
 def _in_attributes(
     attributes: Iterable[onnx.AttributeProto],
 ) -> Iterator[_Stored]:
-    for one in attributes:
-        yield from (getattr(one, name) for name in ("t", "sparse_tensor") if one.HasField(name))
-        yield from one.tensors
-        yield from one.sparse_tensors
-        for graph in subgraphs([one]):
+    for attribute in attributes:
+        yield from (
+            getattr(attribute, name) for name in ("t", "sparse_tensor") if attribute.HasField(name)
+        )
+        yield from attribute.tensors
+        yield from attribute.sparse_tensors
+        for graph in subgraphs([attribute]):
             yield from _in_graph(graph)
 
 
@@ -118,8 +120,11 @@ def _check_dims(what: str, dims: list[int]) -> None:
 def _is_filled(tensor: TensorProto) -> bool:
     if size := len(tensor.raw_data):
         return size == byte_size(tensor)
-    count, due = sum(len(getattr(tensor, one)) for one in _VALUE_FIELDS), math.prod(tensor.dims)
+    count, expected = (
+        sum(len(getattr(tensor, field)) for field in _VALUE_FIELDS),
+        math.prod(tensor.dims),
+    )
     if _bits(tensor.data_type) < 8:  # Several may share an entry.
-        return byte_size(tensor) <= count <= due
+        return byte_size(tensor) <= count <= expected
     is_complex = tensor.data_type in (TensorProto.COMPLEX64, TensorProto.COMPLEX128)
-    return count == due * (1 + is_complex)
+    return count == expected * (1 + is_complex)

@@ -24,7 +24,7 @@ def with_stored_names(model: onnx.ModelProto) -> onnx.ModelProto:
     defined = _defined(model)
     if not any(overload for _, _, overload in defined):
         return model
-    used = {*defined, *((one.domain, one.op_type, one.overload) for one in _nodes(model))}
+    used = {*defined, *((node.domain, node.op_type, node.overload) for node in _nodes(model))}
     first = {key[:2]: key for key in sorted(used, reverse=True)}
     further = set(defined) - set(first.values())
     return _renamed(
@@ -38,17 +38,18 @@ def with_overloads(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _defined(model: onnx.ModelProto) -> list[_Key]:
-    ours = (one for one in model.functions if one.domain in (DOMAIN, USER_DOMAIN))
-    return [(one.domain, one.name, one.overload) for one in ours]
+    bodies = (body for body in model.functions if body.domain in (DOMAIN, USER_DOMAIN))
+    return [(body.domain, body.name, body.overload) for body in bodies]
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     def within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         for node in nodes:
             yield node
-            yield from (one for graph in subgraphs(node.attribute) for one in within(graph.node))
+            for graph in subgraphs(node.attribute):
+                yield from within(graph.node)
 
-    return within([*model.graph.node, *(node for one in model.functions for node in one.node)])
+    return within([*model.graph.node, *(node for body in model.functions for node in body.node)])
 
 
 def _renamed(model: onnx.ModelProto, names: Mapping[_Key, tuple[str, str]]) -> onnx.ModelProto:

@@ -1,9 +1,9 @@
-"""The weights of a large model, held in files while every pass works on the small message.
+"""The weights of a large model, memory-mapped while every pass works on the small message.
 
-A message cannot pass 2 GB, and each copy of one copies its weights. So a held initializer has only
-a location: "#" and the hash of its bytes. ONNX's checker takes "#" to mean that the caller has the
-data, and with the hash, equal messages still mean equal models. The bytes are mapped from the
-model's own files, or from a scratch file that has no name and goes when the process does.
+A message cannot pass 2 GB, and each copy of one copies its weights. So a mapped initializer has
+only a location: "#" and the hash of its bytes. ONNX's checker takes "#" to mean that the caller
+has the data, and with the hash, equal messages still mean equal models. The bytes are mapped from
+the model's own files, or from a scratch file that has no name and goes when the process does.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ from boxforge.graph.io.tensors import byte_size, is_external
 #: A model is large if its weights would take more bytes than this as float32, which passes make.
 LARGE_MODEL = 512 << 20
 #: Smaller tensors stay in the message, where shape inference can read them.
-SMALLEST_HELD = 64 << 10
+SMALLEST_MAPPED = 64 << 10
 #: Bytes. It suits every type, and a page, so that other programs can map the data that we save.
 ALIGNMENT = 4096
 #: NumPy has them, and shape inference does not read them, as it does the wider integers.
-_HELD_TYPES = (
+_MAPPED_TYPES = (
     *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE),
     *(TensorProto.INT8, TensorProto.UINT8, TensorProto.BOOL),
 )
@@ -61,16 +61,20 @@ _scratch: dict[int, MappedFile] = {}
 _lock = threading.Lock()
 
 
-def can_hold(tensor: TensorProto) -> bool:
-    return tensor.data_type in _HELD_TYPES and byte_size(tensor) >= SMALLEST_HELD
+def can_map(tensor: TensorProto) -> bool:
+    return tensor.data_type in _MAPPED_TYPES and byte_size(tensor) >= SMALLEST_MAPPED
 
 
-def held_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
-    return (one for one in graph.initializer if is_external(one) and _key(one).startswith("#"))
+def mapped_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    return (
+        tensor
+        for tensor in graph.initializer
+        if is_external(tensor) and _key(tensor).startswith("#")
+    )
 
 
 def is_large(graph: onnx.GraphProto) -> bool:
-    return next(held_tensors(graph), None) is not None
+    return next(mapped_tensors(graph), None) is not None
 
 
 def is_at_hand(tensor: TensorProto) -> bool:
@@ -79,27 +83,27 @@ def is_at_hand(tensor: TensorProto) -> bool:
 
 
 def values_of(tensor: TensorProto) -> np.ndarray:
-    """Of any tensor, held or not. The array may be read-only."""
+    """Of any tensor, mapped or not. The array may be read-only."""
     if not is_external(tensor):
         return numpy_helper.to_array(tensor)
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     return np.frombuffer(bytes_of(tensor), dtype).reshape(tuple(tensor.dims))
 
 
-def bytes_of(held: TensorProto) -> memoryview:
-    if (key := _key(held)) not in _places:
-        raise BoxforgeError(f"the data of {held.name} is not loaded: give the model as a file")
+def bytes_of(mapped: TensorProto) -> memoryview:
+    if (key := _key(mapped)) not in _places:
+        raise BoxforgeError(f"the data of {mapped.name} is not loaded: give the model as a file")
     file, offset = _places[key]
-    return file.part(offset, byte_size(held))
+    return file.part(offset, byte_size(mapped))
 
 
 def weight_for(graph: onnx.GraphProto, values: np.ndarray, name: str) -> TensorProto:
-    """A new initializer for `graph`, which is held if the graph's others are."""
+    """A new initializer for `graph`, which is mapped if the graph's others are."""
     tensor = TensorProto(name=name, dims=values.shape)
     tensor.data_type = helper.np_dtype_to_tensor_dtype(values.dtype)
-    if not (can_hold(tensor) and is_large(graph)):
+    if not (can_map(tensor) and is_large(graph)):
         return numpy_helper.from_array(values, name)
-    hold_copy(tensor, np.ascontiguousarray(values).data.cast("B"))
+    map_copy(tensor, np.ascontiguousarray(values).data.cast("B"))
     return tensor
 
 
@@ -108,25 +112,25 @@ def widen(tensor: TensorProto) -> None:
     values = values_of(tensor).astype(np.float32)
     if is_external(tensor):
         tensor.data_type = TensorProto.FLOAT
-        hold_copy(tensor, values.data.cast("B"))
+        map_copy(tensor, values.data.cast("B"))
     else:
         tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
 
 
 def restore_locations(graph: onnx.GraphProto, earlier: onnx.GraphProto) -> None:
     """After the version converter, which drops them in onnx 1.17."""
-    held = {one.name: one for one in held_tensors(earlier)}
+    mapped = {tensor.name: tensor for tensor in mapped_tensors(earlier)}
     for tensor in graph.initializer:
-        if tensor.name in held:
-            tensor.CopyFrom(held[tensor.name])
+        if tensor.name in mapped:
+            tensor.CopyFrom(mapped[tensor.name])
 
 
-def hold_in_place(tensor: TensorProto, file: MappedFile, offset: int) -> None:
+def map_in_place(tensor: TensorProto, file: MappedFile, offset: int) -> None:
     # The newest place wins, as an earlier file may have been written over since.
     _places[_point_at(tensor, file.part(offset, byte_size(tensor)))] = file, offset
 
 
-def hold_copy(tensor: TensorProto, content: memoryview) -> None:
+def map_copy(tensor: TensorProto, content: memoryview) -> None:
     key, process = _point_at(tensor, content), os.getpid()
     with _lock, NoSpaceError.naming(tempfile.gettempdir()):
         if process not in _scratch:
@@ -155,4 +159,4 @@ def _point_at(tensor: TensorProto, content: memoryview) -> str:
 
 
 def _key(tensor: TensorProto) -> str:
-    return next((one.value for one in tensor.external_data if one.key == "location"), "")
+    return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
