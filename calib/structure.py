@@ -85,10 +85,11 @@ def _derived_from(graph: gs.Graph, data: set[str], sources: Collection[str]) -> 
     """The pointwise nodes that read nothing else which depends on the input."""
     known, found = set(sources), []
     for node in graph.nodes:
-        read = {tensor.name for tensor in node.inputs} & data
-        if node.op in _POINTWISE and read and read <= known:
-            found.append(node)
-            known |= outputs_of([node])
+        if node.op in _POINTWISE:
+            read = {tensor.name for tensor in node.inputs if tensor.name in data}
+            if read and read <= known:
+                found.append(node)
+                known |= outputs_of([node])
     return found
 
 

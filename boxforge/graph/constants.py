@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 
 import numpy as np
@@ -14,7 +15,7 @@ from boxforge.errors import InputError
 from boxforge.graph.edit import submodel
 from boxforge.graph.io.sessions import in_onnxruntime, run_session
 from boxforge.graph.io.weights import values_of, weight_for
-from boxforge.graph.query import ancestors, graphs_in, is_op, is_standard, producer, reads, walk
+from boxforge.graph.query import ancestors, is_op, is_standard, producer, reads, walk
 
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 #: As `through`, for the constants whose values stand in the file.
@@ -70,8 +71,16 @@ class Constants:
         return self._computed[id(tensor)]
 
     def _compute(self, tensor: gs.Tensor) -> np.ndarray | None:
+        if (node := producer(tensor)) and is_op(node, "Reshape") and len(node.inputs) == 2:
+            # Some exporters reshape every bias, and a session for each would be slow.
+            values, shape = map(self.value, node.inputs)
+            if values is not None and shape is not None and shape.all():
+                with contextlib.suppress(TypeError, ValueError):
+                    return values.reshape(shape)
         needed = ancestors([tensor])
-        nodes = [n for graph in graphs_in(self._graph) for n in graph.nodes if id(n) in needed]
+        nodes = [node for node in self._graph.nodes if id(node) in needed]
+        if len(nodes) < len(needed):
+            nodes = [node for node in walk(self._graph.nodes) if id(node) in needed]
         like = onnx.ModelProto(
             ir_version=self._model.ir_version, opset_import=self._model.opset_import
         )

@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
+import msgspec
 import numpy as np
 import onnx
 
@@ -25,6 +26,7 @@ _METHOD_IMAGES, _RANKING_IMAGES, _TRIAL_IMAGES = 16, 8, 64
 _STANDARD_ERRORS, _SEARCH_RECALL = 2, 0.97
 
 Ranges = Mapping[str, Mapping[str, float]]
+Magnitude = Annotated[float, msgspec.Meta(ge=0)]
 Item = TypeVar("Item")
 
 _log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ class Search:
     #: The worst first.
     returned: tuple[str, ...] = ()
     #: Each layer's distortion of the detections when it alone is INT8, if they were ranked.
-    effects: Mapping[str, float] = field(default_factory=dict)
+    effects: Mapping[str, Magnitude] = field(default_factory=dict)
     #: The layers that could be INT8 under the budget. It says nothing about any other.
     among: tuple[str, ...] | None = None
 

@@ -30,7 +30,8 @@ _VARIANCE, _USUAL_EPSILON = 4, 1e-5
 def fits_half(node: gs.Node, index: int, constant: np.ndarray) -> bool:
     """For the use that the node makes of `constant`, which is its input at `index`."""
     values = np.abs(constant)
-    values = values[np.isfinite(values)]
+    if not np.isfinite(values.max(initial=0)):
+        values = values[np.isfinite(values)]
     if not (peak := float(values.max(initial=0))):
         return True
     if not _holds_peak(peak):
@@ -39,7 +40,8 @@ def fits_half(node: gs.Node, index: int, constant: np.ndarray) -> bool:
         return _is_rounded_within(values, values)
     if (node.op, index) == ("BatchNormalization", _VARIANCE):
         return _is_rounded_within(values, values + node.attrs.get("epsilon", _USUAL_EPSILON))
-    return node.op not in _MULTIPLYING or index > 1 or _is_rounded_within(values, peak)
+    is_tiny_factor = node.op in _MULTIPLYING and index <= 1 and peak < _SMALLEST_NORMAL_HALF
+    return not is_tiny_factor or _is_rounded_within(values, peak)
 
 
 def _holds_peak(peak: float) -> bool:

@@ -10,15 +10,17 @@ import struct
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import onnx
 
 from boxforge import __version__
-from boxforge.calib.budget.search import Search
+from boxforge.calib.budget.search import Magnitude, Search
 from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.histogram import LEVELS
-from boxforge.errors import MALFORMED, InputError
+from boxforge.errors import InputError
+from boxforge.files.formats import DamagedError, parsed_json, validated
 from boxforge.files.text_encoding import encoding_of
 from boxforge.graph.io.weights import values_of
 
@@ -61,9 +63,7 @@ class Calibration:
             return None
         if self.model != model:
             return "it was made for another model, or for other weights"
-        then, now = (
-            json.loads(json.dumps(one or {})) for one in (self.preprocessing, preprocessing)
-        )
+        then, now = json.loads(json.dumps([self.preprocessing or {}, preprocessing or {}]))
         changes = [
             f"{key} was {then.get(key, 'not set')} and is now {now.get(key, 'not set')}"
             for key in sorted({*then, *now})
@@ -78,8 +78,28 @@ class Calibration:
         return None
 
 
+class _StoredCalibration(msgspec.Struct):
+    ranges: dict[str, dict[str, Annotated[float, msgspec.Meta(ge=0, lt=LARGEST_HALF)]]]
+    peaks: dict[str, Magnitude]
+    model: str
+    preprocessing: dict[str, Any] | None
+    images: tuple[str, ...]
+    held_out: tuple[str, ...]
+    percentile: float | None
+    detections: int | None
+    search: Search | None
+    failures: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.ranges or (self.search and self.search.method not in self.ranges):
+            raise ValueError("it has no ranges by its method")
+
+
 def model_key(model: onnx.ModelProto) -> str:
-    """Its nodes and weights, wherever they are stored and whatever its metadata says."""
+    """Its nodes and weights, wherever they are stored and whatever its metadata says.
+
+    It depends on the nodes' bytes and the weights' order, so give it the model as it was read.
+    """
     digest = hashlib.sha256()
     for part in (*model.graph.node, *model.functions):
         digest.update(part.SerializeToString(deterministic=True))
@@ -101,56 +121,13 @@ def read_calibration(path: Path) -> Calibration:
     if text.startswith("TRT-"):
         return _read_classic(path, text)
     try:
-        stored = json.loads(text)
-        if stored["format"] > CALIBRATION_FORMAT:
-            raise InputError(f"{path} has format {stored['format']}: it needs a newer boxforge")
-        return _from_json(stored)
-    except InputError:
-        raise
-    except MALFORMED:
+        stored = validated(parsed_json(text, path), _StoredCalibration, CALIBRATION_FORMAT, path)
+    except DamagedError:
         raise InputError(
             f"{path} is damaged, or is neither boxforge's calibration cache nor TensorRT's"
         ) from None
-
-
-def _from_json(stored: Mapping[str, Any]) -> Calibration:
-    def magnitudes(table: Mapping[str, Any]) -> dict[str, float]:
-        if not all(type(one) in (int, float) and one >= 0 for one in table.values()):
-            raise ValueError
-        return {name: float(one) if one < _NOT_FINITE else math.inf for name, one in table.items()}
-
-    def optional(table: Mapping[str, Any], key: str, *kinds: type) -> Any:
-        if table[key] is not None and type(table[key]) not in kinds:
-            raise ValueError
-        return table[key]
-
-    def names(values: Any) -> tuple[str, ...]:
-        if not (isinstance(values, list) and all(isinstance(one, str) for one in values)):
-            raise ValueError
-        return tuple(values)
-
-    ranges = {method: magnitudes(table) for method, table in stored["ranges"].items()}
-    search = None
-    if chosen := stored["search"]:
-        budget = optional(chosen, "max_drop", int, float)
-        among = None if chosen.get("among") is None else names(chosen["among"])
-        returned, effects = names(chosen["returned"]), magnitudes(chosen["effects"])
-        search = Search(chosen["method"], budget, returned, effects, among)
-    too_wide = any(one >= LARGEST_HALF for table in ranges.values() for one in table.values())
-    if too_wide or not ranges or (search and search.method not in ranges):
-        raise ValueError
-    return Calibration(
-        ranges,
-        magnitudes(stored["peaks"]),
-        names([stored["model"]])[0],
-        optional(stored, "preprocessing", dict),
-        names(stored["images"]),
-        names(stored["held_out"]),
-        optional(stored, "percentile", int, float),
-        optional(stored, "detections", int),
-        search,
-        names(stored.get("failures", [])),
-    )
+    peaks = {name: peak if peak < _NOT_FINITE else math.inf for name, peak in stored.peaks.items()}
+    return Calibration(**msgspec.structs.asdict(stored) | {"peaks": peaks})
 
 
 def _read_classic(path: Path, text: str) -> Calibration:
