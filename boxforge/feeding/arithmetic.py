@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
-from boxforge.graph.io.weights import values_of
+from boxforge.graph.constants import Constants
+from boxforge.graph.edit import to_graph
+from boxforge.graph.op_kinds import MEASURING, op_set
 
-_MOVING = (
-    "Identity", "Cast", "CastLike", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice",
-    "Split", "Gather", "Resize", "Pad",
-)  # fmt: skip
-_RESHAPING = ("Identity", "Cast", "CastLike", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
+_RESHAPING = op_set("Identity Cast CastLike Transpose Reshape Squeeze Unsqueeze")
+_MOVING = _RESHAPING | op_set("Slice Split Gather Resize Pad")
+_AFFINE = op_set("Add Sub Mul Div BatchNormalization")
+#: What exporters leave between a stored mean or scale and its reader.
+_PREPARING = _RESHAPING | op_set("Constant Concat Reciprocal Mul Div")
 #: Divisors in use run from ImageNet's std of 57 to 256, and means from about 100 to 128.
 _BYTE_DIVISORS, _BYTE_MEANS = (30, 300), (30, 256)
 
@@ -28,8 +32,10 @@ class Affine(NamedTuple):
 
 def own_normalisation(model: onnx.ModelProto, image: str) -> str | None:
     """What the graph does to its image, if that only makes sense for pixels of 0 to 255."""
+    if not _meets_arithmetic(model, image):
+        return None
     with np.errstate(all="ignore"):
-        findings = [_for_bytes(one) for one in _as_layers_see_it(model.graph, image)]
+        findings = [_for_bytes(affine) for affine in _as_layers_see_it(model, image)]
     return findings[0] if findings and all(findings) else None
 
 
@@ -45,35 +51,46 @@ def _for_bytes(affine: Affine) -> str | None:
     return " and ".join(steps) or None
 
 
-def _as_layers_see_it(graph: onnx.GraphProto, image: str) -> Iterator[Affine]:
-    constants = {one.name: values for one in graph.initializer if (values := _few(one)) is not None}
+def _meets_arithmetic(model: onnx.ModelProto, image: str) -> bool:
+    """Most models start with a layer, which shows without importing their graph."""
+    moved = {image}
+    for node in (node for node in model.graph.node if not moved.isdisjoint(node.input)):
+        if node.op_type in _AFFINE:
+            return True
+        if node.op_type in _MOVING or node.op_type == "Concat":
+            moved.update(node.output)
+    return False
+
+
+def _as_layers_see_it(model: onnx.ModelProto, image: str) -> Iterator[Affine]:
+    graph = to_graph(model)
+    constants = Constants(graph, model, through=_PREPARING)
     followed = {image: Affine(np.ones(1), np.zeros(1))}
-    for node in graph.node:
-        seen = [followed[name] for name in node.input if name in followed]
-        if not seen:
-            if (values := _constant(node, constants)) is not None:
-                constants[node.output[0]] = values
-        elif node.op_type in _MOVING:
-            followed |= dict.fromkeys(node.output if node.input[0] in followed else (), seen[0])
+    for node in graph.nodes:
+        seen = [followed[tensor.name] for tensor in node.inputs if tensor.name in followed]
+        if not seen or node.op in MEASURING:
+            continue
+        if node.op in _MOVING:
+            if node.inputs[0].name in followed:
+                followed |= {tensor.name: seen[0] for tensor in node.outputs if tensor.name}
         elif (result := _stepped(node, seen, constants)) is not None:
-            followed[node.output[0]] = result
-        elif node.op_type not in ("Shape", "Size"):
+            followed[node.outputs[0].name] = result
+        else:
             yield from seen
 
 
-def _stepped(
-    node: onnx.NodeProto, seen: list[Affine], constants: dict[str, np.ndarray]
-) -> Affine | None:
-    (gain, offset), kind = seen[0], node.op_type
-    if kind == "Concat" and len(seen) == len(node.input):
-        gains, offsets = np.concatenate([np.broadcast_arrays(*one) for one in seen], axis=1)
+def _stepped(node: gs.Node, seen: list[Affine], constants: Constants) -> Affine | None:
+    (gain, offset), kind = seen[0], node.op
+    if kind == "Concat" and len(seen) == len(node.inputs):
+        gains, offsets = np.concatenate([np.broadcast_arrays(*part) for part in seen], axis=1)
         if (gains == gains[0]).all() and (offsets == offsets[0]).all():
             return Affine(gains[:1], offsets[:1])
         return Affine(gains, offsets) if len(gains) == 3 else None
-    known = [constants[name] for name in node.input if name in constants]
-    if len(known) != len(node.input) - 1 or not known:
+    operands = (_few(tensor, constants) for tensor in node.inputs if kind in _AFFINE)
+    known = [values for values in operands if values is not None]
+    if len(known) != len(node.inputs) - 1 or not known:
         return None
-    comes_first, value = node.input[0] not in constants, known[0]
+    comes_first, value = node.inputs[0] not in constants, known[0]
     if kind == "Add":
         return Affine(gain, offset + value)
     if kind == "Sub":
@@ -88,28 +105,9 @@ def _stepped(
     return None
 
 
-def _constant(node: onnx.NodeProto, constants: dict[str, np.ndarray]) -> np.ndarray | None:
-    if node.op_type == "Constant" and node.attribute:
-        value = onnx.helper.get_attribute_value(node.attribute[0])
-        if isinstance(value, onnx.TensorProto):
-            return _few(value)
-        values = np.ravel(value)
-        return values.astype(float) if values.dtype.kind in "fi" and len(values) in (1, 3) else None
-    if not node.input or (first := constants.get(node.input[0])) is None:
-        return None
-    if node.op_type in _RESHAPING:
-        return first
-    if node.op_type == "Reciprocal":
-        return 1 / first
-    operation = {"Mul": np.multiply, "Div": np.divide}.get(node.op_type)
-    second = constants.get(node.input[-1])
-    return operation(first, second) if operation and second is not None else None
-
-
-def _few(tensor: onnx.TensorProto) -> np.ndarray | None:
-    if np.prod(tensor.dims) not in (1, 3) or tensor.data_type == onnx.TensorProto.STRING:
-        return None
-    try:
-        return values_of(tensor).astype(float).ravel()
-    except (ValueError, TypeError, KeyError):  # onnxruntime explains a damaged weight later.
-        return None
+def _few(tensor: gs.Tensor, constants: Constants) -> np.ndarray | None:
+    """A constant's one value, or one for each channel."""
+    with contextlib.suppress(ValueError, TypeError, KeyError):  # onnxruntime explains these later.
+        if (values := constants.value(tensor)) is not None and values.size in (1, 3):
+            return values.astype(float).ravel()
+    return None

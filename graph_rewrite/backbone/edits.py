@@ -2,62 +2,74 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_graphsurgeon as gs
 
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.backbone.wiring import Wiring, names_read
-from boxforge.models import copy_of, open_session, run_session
+from boxforge.graph.edit import replace_nodes, submodel, to_graph, to_model
+from boxforge.graph.query import outputs_of, upstream
+from boxforge.graph.trials import Arrays, mismatches
+from boxforge.graph_rewrite.backbone.weights import Weights
+from boxforge.models import open_session, run_session
 
 #: Blocks share a session up to this many bytes of new weights.
 _BATCH_BYTES = 16 << 20
 _NAMES_SHOWN = 3
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Edit:
-    old: list[onnx.NodeProto]
-    new: list[onnx.NodeProto]
-    #: The index of the old node whose place the new ones take.
-    position: int
+    old: list[gs.Node]
+    #: They are linked to copies of the graph's tensors until the edit is proven.
+    new: list[gs.Node]
+    #: The old node whose place the new ones take.
+    place: gs.Node
     #: The tensors that both make, and that the rest of the model may read.
     outputs: list[str]
     #: Values of the block's inputs, for each run of the proof.
-    trials: list[dict[str, np.ndarray]]
+    trials: list[Arrays]
     #: None demands identical bits.
     tolerance: np.ndarray | None = None
-    weights: list[onnx.TensorProto] = field(default_factory=list)
+    weights: list[gs.Constant] = field(default_factory=list)
 
 
 #: Why each block was left, by the name of a tensor that it makes.
 Left = dict[str, str]
 #: An edit for each block that can be changed; it adds the others to `Left`.
-Finder = Callable[[Wiring, Left], Iterator[Edit]]
+Finder = Callable[[gs.Graph, Weights, Left], Iterator[Edit]]
 
 
-def edit_until_settled(model: onnx.ModelProto, find: Finder) -> tuple[onnx.ModelProto, int, Left]:
-    """The new model, the number of edits, and what was left. One edit may open the way to more."""
-    count = 0
-    disproved: Left = {}
-    while True:
-        wiring = Wiring(model)
-        left: Left = {}
-        proven = []
-        edits = (edit for edit in find(wiring, left) if edit.outputs[-1] not in disproved)
-        for batch in _batches(edits):
-            for edit, holds in zip(batch, _prove(wiring, batch), strict=True):
-                if holds:
-                    proven.append(edit)
-                else:
-                    disproved[edit.outputs[-1]] = "onnxruntime did not confirm the replacement"
-        if not proven:
-            return model, count, left | disproved
-        model, count = _apply(wiring, proven), count + len(proven)
+def edit_until_settled(
+    model: onnx.ModelProto, *finders: Finder
+) -> tuple[onnx.ModelProto, list[tuple[int, Left]]]:
+    """The new model, and each finder's number of edits and what it left.
+
+    One edit may open the way to more.
+    """
+    graph, tallies = to_graph(model), []
+    for find in finders:
+        count, disproved = 0, Left()
+        while True:
+            weights, left, proven = Weights(graph, model), Left(), []
+            edits = find(graph, weights, left)
+            for batch in _batches(edit for edit in edits if edit.outputs[-1] not in disproved):
+                for edit, holds in zip(batch, _prove(graph, model, batch), strict=True):
+                    if holds:
+                        proven.append(edit)
+                    else:
+                        disproved[edit.outputs[-1]] = "onnxruntime did not confirm the replacement"
+            if not proven:
+                break
+            _apply(graph, proven)
+            count += len(proven)
+        tallies.append((count, left | disproved))
+    return to_model(graph, model) if any(count for count, _ in tallies) else model, tallies
 
 
 def counted(count: int, noun: str) -> str:
@@ -80,7 +92,7 @@ def _batches(edits: Iterator[Edit]) -> Iterator[list[Edit]]:
     batch, size = [], 0
     for edit in edits:
         batch.append(edit)
-        size += sum(4 * int(np.prod(weight.dims)) for weight in edit.weights)
+        size += sum(4 * math.prod(weight.shape) for weight in edit.weights)
         if size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
@@ -88,91 +100,62 @@ def _batches(edits: Iterator[Edit]) -> Iterator[list[Edit]]:
         yield batch
 
 
-def _prove(wiring: Wiring, edits: list[Edit]) -> list[bool]:
-    model = wiring.empty_model()
-    for number, edit in enumerate(edits):
-        model.graph.input.extend(
-            helper.make_tensor_value_info(f"{number}/in/{name}", onnx.TensorProto.FLOAT, None)
-            for name in edit.trials[0]
-        )
-        reads = {name for node in edit.old for name in node.input} - edit.trials[0].keys()
-        preparing, stored = wiring.constant_sources(reads)
-        _add_side(model.graph, edit, number, "old", preparing + edit.old, stored)
-        _add_side(model.graph, edit, number, "new", edit.new, edit.weights)
+def _prove(graph: gs.Graph, model: onnx.ModelProto, edits: list[Edit]) -> list[bool]:
     holds = [True] * len(edits)
     try:
         # Optimised, onnxruntime would fold the old side too.
-        session = open_session(model, optimise=False)
+        session = open_session(_side_by_side(graph, model, edits), optimise=False)
         for trials in zip(*(edit.trials for edit in edits), strict=True):
-            feeds = {f"{n}/in/{name}": x for n, one in enumerate(trials) for name, x in one.items()}
+            feeds = {f"{n}/in/{name}": x for n, fed in enumerate(trials) for name, x in fed.items()}
             values = run_session(session, feeds)
             for n, edit in enumerate(edits):
                 holds[n] &= all(
-                    _agree(values[f"{n}/old/{name}"], values[f"{n}/new/{name}"], edit.tolerance)
+                    _agree(values[f"{n}/new/{name}"], values[f"{n}/old/{name}"], edit.tolerance)
                     for name in edit.outputs
                 )
     except InputError:
         if len(edits) == 1:
             return [False]
         half = len(edits) // 2
-        return _prove(wiring, edits[:half]) + _prove(wiring, edits[half:])
+        return _prove(graph, model, edits[:half]) + _prove(graph, model, edits[half:])
     return holds
 
 
-def _add_side(
-    graph: onnx.GraphProto,
-    edit: Edit,
-    number: int,
-    side: str,
-    nodes: list[onnx.NodeProto],
-    weights: list[onnx.TensorProto],
-) -> None:
-    def renamed(name: str) -> str:
-        return name and f"{number}/{'in' if name in edit.trials[0] else side}/{name}"
-
-    for node in nodes:
-        copy = graph.node.add(op_type=node.op_type, attribute=node.attribute)
-        copy.input.extend(map(renamed, node.input))
-        copy.output.extend(map(renamed, node.output))
-    for weight in weights:
-        graph.initializer.add().CopyFrom(weight)
-        graph.initializer[-1].name = renamed(weight.name)
-    for name in edit.outputs:
-        graph.output.add(name=renamed(name))
+def _side_by_side(graph: gs.Graph, model: onnx.ModelProto, edits: list[Edit]) -> onnx.ModelProto:
+    """Edit n reads `n/in/NAME`, and gives `n/old/NAME` and `n/new/NAME`."""
+    nodes, inputs, outputs, constants = [], list[gs.Variable](), [], []
+    for n, edit in enumerate(edits):
+        fed = {name: gs.Variable(f"{n}/in/{name}", np.float32) for name in edit.trials[0]}
+        inputs += fed.values()
+        for side, block in (("old", edit.old), ("new", edit.new)):
+            own = fed | {name: gs.Variable(f"{n}/{side}/{name}") for name in outputs_of(block)}
+            outputs += [own[name] for name in edit.outputs]
+            for node in block:
+                constants += [tensor for tensor in node.inputs if tensor.name not in own]
+                read, made = (
+                    [own.get(tensor.name) or tensor.copy() for tensor in tensors]
+                    for tensors in (node.inputs, node.outputs)
+                )
+                nodes.append(gs.Node(node.op, attrs=node.attrs, inputs=read, outputs=made))
+    like = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    return submodel([*upstream(graph, constants), *nodes], inputs, outputs, like)
 
 
-def _agree(old: np.ndarray, new: np.ndarray, tolerance: np.ndarray | None) -> bool:
+def _agree(new: np.ndarray, old: np.ndarray, tolerance: np.ndarray | None) -> bool:
     if old.shape != new.shape or not (old.size and np.isfinite(old).all()):
         return False
     if tolerance is None:
         return old.tobytes() == new.tobytes()
-    return bool((np.abs(old - new) <= tolerance).all())
+    return not mismatches(new, old, tolerance).any()
 
 
-def _apply(wiring: Wiring, edits: list[Edit]) -> onnx.ModelProto:
-    old = [node for edit in edits for node in edit.old]
-    removed = {node.output[0] for node in old}
-    added = {edit.position: edit.new for edit in edits}
-    preparing, stored = wiring.constant_sources(name for node in old for name in node.input)
-    perhaps_unused = {node.output[0] for node in preparing} | {tensor.name for tensor in stored}
-
-    nodes, needed = [], set(wiring.outputs)
-    for position, node in reversed(list(enumerate(wiring.nodes))):
-        name = node.output[0] if node.output else ""
-        goes = name in removed or (name in perhaps_unused and name not in needed)
-        for kept in reversed(added.get(position, []) if goes else [node]):
-            nodes.append(kept)
-            needed.update(names_read(kept))
-    gone = (perhaps_unused - needed) | {name for node in old for name in node.output}
-    gone -= {name for edit in edits for name in edit.outputs}
-
-    model = copy_of(wiring.model)
-    graph = model.graph
-    del graph.node[:]
-    graph.node.extend(reversed(nodes))
-    for entries in (graph.initializer, graph.value_info):
-        for index in reversed(range(len(entries))):
-            if entries[index].name in gone:
-                del entries[index]
-    graph.initializer.extend(weight for edit in edits for weight in edit.weights)
-    return model
+def _apply(graph: gs.Graph, edits: list[Edit]) -> None:
+    tensors = graph.tensors()
+    for edit in edits:
+        for node in edit.old:
+            node.outputs.clear()
+        replace_nodes(graph, [edit.place], edit.new)
+        for node in edit.new:
+            node.inputs = [tensors.get(tensor.name, tensor) for tensor in node.inputs]
+            node.outputs = [tensors.get(tensor.name, tensor) for tensor in node.outputs]
+    graph.cleanup(recurse_subgraphs=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Axis(NamedTuple):
+class Reach(NamedTuple):
     """Where a kernel's taps fall along the height or the width."""
 
     size: int = 1
@@ -34,7 +34,7 @@ class Axis(NamedTuple):
         return self.before + self.after - self.extent
 
     @classmethod
-    def covering(cls, taps: Sequence[int], stride: int, slack: int) -> Axis:
+    def covering(cls, taps: Sequence[int], stride: int, slack: int) -> Reach:
         first, last = min(taps), max(taps)
         dilation = math.gcd(*(tap - first for tap in taps)) or 1
         return cls((last - first) // dilation + 1, stride, dilation, -first, slack + last + 1)
@@ -45,7 +45,7 @@ class Axis(NamedTuple):
         return slice(start, end + 1, max(taps.step // self.dilation, 1))
 
 
-_POINT = (Axis(), Axis())
+_POINT = (Reach(), Reach())
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Kernel:
     #: within [-1, 1]. Their rounding error is in proportion to it.
     magnitude: np.ndarray
     group: int
-    axes: tuple[Axis, ...] = _POINT
+    axes: tuple[Reach, ...] = _POINT
     #: SAME_UPPER or SAME_LOWER where a stride makes the padding depend on the input's size. The
     #: axes then hold the padding of stride 1.
     auto_pad: str = ""
@@ -69,7 +69,7 @@ class Kernel:
 
     @classmethod
     def of_conv(cls, weight: np.ndarray, bias: np.ndarray, fields: dict[str, Any]) -> Kernel:
-        mode = fields.get("auto_pad", b"").decode()
+        mode = fields.get("auto_pad", "")
         strides, dilations = fields.get("strides", [1, 1]), fields.get("dilations", [1, 1])
         pads = fields.get("pads", [0] * 4)
         axes = []
@@ -77,7 +77,7 @@ class Kernel:
             total = (size - 1) * dilations[n]
             less, more = total // 2, total - total // 2
             automatic = {"SAME_UPPER": (less, more), "SAME_LOWER": (more, less), "VALID": (0, 0)}
-            axes.append(Axis(size, strides[n], dilations[n], *automatic.get(mode, pads[n::2])))
+            axes.append(Reach(size, strides[n], dilations[n], *automatic.get(mode, pads[n::2])))
         auto_pad = mode if mode.startswith("SAME") and max(strides) > 1 else ""
         magnitude = np.abs(weight).sum(axis=(1, 2, 3)) + np.abs(bias)
         group = fields.get("group", 1)
@@ -121,11 +121,11 @@ class Kernel:
         axes = []
         for a, b in zip(self.axes, second.axes, strict=True):
             # The second pads with zeros, which only a pointwise first gives for a zero input.
-            if (b.before or b.after) and (a != Axis() or self.bias.any()):
+            if (b.before or b.after) and (a != Reach() or self.bias.any()):
                 return None
             taps = [near + far * a.stride for near in a.taps for far in b.taps]
             slack = a.slack + (b.slack + 1) * a.stride
-            axes.append(Axis.covering(taps, a.stride * b.stride, slack))
+            axes.append(Reach.covering(taps, a.stride * b.stride, slack))
 
         group = math.gcd(self.group, second.group)
         inner, outer = self._regrouped(group), second._regrouped(group)
@@ -182,9 +182,9 @@ def add_up(kernels: Sequence[Kernel]) -> Kernel:
     return Kernel(weight, bias, magnitude, group, (rows, columns), first.auto_pad, weight.size)
 
 
-def _layout_of_sum(kernels: Sequence[Kernel]) -> tuple[int, list[Axis]]:
+def _layout_of_sum(kernels: Sequence[Kernel]) -> tuple[int, list[Reach]]:
     axes = [
-        Axis.covering([tap for one in kernels for tap in one.axes[n].taps], axis.stride, axis.slack)
-        for n, axis in enumerate(kernels[0].axes)
+        Reach.covering([tap for axis in same for tap in axis.taps], same[0].stride, same[0].slack)
+        for same in zip(*(kernel.axes for kernel in kernels), strict=True)
     ]
     return math.gcd(*(kernel.group for kernel in kernels)), axes

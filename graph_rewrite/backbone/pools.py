@@ -8,71 +8,68 @@ from itertools import count, pairwise, takewhile
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_graphsurgeon as gs
 
-from boxforge.graph_rewrite.backbone.edits import (
-    Edit,
-    Left,
-    counted,
-    edit_until_settled,
-    left_notes,
-)
-from boxforge.graph_rewrite.backbone.wiring import Wiring, attributes, op_of
+from boxforge.graph.query import is_op, producer
+from boxforge.graph_rewrite.backbone import edits
+from boxforge.graph_rewrite.backbone.edits import Edit, Left, counted, left_notes
+from boxforge.graph_rewrite.backbone.weights import Weights, is_dequantised
 
 
 def cascade_pools(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """A new model, or the same one if there are no such pools, and notes for the user."""
-    model, done, left = edit_until_settled(model, _cascades)
+    fields = (field for n in model.graph.node if n.op_type == "MaxPool" for field in n.attribute)
+    if len({tuple(field.ints) for field in fields if field.name == "kernel_shape"}) < 2:
+        return model, []
+    model, [(done, left)] = edits.edit_until_settled(model, _cascades)
     notes = [f"Turned {counted(done, 'set')} of parallel max-pools into a cascade."] if done else []
     return model, notes + left_notes(left, "set", "of parallel max-pools")
 
 
-def _cascades(wiring: Wiring, left: Left) -> Iterator[Edit]:
+def _cascades(graph: gs.Graph, _: Weights, left: Left) -> Iterator[Edit]:
     by_source = defaultdict(list)
-    for node in wiring.nodes:
-        if op_of(node) == "MaxPool":
-            pad = wiring.maker(node.input[0])
-            by_source[(pad if pad and op_of(pad) == "Pad" else node).input[0]].append(node)
+    for node in graph.nodes:
+        if is_op(node, "MaxPool"):
+            first = node.i() if is_op(producer(node.inputs[0]), "Pad") else node
+            by_source[first.inputs[0].name].append(node)
     for pools in by_source.values():
         if len(set(map(_kernel, pools))) < 2:
             continue
-        obstacles = [_obstacle(wiring, pool) for pool in pools]
+        obstacles = [_obstacle(graph, pool) for pool in pools]
         usable = {
             _kernel(pool): pool for pool, why in zip(pools, obstacles, strict=True) if not why
         }
         series = max((_series(first, usable) for first in sorted(usable)), key=len, default=[])
         if len(series) > 1:
-            yield _cascade(wiring, series)
+            yield _cascade(series, place=next(pool for pool in pools if pool in series))
         else:
             uneven = "the kernels are not k, 2k-1, 3k-2 and so on"
-            left[pools[0].output[0]] = next(filter(None, obstacles), uneven)
+            left[pools[0].outputs[0].name] = next(filter(None, obstacles), uneven)
 
 
-def _kernel(pool: onnx.NodeProto) -> tuple[int, ...]:
-    return tuple(attributes(pool)["kernel_shape"])
+def _kernel(pool: gs.Node) -> tuple[int, ...]:
+    return tuple(pool.attrs["kernel_shape"])
 
 
-def _obstacle(wiring: Wiring, pool: onnx.NodeProto) -> str:
-    fields, kernel = attributes(pool), _kernel(pool)
-    if any(map(wiring.is_used, pool.output[1:])):
+def _obstacle(graph: gs.Graph, pool: gs.Node) -> str:
+    fields, kernel = pool.attrs, _kernel(pool)
+    if any(indices.outputs or indices in graph.outputs for indices in pool.outputs[1:]):
         return "the indices are used"
-    if op_of(wiring.maker(pool.input[0])) == "Pad":
+    if is_op(producer(pool.inputs[0]), "Pad"):
         return "a Pad node comes first, and its values take part in the maximum"
-    if wiring.is_dequantised(pool.input[0]):
+    if is_dequantised(pool.inputs[0]):
         return "the activations are quantised"
     if any(step != 1 for step in (*fields.get("strides", []), *fields.get("dilations", []))):
         return "a stride or dilation is not 1"
-    mode = fields.get("auto_pad", b"")
-    pads = fields.get("pads") if mode != b"VALID" else None
-    is_same = mode.startswith(b"SAME") or pads == [size // 2 for size in kernel] * 2
+    mode = fields.get("auto_pad", "")
+    pads = fields.get("pads") if mode != "VALID" else None
+    is_same = mode.startswith("SAME") or pads == [size // 2 for size in kernel] * 2
     if not (is_same and all(size % 2 for size in kernel)):
         return "a window is not centred on its pixel"
     return ""
 
 
-def _series(
-    first: tuple[int, ...], pools: dict[tuple[int, ...], onnx.NodeProto]
-) -> list[onnx.NodeProto]:
+def _series(first: tuple[int, ...], pools: dict[tuple[int, ...], gs.Node]) -> list[gs.Node]:
     """The pools that equal the first applied once, twice and so on."""
     if max(first) == 1:
         return []
@@ -80,21 +77,20 @@ def _series(
     return [pools[kernel] for kernel in takewhile(pools.__contains__, kernels)]
 
 
-def _cascade(wiring: Wiring, series: list[onnx.NodeProto]) -> Edit:
-    source, outputs = series[0].input[0], [pool.output[0] for pool in series]
+def _cascade(series: list[gs.Node], place: gs.Node) -> Edit:
+    source, outputs = series[0].inputs[0].name, [pool.outputs[0].name for pool in series]
     kernel = _kernel(series[0])
-    pads = [size // 2 for size in kernel] * 2
+    fields = {"kernel_shape": list(kernel), "pads": [size // 2 for size in kernel] * 2}
+    links = pairwise(map(gs.Variable, [source, *outputs]))
     new = [
-        helper.make_node("MaxPool", [before], [after], pool.name, kernel_shape=kernel, pads=pads)
-        for pool, (before, after) in zip(series, pairwise([source, *outputs]), strict=True)
+        gs.Node("MaxPool", pool.name, dict(fields), [before], [after])
+        for pool, (before, after) in zip(series, links, strict=True)
     ]
-    rng = np.random.default_rng(0)
+    rng, trials = np.random.default_rng(0), []
     large = [2 * size + axis for axis, size in enumerate(_kernel(series[-1]))]
     small = [2 + axis for axis in range(len(kernel))]
-    trials = []
     for size in (large, small, [1] * len(kernel)):
         # The second channel is all negative, where padding with zeros would show.
         values = np.stack([rng.normal(size=size), -rng.uniform(1, 2, size)])
         trials.append({source: values[None].astype(np.float32)})
-    position = min(wiring.position[name] for name in outputs)
-    return Edit(series, new, position, outputs, trials)
+    return Edit(old=series, new=new, place=place, outputs=outputs, trials=trials)

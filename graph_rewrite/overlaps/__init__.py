@@ -3,9 +3,4 @@
 from boxforge.graph_rewrite.overlaps.replace import replace_overlaps
 from boxforge.graph_rewrite.overlaps.search import Overlap, OverlapSearch, find_overlaps
 
-__all__ = [
-    "Overlap",
-    "OverlapSearch",
-    "find_overlaps",
-    "replace_overlaps",
-]
+__all__ = ["Overlap", "OverlapSearch", "find_overlaps", "replace_overlaps"]

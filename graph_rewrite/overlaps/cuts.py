@@ -7,13 +7,14 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from boxforge.graph import op_kinds as kinds
-from boxforge.graph_rewrite.overlaps.samples import Sample
-from boxforge.graph_rewrite.overlaps.wiring import TURNING, Wiring, bodies, is_standard, nested
+import onnx_graphsurgeon as gs
 
-_RESHAPING = frozenset(
-    {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-)
+from boxforge.graph import op_kinds as kinds
+from boxforge.graph.query import activations, bodies, is_standard, producer, reads, walk
+from boxforge.graph_rewrite.overlaps.samples import TensorShape
+
+TURNING = kinds.op_set("Sin Cos")
+_RESHAPING = kinds.op_set("Cast Flatten Identity Reshape Squeeze Transpose Unsqueeze")
 _REPEATING = frozenset({"Expand", "Tile"})
 _PICKING = frozenset({"Gather", "Slice", "Split"})
 _MOVING = _RESHAPING | _REPEATING | _PICKING | {"Concat", "Pad"}
@@ -33,6 +34,7 @@ _MOST_ANGLES = 12
 class Region(NamedTuple):
     """What follows from some Sin and Cos nodes, up to tensors that may be an overlap."""
 
+    #: Their positions in the graph.
     seeds: tuple[int, ...]
     #: The other data that flows in, and the angles.
     entries: frozenset[str]
@@ -45,153 +47,131 @@ class Cut(NamedTuple):
     sinks: tuple[str, ...]
 
 
-def regions(wiring: Wiring, known: Collection[str] = ()) -> list[Region]:
-    """`known` are overlaps already found, where the search stops."""
-    angles: dict[str, list[int]] = {}
-    for at, node in enumerate(wiring.nodes):
-        if wiring.operands[at] and any(one.op_type in TURNING for one in nested([node])):
-            angles.setdefault(_origin(wiring, wiring.operands[at][0]), []).append(at)
-    groups = list(angles.values())[-_MOST_ANGLES:]
-    choices = [*itertools.combinations(groups, 2), *itertools.combinations(groups, 1)]
-    if len(groups) in (3, 4):
-        choices.append(tuple(groups))
-    # A motion model may turn a speed by the same angle that later turns the box.
-    latest = [_last_turn(wiring, group) for group in groups]
-    if latest != groups:
-        choices += itertools.combinations(latest, 2)
-    return [region for choice in choices for region in _follow(wiring, choice, known)]
+def operands_of(node: gs.Node, varying: Collection[str]) -> list[str]:
+    """Those of `varying` whose values it reads."""
+    names = () if node.op in kinds.MEASURING else (tensor.name for tensor in reads(node))
+    return [name for name in dict.fromkeys(names) if name in varying]
 
 
-def upstream(wiring: Wiring, found: Iterable[Region]) -> set[str]:
-    """The tensors whose shapes `cuts` and a probe may ask for."""
-    waiting = [name for region in found for name in region.entries]
-    for node in wiring.nodes:
-        if node.op_type in kinds.MEASURING and node.input[0] in wiring.varying:
-            waiting.append(node.input[0])
-    names: set[str] = set()
-    while waiting:
-        name = waiting.pop()
-        if name not in names:
-            names.add(name)
-            if _op(wiring, name) in _ANY:
-                waiting += wiring.operands[wiring.maker[name]]
-    return names
+class CutFinder:
+    """Follows the angles forward to regions, and walks back from those to cuts."""
 
-
-def cuts(wiring: Wiring, found: Iterable[Region], samples: dict[str, Sample]) -> list[Cut]:
-    """The likeliest first."""
-    ranks: dict[tuple[tuple[int, ...], tuple[str, ...]], tuple[int, int]] = {}
-    sinks: dict[tuple[tuple[int, ...], tuple[str, ...]], dict[str, None]] = {}
-    made = (name for node in wiring.nodes for name in node.output)
-    names = [*(one.name for one in wiring.model.graph.input), *made]
-    places = {name: at for at, name in enumerate(names)}
-    walk = _Walk(wiring, samples)
-    for region in found:
-        for order, roots in enumerate(walk.alternatives(region)):
-            if all(samples[name].dtype.kind in "fiu" for name in roots) and len(roots) <= 10:
-                key = region.seeds, tuple(sorted(roots, key=places.__getitem__))
-                ranks[key] = min(ranks.get(key, (3, 0)), (int(len(roots) > 2), order))
-                sinks.setdefault(key, {}).update(dict.fromkeys(region.sinks))
-    return [Cut(*key, tuple(sinks[key])) for key in sorted(ranks, key=ranks.__getitem__)]
-
-
-def _op(wiring: Wiring, name: str) -> str:
-    node = wiring.nodes[wiring.maker[name]] if name in wiring.maker else None
-    return node.op_type if node and is_standard(node) else ""
-
-
-def _origin(wiring: Wiring, name: str) -> str:
-    while _op(wiring, name) in _MOVING | _SCALING and len(wiring.operands[wiring.maker[name]]) == 1:
-        name = wiring.operands[wiring.maker[name]][0]
-    return name
-
-
-def _last_turn(wiring: Wiring, group: list[int]) -> list[int]:
-    """The last Sin and Cos of a group that has several of each."""
-    last = {wiring.nodes[at].op_type: at for at in group}
-    return sorted(last.values())
-
-
-def _follow(
-    wiring: Wiring, groups: tuple[list[int], ...], known: Collection[str]
-) -> Iterator[Region]:
-    seeds = sorted(at for group in groups for at in group)
-    entries: dict[str, frozenset[str]] = {}
-    # Every overlap measure divides by something that depends on the angles; a decode does not.
-    divided: set[str] = set()
-    turned_again: set[str] = set()
-    sinks: dict[frozenset[str], list[str]] = {}
-    for at in range(seeds[0], len(wiring.nodes)):
-        node, operands = wiring.nodes[at], wiring.operands[at]
-        turned = [name for name in operands if name in entries]
-        if turned_again.intersection(operands) or (turned and node.op_type in TURNING):
-            turned_again.update(node.output)
-        elif (turned or at in seeds) and not _is_opaque(wiring, at):
-            own = frozenset(operands).difference(turned).union(*map(entries.__getitem__, turned))
-            outputs = [name for name in node.output if name and name not in known]
-            entries |= dict.fromkeys(outputs, own)
-            divides = node.op_type in ("Log", "Reciprocal") or bool(bodies(node))
-            divides = divides or (node.op_type == "Div" and node.input[1] in entries)
-            if divides or divided.intersection(turned):
-                divided.update(outputs)
-                if outputs and node.op_type not in _LISTING:
-                    sinks.setdefault(own, []).extend(outputs)
-    for own, names in sinks.items():
-        if all(any(wiring.operands[at][0] in own for at in group) for group in groups):
-            yield Region(tuple(seeds), own, tuple(names))
-
-
-def _is_opaque(wiring: Wiring, at: int) -> bool:
-    node = wiring.nodes[at]
-    weights = [wiring.stored[name] for name in node.input if name in wiring.stored]
-    if node.op_type in ("Gemm", "MatMul"):
-        return any(math.prod(one.dims) > _LARGEST_FIXED_MATRIX for one in weights)
-    return node.op_type in _OPAQUE or not is_standard(node)
-
-
-class _Walk:
-    """Walks back from a region's entries."""
-
-    def __init__(self, wiring: Wiring, samples: dict[str, Sample]) -> None:
-        self.wiring, self.samples = wiring, samples
+    def __init__(self, graph: gs.Graph) -> None:
+        self.graph, self.tensors, self.varying = graph, graph.tensors(), activations(graph)
+        self._flow = [(node, operands_of(node, self.varying)) for node in graph.nodes]
+        #: For each tensor, the operands of the node that makes it.
+        self._operands = {out.name: names for node, names in self._flow for out in node.outputs}
+        #: The caller adds those of the tensors that `ahead_of` names.
+        self.samples: dict[str, TensorShape] = {}
         self._steps: dict[str, tuple[str, int, bool]] = {}
 
-    def alternatives(self, region: Region) -> Iterator[set[str]]:
+    def regions(self, known: Collection[str] = ()) -> list[Region]:
+        """`known` are overlaps already found, where the search stops."""
+        angles: dict[str, list[int]] = {}
+        for at, (node, operands) in enumerate(self._flow):
+            if operands and any(inner.op in TURNING for inner in walk([node])):
+                angles.setdefault(self._origin(operands[0]), []).append(at)
+        groups = list(angles.values())[-_MOST_ANGLES:]
+        choices = [*itertools.combinations(groups, 2), *itertools.combinations(groups, 1)]
+        if len(groups) in (3, 4):
+            choices.append(tuple(groups))
+        # A motion model may turn a speed by the same angle that later turns the box.
+        last_turns = ({self.graph.nodes[at].op: at for at in group} for group in groups)
+        if (latest := [sorted(last.values()) for last in last_turns]) != groups:
+            choices += itertools.combinations(latest, 2)
+        return [region for choice in choices for region in self._follow(choice, known)]
+
+    def ahead_of(self, regions: Iterable[Region]) -> set[str]:
+        """The tensors whose shapes `cuts` and a probe may ask for."""
+        waiting = [name for region in regions for name in region.entries]
+        measured = (node.inputs[0].name for node in self.graph.nodes if node.op in kinds.MEASURING)
+        waiting += self.varying.intersection(measured)
+        names: set[str] = set()
+        while waiting:
+            if (name := waiting.pop()) not in names:
+                names.add(name)
+                if self._op(name) in _ANY:
+                    waiting += self._operands[name]
+        return names
+
+    def cuts(self, regions: Iterable[Region]) -> list[Cut]:
+        """The likeliest first."""
+        ranks: dict[tuple[tuple[int, ...], tuple[str, ...]], tuple[int, int]] = {}
+        sinks: dict[tuple[tuple[int, ...], tuple[str, ...]], dict[str, None]] = {}
+        names = [*(tensor.name for tensor in self.graph.inputs), *self._operands]
+        places = {name: at for at, name in enumerate(names)}
+        for region in regions:
+            for order, roots in enumerate(self._alternatives(region)):
+                if len(roots) <= 10 and all(self.samples[n].dtype.kind in "fiu" for n in roots):
+                    key = region.seeds, tuple(sorted(roots, key=places.__getitem__))
+                    ranks[key] = min(ranks.get(key, (3, 0)), (int(len(roots) > 2), order))
+                    sinks.setdefault(key, {}).update(dict.fromkeys(region.sinks))
+        return [Cut(*key, tuple(sinks[key])) for key in sorted(ranks, key=ranks.__getitem__)]
+
+    def _op(self, name: str) -> str:
+        node = producer(self.tensors[name])
+        return node.op if node and is_standard(node) else ""
+
+    def _origin(self, name: str) -> str:
+        while self._op(name) in _MOVING | _SCALING and len(self._operands[name]) == 1:
+            name = self._operands[name][0]
+        return name
+
+    def _follow(self, groups: tuple[list[int], ...], known: Collection[str]) -> Iterator[Region]:
+        seeds = sorted(at for group in groups for at in group)
+        entries: dict[str, frozenset[str]] = {}
+        # Every overlap measure divides by something that depends on the angles; a decode does not.
+        divided, turned_again = set[str](), set[str]()
+        sinks: dict[frozenset[str], list[str]] = {}
+        for at, (node, operands) in enumerate(self._flow[seeds[0] :], seeds[0]):
+            turned = [name for name in operands if name in entries]
+            if turned_again.intersection(operands) or (turned and node.op in TURNING):
+                turned_again.update(tensor.name for tensor in node.outputs)
+            elif (turned or at in seeds) and not _is_opaque(node):
+                own = frozenset(operands).difference(turned).union(*(entries[n] for n in turned))
+                outputs = [out.name for out in node.outputs if out.name and out.name not in known]
+                entries |= dict.fromkeys(outputs, own)
+                divides = node.op in ("Log", "Reciprocal") or bool(bodies(node))
+                divides = divides or (node.op == "Div" and node.inputs[1].name in entries)
+                if divides or divided.intersection(turned):
+                    divided.update(outputs)
+                    if outputs and node.op not in _LISTING:
+                        sinks.setdefault(own, []).extend(outputs)
+        for own, names in sinks.items():
+            if all(any(self._flow[at][1][0] in own for at in group) for group in groups):
+                yield Region(tuple(seeds), own, tuple(names))
+
+    def _alternatives(self, region: Region) -> Iterator[set[str]]:
         """From taking in all that may belong to the measure, to leaving most of it outside."""
         tables = self._tables(region.seeds)
         stops = map(self._before_repeats, tables), tables, ()
         for stop in dict.fromkeys(map(frozenset, stops)):
             for ops in (_ANY, _COMPUTING):
-                yield self._back(region.entries, stop, ops, set())
-            for scaling in (_SCALING, frozenset()):
-                roots = self._back(region.entries, stop, _MOVING, scaling)
-                yield self._independent(roots)
+                yield self._back(region.entries, stop, ops)
+            for scaling in (_SCALING, ()):
+                yield self._independent(self._back(region.entries, stop, _MOVING, scaling))
         # Columns that are each worked out on their own, and never put into one table.
-        for scaling in (_SCALING, frozenset()):
+        for scaling in (_SCALING, ()):
             yield self._independent(self._back(region.entries, (), _MOVING - _PICKING, scaling))
-
-    def _operands(self, name: str) -> list[str]:
-        return self.wiring.operands[self.wiring.maker[name]]
 
     def _back(
         self,
         start: Iterable[str],
         stop: Collection[str],
         ops: Collection[str],
-        unary: Collection[str],
+        unary: Collection[str] = (),
     ) -> set[str]:
         roots, seen, waiting = set(), set(), list(start)
         while waiting:
-            name = waiting.pop()
-            if name not in seen:
+            if (name := waiting.pop()) not in seen:
                 seen.add(name)
                 if name not in stop and self._opens(name, ops, unary):
-                    waiting += self._operands(name)
+                    waiting += self._operands[name]
                 else:
                     roots.add(name)
         return roots
 
-    def _opens(self, name: str, ops: Collection[str], unary: Collection[str]) -> bool:
+    def _opens(self, name: str, ops: Collection[str], unary: Collection[str] = ()) -> bool:
         if (step := self._steps.get(name)) is None:
             step = self._steps[name] = self._step(name)
         op, operands, pairs_up = step
@@ -199,36 +179,33 @@ class _Walk:
 
     def _step(self, name: str) -> tuple[str, int, bool]:
         """The op that makes `name`, its number of operands, and whether it pairs them up."""
-        op = _op(self.wiring, name)
-        if op not in _ANY or _is_opaque(self.wiring, self.wiring.maker[name]):
+        if (op := self._op(name)) not in _ANY or _is_opaque(self.tensors[name].inputs[0]):
             return "", 0, False
-        operands = self._operands(name)
+        operands = self._operands[name]
         if len(operands) > 1 and (op in _PICKING or op.startswith("Gather")):
             return "", 0, False
-        sizes = [math.prod(self.samples[one].shape) for one in (name, *operands)]
+        sizes = [math.prod(self.samples[tensor].shape) for tensor in (name, *operands)]
         return op, len(operands), len(operands) == 2 and sizes[0] > max(sizes[1:])
 
     def _independent(self, roots: set[str]) -> set[str]:
         """Without those that follow from the others, as an area does."""
+        others = {root: roots - {root} for root in roots}
         return {
-            one
-            for one in roots
-            if not self._back([one], roots - {one}, _COMPUTING, ()) <= roots - {one}
+            root for root, rest in others.items() if self._back([root], rest, _COMPUTING) - rest
         }
 
     def _tables(self, seeds: Iterable[int]) -> set[str]:
         """The nearest tensors that an angle is picked out of, from among five or more columns."""
         tables, seen = set(), set()
-        waiting = [name for at in seeds for name in self.wiring.operands[at]]
+        waiting = [name for at in seeds for name in self._flow[at][1]]
         while waiting:
-            name = waiting.pop()
-            if name in seen or not self._opens(name, _ANY, set()):
+            if (name := waiting.pop()) in seen or not self._opens(name, _ANY):
                 continue
             seen.add(name)
-            operands = self._operands(name)
-            whole, part = (self.samples[one].shape for one in (operands[0], name))
+            operands = self._operands[name]
+            whole, part = self.samples[operands[0]].shape, self.samples[name].shape
             is_wide = any(size >= 5 and whole.count(size) > part.count(size) for size in whole)
-            if _op(self.wiring, name) in _PICKING and is_wide:
+            if self._op(name) in _PICKING and is_wide:
                 tables.add(operands[0])
             else:
                 waiting += operands
@@ -237,8 +214,15 @@ class _Walk:
     def _before_repeats(self, table: str) -> str:
         """Boxes that are tiled into all pairs are better read before that."""
         name = table
-        while (op := _op(self.wiring, name)) in _RESHAPING | _REPEATING:
-            name = self._operands(name)[0]
+        while (op := self._op(name)) in _RESHAPING | _REPEATING:
+            name = self._operands[name][0]
             if op in _REPEATING:
                 table = name
         return table
+
+
+def _is_opaque(node: gs.Node) -> bool:
+    if node.op in ("Gemm", "MatMul"):
+        weights = (tensor for tensor in node.inputs if isinstance(tensor, gs.Constant))
+        return any(math.prod(weight.shape) > _LARGEST_FIXED_MATRIX for weight in weights)
+    return node.op in _OPAQUE or not is_standard(node)

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxforge.graph.trials import Arrays
 from boxforge.graph_rewrite.overlaps.layout import (
     MEASURES,
     QUANTITIES,
-    Column,
-    Layout,
-    Rows,
-    Side,
-    Source,
+    BoxColumn,
+    BoxList,
+    BoxTensor,
+    OverlapLayout,
+    PairAxes,
     as_overlap,
     group_axes,
 )
-from boxforge.graph_rewrite.overlaps.probe import Probe, overlapping_tables, runner
-from boxforge.graph_rewrite.overlaps.samples import Arrays
+from boxforge.graph_rewrite.overlaps.probe import CutProbe, overlapping_tables, runner
 from boxforge.models import with_outputs
 
 #: Radians for each unit of an angle: radians, degrees, and half, whole and quarter turns.
@@ -32,15 +32,15 @@ _STEP = 2.0
 _PAIRS = 6
 _FEW_SPLITS = 8
 
-Columns = tuple[Column, ...]
+Columns = tuple[BoxColumn, ...]
 
 
 def fit(
-    probe: Probe,
-    sources: Sequence[Source],
+    probe: CutProbe,
+    sources: Sequence[BoxTensor],
     shapes: dict[str, tuple[int, ...]],
     angles: Sequence[str],
-) -> dict[str, Layout] | None:
+) -> dict[str, OverlapLayout] | None:
     """By tensor. None if no tensor even has the size and the inputs of an overlap."""
     lists = [source.rows for source in sources]
     sizes = {math.prod(rows.sizes) for a in lists for b in lists for rows in _pairings(a, b)}
@@ -53,7 +53,7 @@ def fit(
     for name, columns in influences.items():
         if len(columns) in (5, 10):
             groups.setdefault((columns, math.prod(shapes[name])), []).append(name)
-    found: dict[str, Layout] = {}
+    found: dict[str, OverlapLayout] = {}
     for (columns, _), members in groups.items():
         found |= _fit_group(scenes, columns, {name: shapes[name] for name in members})
     return found if any(len(columns) >= 5 for columns in influences.values()) else None
@@ -63,21 +63,25 @@ class _Scenes:
     """A few runs on overlapping boxes, and what each column changes in them."""
 
     def __init__(
-        self, probe: Probe, sources: Sequence[Source], names: Sequence[str], angles: Sequence[str]
+        self,
+        probe: CutProbe,
+        sources: Sequence[BoxTensor],
+        names: Sequence[str],
+        angles: Sequence[str],
     ) -> None:
         run = runner(with_outputs(probe.model, [*names, *angles]))
         self._run = lambda tables: run(probe.feeds(sources, tables))
         self._sources, self._angles = sources, angles
         rng = np.random.default_rng(0)
-        count = 1 if min(math.prod(one.rows) for one in sources) >= _PAIRS else _PAIRS
+        count = 1 if min(math.prod(source.rows) for source in sources) >= _PAIRS else _PAIRS
         self.tables = [overlapping_tables(sources, rng) for _ in range(count)]
         self.values = [self._run(tables) for tables in self.tables]
         self._names = [name for name in names if self.values[0][name].dtype.kind == "f"]
         #: For the columns that reach a Sin or Cos: by how much they are multiplied.
-        self.slopes: dict[Column, float] = {}
+        self.slopes: dict[BoxColumn, float] = {}
 
     def influences(self) -> dict[str, Columns]:
-        found: dict[str, list[Column]] = {name: [] for name in self._names}
+        found: dict[str, list[BoxColumn]] = {name: [] for name in self._names}
         base = self.values[0]
         for source in self._sources:
             for position in range(source.width):
@@ -87,7 +91,7 @@ class _Scenes:
                 moved = self._run(self.tables[0] | {source.name: table})
                 for name in self._names:
                     if moved[name].tobytes() != base[name].tobytes():
-                        found[name].append(Column(source, position))
+                        found[name].append(BoxColumn(source, position))
                 changes = [
                     np.abs(moved[name] - base[name]).max(initial=0)
                     for name in self._angles
@@ -96,14 +100,16 @@ class _Scenes:
                 if slope := float(max(changes, default=0)) / _STEP:
                     units = (*_UNITS, *(2 * unit for unit in _UNITS))
                     near = (unit for unit in units if math.isclose(unit, slope, rel_tol=2e-5))
-                    self.slopes[Column(source, position)] = next(near, slope)
+                    self.slopes[BoxColumn(source, position)] = next(near, slope)
         return {name: tuple(columns) for name, columns in found.items()}
 
     def rows_of(self, columns: Columns, picks: np.ndarray) -> np.ndarray:
         """[scene x pick, column]."""
         return np.concatenate(
             [
-                np.stack([tables[one.name][..., at].ravel()[picks] for one, at in columns], axis=1)
+                np.stack(
+                    [tables[source.name][..., at].ravel()[picks] for source, at in columns], axis=1
+                )
                 for tables in self.tables
             ]
         )
@@ -116,20 +122,20 @@ class _Guesses(NamedTuple):
     orders: np.ndarray
     factors: np.ndarray
 
-    def side(self, guess: int, side: int) -> Side:
+    def side(self, guess: int, side: int) -> BoxList:
         columns = tuple(self.columns[side][at] for at in self.orders[guess, side])
-        return Side(columns, tuple(self.factors[guess, side].tolist()))
+        return BoxList(columns, tuple(self.factors[guess, side].tolist()))
 
 
-def _pairings(a: tuple[int, ...], b: tuple[int, ...]) -> Iterator[Rows]:
+def _pairings(a: tuple[int, ...], b: tuple[int, ...]) -> Iterator[PairAxes]:
     for shared in range(min(len(a), len(b)) + 1):
         if a[:shared] == b[:shared]:
-            yield Rows(a[:shared], a[shared:], b[shared:])
+            yield PairAxes(a[:shared], a[shared:], b[shared:])
 
 
 def _fit_group(
     scenes: _Scenes, columns: Columns, shapes: dict[str, tuple[int, ...]]
-) -> dict[str, Layout]:
+) -> dict[str, OverlapLayout]:
     size = math.prod(next(iter(shapes.values())))
     splits = list(_splits(columns, scenes.slopes))
     for alike in (True, False) if len(splits) <= _FEW_SPLITS and len(columns) > 5 else (True,):
@@ -143,7 +149,7 @@ def _fit_group(
     return {}
 
 
-def _splits(columns: Columns, slopes: dict[Column, float]) -> Iterator[tuple[Columns, Columns]]:
+def _splits(columns: Columns, slopes: dict[BoxColumn, float]) -> Iterator[tuple[Columns, Columns]]:
     """The ways to deal the columns to the two sides."""
     if len(columns) == 5:
         if len({column.source.rows for column in columns}) == 1:
@@ -161,7 +167,9 @@ def _splits(columns: Columns, slopes: dict[Column, float]) -> Iterator[tuple[Col
             yield first, second
 
 
-def _guesses(first: Columns, second: Columns, slopes: dict[Column, float], alike: bool) -> _Guesses:
+def _guesses(
+    first: Columns, second: Columns, slopes: dict[BoxColumn, float], alike: bool
+) -> _Guesses:
     """The plainest first. Unless `alike`, the two sides order their columns differently."""
 
     def orders(side: Columns) -> list[tuple[int, ...]]:
@@ -180,7 +188,7 @@ def _guesses(first: Columns, second: Columns, slopes: dict[Column, float], alike
     units += [(unit, unit) for unit in _UNITS[:2] if alike]
     factors = np.array(
         [
-            [[1, 1, size, size, sign * one] for one in unit]
+            [[1, 1, size, size, sign * turn] for turn in unit]
             for size in (1, 2)
             for unit in dict.fromkeys(units)
             for sign in ((1, -1) if alike else (1,))
@@ -192,14 +200,14 @@ def _guesses(first: Columns, second: Columns, slopes: dict[Column, float], alike
 
 
 def _matches(
-    scenes: _Scenes, guesses: _Guesses, rows: Rows, shapes: dict[str, tuple[int, ...]]
-) -> dict[str, Layout]:
+    scenes: _Scenes, guesses: _Guesses, rows: PairAxes, shapes: dict[str, tuple[int, ...]]
+) -> dict[str, OverlapLayout]:
     counts = rows.counts
     places = np.random.default_rng(0).integers(math.prod(counts), size=64)
     image, i, j = np.unravel_index(places, counts)
     if guesses.columns[0] == guesses.columns[1]:
-        image, i, j = (one[i != j] for one in (image, i, j))
-    image, i, j = (one[: _PAIRS // len(scenes.tables)] for one in (image, i, j))
+        image, i, j = (index[i != j] for index in (image, i, j))
+    image, i, j = (index[: _PAIRS // len(scenes.tables)] for index in (image, i, j))
     a, b = (
         scenes.rows_of(guesses.columns[side], image * counts[1 + side] + row)[
             :, guesses.orders[:, side]
@@ -216,15 +224,15 @@ def _matches(
         if axes is None or values is None or not (values > 0).all():
             continue
         for measure, form in QUANTITIES:
-            got = as_overlap(form, values[:1], a[0], b[0])
-            if (left := np.flatnonzero(np.abs(got - first[measure]) < _CLOSE)).size:
+            actual = as_overlap(form, values[:1], a[0], b[0])
+            if (left := np.flatnonzero(np.abs(actual - first[measure]) < _CLOSE)).size:
                 boxes = a[:, left], b[:, left]
-                got = as_overlap(form, values[:, None], *boxes)
-                errors = np.abs(got - MEASURES[measure](*boxes)).max(axis=0)
+                actual = as_overlap(form, values[:, None], *boxes)
+                errors = np.abs(actual - MEASURES[measure](*boxes)).max(axis=0)
                 if errors.min() < _CLOSE:
                     best = int(left[np.argmax(errors <= errors.min() + 1e-7)])
                     sides = guesses.side(best, 0), guesses.side(best, 1)
-                    found[name] = Layout(*sides, len(rows.shared), axes, measure, form)
+                    found[name] = OverlapLayout(*sides, len(rows.shared), axes, measure, form)
     return found
 
 

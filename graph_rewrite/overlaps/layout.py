@@ -23,7 +23,7 @@ QUANTITIES = (
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class BoxTensor:
     """A tensor that holds one or more columns of a list of boxes."""
 
     name: str
@@ -57,32 +57,33 @@ class Source:
         return np.ascontiguousarray(table, self.dtype).reshape(shape)
 
 
-class Column(NamedTuple):
-    source: Source
+class BoxColumn(NamedTuple):
+    source: BoxTensor
     position: int
 
 
-class Side(NamedTuple):
+class BoxList(NamedTuple):
     """A list of boxes: cx, cy, w, h and radians are these columns times these factors."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[BoxColumn, ...]
     factors: tuple[float, ...]
 
     @property
-    def lead(self) -> Source:
+    def lead(self) -> BoxTensor:
         return self.columns[0].source
 
     def describe(self) -> str:
         names = " + ".join(dict.fromkeys(repr(column.source.name) for column in self.columns))
-        turn = self.factors[4]
-        notes = ["half sizes"] * (self.factors[2] != 1) + ["turning the other way"] * (turn < 0)
+        notes = ["half sizes"] if self.factors[2] != 1 else []
+        if (turn := self.factors[4]) < 0:
+            notes.append("turning the other way")
         if abs(turn) != 1:
             in_degrees = math.isclose(abs(turn), math.pi / 180)
             notes.append("degrees" if in_degrees else f"angle x {abs(turn):.6g}")
         return f"{names} ({', '.join(notes)})" if notes else names
 
 
-class Rows(NamedTuple):
+class PairAxes(NamedTuple):
     """The sizes of the axes that both sides share, and of those that each has to itself."""
 
     shared: tuple[int, ...]
@@ -99,18 +100,18 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
-    a: Side
-    b: Side
+class OverlapLayout:
+    a: BoxList
+    b: BoxList
     #: How many leading row axes the sides share. Aligned boxes share all.
     shared_axes: int
-    #: For each axis of the result, the positions in `Rows.sizes` that are flattened into it.
+    #: For each axis of the result, the positions in `PairAxes.sizes` that are flattened into it.
     result_axes: tuple[tuple[int, ...], ...]
     measure: str
     form: str
 
     @property
-    def rows(self) -> Rows:
+    def rows(self) -> PairAxes:
         return self.split(self.a.lead.rows, self.b.lead.rows)
 
     @property
@@ -122,14 +123,18 @@ class Layout:
         return self.a.columns == self.b.columns
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[BoxTensor]:
         return list(dict.fromkeys(column.source for column in self.a.columns + self.b.columns))
 
-    def split(self, a: Sequence[int], b: Sequence[int]) -> Rows:
-        shared = self.shared_axes
-        return Rows(tuple(a[:shared]), tuple(a[shared:]), tuple(b[shared:]))
+    @property
+    def roots(self) -> list[str]:
+        return [source.name for source in self.sources]
 
-    def result_shape(self, rows: Rows) -> tuple[int, ...]:
+    def split(self, a: Sequence[int], b: Sequence[int]) -> PairAxes:
+        shared = self.shared_axes
+        return PairAxes(tuple(a[:shared]), tuple(a[shared:]), tuple(b[shared:]))
+
+    def result_shape(self, rows: PairAxes) -> tuple[int, ...]:
         return tuple(math.prod(rows.sizes[at] for at in group) for group in self.result_axes)
 
 

@@ -8,51 +8,46 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper
+import onnx_graphsurgeon as gs
 
 from boxforge.errors import InputError
+from boxforge.graph.edit import submodel
 from boxforge.graph.op_kinds import MEASURING
-from boxforge.graph_rewrite.overlaps.cuts import Cut
-from boxforge.graph_rewrite.overlaps.layout import Layout, Rows, Source
-from boxforge.graph_rewrite.overlaps.samples import (
-    DISTINCT_SIZES,
-    Arrays,
-    Sample,
-    with_shape_outputs,
-)
-from boxforge.graph_rewrite.overlaps.wiring import Wiring
+from boxforge.graph.query import outputs_of, reads, upstream
+from boxforge.graph.trials import Arrays, shapes_in, with_shape_outputs
+from boxforge.graph_rewrite.overlaps.cuts import Cut, CutFinder, operands_of
+from boxforge.graph_rewrite.overlaps.layout import BoxTensor, OverlapLayout, PairAxes
+from boxforge.graph_rewrite.overlaps.samples import DISTINCT_SIZES, TensorShape
 from boxforge.models import open_session, run_session
 
 _LONG = 40
 _WIDEST_TABLE = 600
 
 
-class Probe:
+class CutProbe:
     """The nodes between some roots and some sinks."""
 
     def __init__(
-        self, wiring: Wiring, samples: dict[str, Sample], roots: Sequence[str], sinks: Sequence[str]
+        self, model: onnx.ModelProto, finder: CutFinder, roots: Sequence[str], sinks: Sequence[str]
     ) -> None:
-        derived, outside = set(roots), set()
-        for at in wiring.ancestors(sinks, stop=roots):
-            node, operands = wiring.nodes[at], wiring.operands[at]
-            if operands and derived.issuperset(operands):
-                derived.update(node.output)
-            elif node.op_type in MEASURING and node.input[0] in wiring.varying - derived:
-                outside.add(node.input[0])
-        self.positions = wiring.ancestors(sinks, stop={*roots, *outside})
-        used = {name for at in self.positions for name in wiring.reads[at]}
+        derived, outside, ends = set(roots), set(), [finder.tensors[name] for name in sinks]
+        for node in upstream(finder.graph, ends, stop=roots):
+            if (operands := operands_of(node, finder.varying)) and derived.issuperset(operands):
+                derived |= outputs_of([node])
+            elif node.op in MEASURING and node.inputs[0].name in finder.varying - derived:
+                outside.add(node.inputs[0].name)
+        self.nodes = upstream(finder.graph, ends, stop={*roots, *outside})
+        used = {tensor.name for node in self.nodes for tensor in reads(node)}
         #: Tensors from before the cut, of which only the shape is read.
-        self.measured = {name: samples[name] for name in sorted(outside & used)}
-        inputs = [
-            helper.make_tensor_value_info(
-                name, helper.np_dtype_to_tensor_dtype(samples[name].dtype), None
-            )
-            for name in (*roots, *self.measured)
-        ]
-        self.model = wiring.extract(self.positions, inputs)
+        self.measured = {name: finder.samples[name] for name in sorted(outside & used)}
+        fed = {n: gs.Variable(n, finder.samples[n].dtype) for n in (*roots, *self.measured)}
+        #: As yet without outputs.
+        self.model = submodel(self.nodes, list(fed.values()), [], model)
+        del self.model.graph.value_info[:]  # It runs at other sizes than the model does.
+        for proto in self.model.graph.node:
+            proto.output[:] = [f"{name}/unused" if name in fed else name for name in proto.output]
 
-    def feeds(self, sources: Sequence[Source], tables: Arrays) -> Arrays:
+    def feeds(self, sources: Sequence[BoxTensor], tables: Arrays) -> Arrays:
         """`tables` are [*rows, width], by name."""
         feeds = {source.name: source.pack(tables[source.name]) for source in sources}
         sizes = {
@@ -66,7 +61,9 @@ class Probe:
             feeds[name] = np.zeros(shape, sample.dtype)
         return feeds
 
-    def box_feeds(self, layout: Layout, rows: Rows, a: np.ndarray, b: np.ndarray) -> Arrays:
+    def box_feeds(
+        self, layout: OverlapLayout, rows: PairAxes, a: np.ndarray, b: np.ndarray
+    ) -> Arrays:
         """`a` and `b` are [shared, own, 5]. They are rounded in place to what the graph gets."""
         tables: Arrays = {}
         for side, own, boxes in ((layout.a, rows.a, a), (layout.b, rows.b, b)):
@@ -84,7 +81,7 @@ def runner(model: onnx.ModelProto) -> Callable[[Arrays], Arrays]:
     return lambda feeds: run_session(session, feeds)
 
 
-def readings(cut: Cut, samples: dict[str, Sample]) -> list[tuple[Source, ...]]:
+def readings(cut: Cut, samples: dict[str, TensorShape]) -> list[tuple[BoxTensor, ...]]:
     """The ways to see the roots as columns of at most two lists of boxes."""
     ranks = [len(samples[name].shape) for name in cut.roots]
     styles: tuple[Sequence[int | None], ...] = (
@@ -100,7 +97,7 @@ def readings(cut: Cut, samples: dict[str, Sample]) -> list[tuple[Source, ...]]:
         sources = []
         for name, axis in zip(cut.roots, axes, strict=True):
             dtype, shape, free = samples[name]
-            sources.append(Source(name, dtype, shape, shape, free, axis))
+            sources.append(BoxTensor(name, dtype, shape, shape, free, axis))
         widths = [source.width for source in sources]
         tables = sum(width >= 5 for width in widths)
         if (
@@ -114,15 +111,14 @@ def readings(cut: Cut, samples: dict[str, Sample]) -> list[tuple[Source, ...]]:
 
 
 def settle_sizes(
-    probe: Probe, sources: Sequence[Source], sinks: Sequence[str]
-) -> tuple[list[Source], dict[str, tuple[int, ...]]]:
+    probe: CutProbe, sources: Sequence[BoxTensor], sinks: Sequence[str]
+) -> tuple[list[BoxTensor], dict[str, tuple[int, ...]]]:
     """Gives the axes sizes that are quick to run and tell them apart; returns the sinks' shapes."""
     run = runner(with_shape_outputs(probe.model, sinks))
     rng = np.random.default_rng(0)
 
-    def shapes(tried: Sequence[Source]) -> dict[str, tuple[int, ...]]:
-        values = run(probe.feeds(tried, overlapping_tables(tried, rng)))
-        return {name: tuple(values[f"{name}/shape"].tolist()) for name in sinks}
+    def shapes(tried: Sequence[BoxTensor]) -> dict[str, tuple[int, ...]]:
+        return shapes_in(run(probe.feeds(tried, overlapping_tables(tried, rng))))
 
     settled, found = list(sources), None
     for axes in _resizable(sources):
@@ -144,14 +140,15 @@ def settle_sizes(
     return settled, found or shapes(settled)
 
 
-def overlapping_tables(sources: Sequence[Source], rng: np.random.Generator) -> Arrays:
+def overlapping_tables(sources: Sequence[BoxTensor], rng: np.random.Generator) -> Arrays:
     """Values so alike that they make overlapping boxes, whichever column has which role."""
     return {
-        one.name: rng.uniform(16, 26, (*one.rows, one.width)).astype(one.dtype) for one in sources
+        source.name: rng.uniform(16, 26, (*source.rows, source.width)).astype(source.dtype)
+        for source in sources
     }
 
 
-def _resizable(sources: Sequence[Source]) -> Iterator[dict[tuple[str, int], object]]:
+def _resizable(sources: Sequence[BoxTensor]) -> Iterator[dict[tuple[str, int], object]]:
     """Sets of axes to resize at once. Axes with the same key get the same size."""
     axes = [
         (source, axis, size)
@@ -159,12 +156,12 @@ def _resizable(sources: Sequence[Source]) -> Iterator[dict[tuple[str, int], obje
         for axis, size in enumerate(source.shape)
         if axis != source.column_axis
     ]
-    single = [(one, axis) for one, axis, size in axes if size == 1 and one.free[axis]]
+    single = [(source, axis) for source, axis, size in axes if size == 1 and source.free[axis]]
     attempts: list[dict[tuple[str, int], object]] = [
-        {(one.name, axis): size for one, axis, size in axes if size == 0 or size > _LONG},
-        {(one.name, axis): 0 for one, axis in single if axis == 0 and one.rows},
+        {(source.name, axis): size for source, axis, size in axes if size == 0 or size > _LONG},
+        {(source.name, axis): 0 for source, axis in single if axis == 0 and source.rows},
     ]
-    for rows in dict.fromkeys(one.rows for one, _ in single):
-        own = [(one, axis) for one, axis in single if one.rows == rows]
-        attempts.append({(one.name, axis): axis for one, axis in own if axis or not rows})
+    for rows in dict.fromkeys(source.rows for source, _ in single):
+        own = [(source, axis) for source, axis in single if source.rows == rows]
+        attempts.append({(source.name, axis): axis for source, axis in own if axis or not rows})
     return filter(None, attempts)

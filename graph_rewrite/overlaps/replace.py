@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
-from boxforge.graph_rewrite.overlaps.layout import Layout, Side, Source
-from boxforge.graph_rewrite.overlaps.search import Overlap
-from boxforge.graph_rewrite.overlaps.wiring import Wiring, nested, with_turns_inlined
+from boxforge.graph.edit import Names, import_nodes, to_graph, to_model
+from boxforge.graph_rewrite.overlaps.layout import BoxList, BoxTensor, OverlapLayout
+from boxforge.graph_rewrite.overlaps.search import Overlap, with_turns_inlined
 from boxforge.ops import ROTATED_IOU, nodes
 from boxforge.ops.builder import Builder, Value
 
@@ -23,50 +24,23 @@ def replace_overlaps(model: onnx.ModelProto, found: Sequence[Overlap]) -> onnx.M
     """A new model. Inner tensors that something else reads stay computed."""
     if not found:
         return model
-    result = nodes.with_min_opset(with_turns_inlined(model))
-    if not result.functions:  # Raising the opset drops them.
-        result.functions.extend(with_turns_inlined(model).functions)
+    raised = nodes.with_min_opset(inlined := with_turns_inlined(model))
+    if not raised.functions:  # Raising the opset drops them.
+        raised.functions.extend(inlined.functions)
+    graph = to_graph(raised)
     for overlap in found:
-        _replace(result, overlap)
-    return result
-
-
-def _replace(model: onnx.ModelProto, overlap: Overlap) -> None:
-    graph, wiring, layout = model.graph, Wiring(model), overlap.layout
-    names = [name for node in nested(graph.node) for name in (node.name, *node.output)]
-    names += [*(one.name for one in graph.input), *wiring.stored]
-    prefixes = (f"boxforge_overlap{number}_" for number in itertools.count())
-    prefix = next(one for one in prefixes if not any(name.startswith(one) for name in names))
-    g = Builder(nodes.standard_opset(model), prefix)
-    op_node = _write(g, overlap)
-    shapes = [[None, None, 5]] * 2
-    nodes.install_function(model, op_node, shapes)
-
-    freed = wiring.freed_by([overlap.result], [one.name for one in layout.sources])
-    last = wiring.maker[overlap.result]
-    outputs = wiring.nodes[last].output  # The node stays if another of its outputs is read.
-    outputs[list(outputs).index(overlap.result)] = f"{prefix}replaced"
-    kept = []
-    for at, node in enumerate(wiring.nodes):
-        kept += [node] * (at not in freed) + g.nodes * (at == last)
-    rebuilt = onnx.GraphProto(node=kept)
-    del graph.node[:]
-    graph.node.extend(rebuilt.node)
-    _drop_unread(model)
-
-
-def _drop_unread(model: onnx.ModelProto) -> None:
-    graph, wiring = model.graph, Wiring(model)
-    declared = {one.name for one in (*graph.input, *graph.output)}
-    live = set(wiring.ancestors(one.name for one in graph.output))
-    read = declared.union(*(wiring.reads[at] for at in live))
-    for at in reversed(range(len(graph.node))):
-        if at not in live:
-            del graph.node[at]
-    for entries in (graph.initializer, graph.value_info):
-        for at in reversed(range(len(entries))):
-            if entries[at].name not in read:
-                del entries[at]
+        names, stems = Names(graph), (f"boxforge_overlap{number}_" for number in itertools.count())
+        prefix = next(stem for stem in stems if names.prefix(stem) == stem)
+        g = Builder(nodes.standard_opset(raised), prefix)
+        nodes.install_function(raised, _write(g, overlap), [[None, None, 5]] * 2)
+        new = import_nodes(graph, g.nodes)
+        tensor = new[-1].outputs[0]
+        old = tensor.inputs[0]  # It stays if another of its outputs is read.
+        old.outputs[old.outputs.index(tensor)] = gs.Variable(f"{prefix}replaced")
+        after = list(map(id, graph.nodes)).index(id(old)) + 1
+        graph.nodes[after:after] = new
+        graph.cleanup(recurse_subgraphs=False)
+    return to_model(graph, raised)
 
 
 def _write(g: Builder, overlap: Overlap) -> onnx.NodeProto:
@@ -87,7 +61,7 @@ def _write(g: Builder, overlap: Overlap) -> onnx.NodeProto:
     if layout.form == "distance":
         value = 1.0 - value
     elif layout.form == "area":
-        first, second = (one.pick(2, axis=2) * one.pick(3, axis=2) for one in (a, b))
+        first, second = (boxes.pick(2, axis=2) * boxes.pick(3, axis=2) for boxes in (a, b))
         if not layout.is_aligned:
             first, second = first.unsqueeze(2), second.unsqueeze(1)
         value = (first + second) * value / (1.0 + value)
@@ -99,8 +73,8 @@ def _write(g: Builder, overlap: Overlap) -> onnx.NodeProto:
     return op_node
 
 
-def _axis_numbers(layout: Layout) -> list[list[int]]:
-    """The row axes are numbered as in `Rows.sizes`."""
+def _axis_numbers(layout: OverlapLayout) -> list[list[int]]:
+    """The row axes are numbered as in `PairAxes.sizes`."""
     numbers = itertools.count()
     return [[next(numbers) for _ in part] for part in layout.rows]
 
@@ -108,23 +82,25 @@ def _axis_numbers(layout: Layout) -> list[list[int]]:
 class _Sizes:
     """The length of each row axis. The columns of a source go by the number -1."""
 
-    def __init__(self, g: Builder, layout: Layout) -> None:
+    def __init__(self, g: Builder, layout: OverlapLayout) -> None:
         a, b = layout.a.lead, layout.b.lead
         self._g = g
         self._axes = [(a, at) for at in a.row_axes]
         self._axes += [(b, at) for at in b.row_axes[layout.shared_axes :]]
 
     def of(self, group: Sequence[int]) -> Value | list[int]:
-        fixed, free = 1, []
+        fixed, factors = 1, list[Value | list[int]]()
         for source, at in (self._axes[number] for number in group):
             if source.free[at]:
-                free.append(self._g.op("Shape", Value(self._g, source.name)).pick([at], axis=0))
+                factors.append(self._g.op("Shape", Value(self._g, source.name)).pick([at], axis=0))
             else:
                 fixed *= source.full_shape[at]
-        return functools.reduce(operator.mul, free + [[fixed]] * (fixed > 1 or not free))
+        if fixed > 1 or not factors:
+            factors.append([fixed])
+        return functools.reduce(operator.mul, factors)
 
 
-def _table(g: Builder, side: Side, groups: Groups, sizes: _Sizes) -> Value:
+def _table(g: Builder, side: BoxList, groups: Groups, sizes: _Sizes) -> Value:
     """[batch, boxes, 5] in float32."""
     parts = []
     for source, run in itertools.groupby(side.columns, key=lambda column: column.source):
@@ -136,7 +112,7 @@ def _table(g: Builder, side: Side, groups: Groups, sizes: _Sizes) -> Value:
 
 
 def _columns_last(
-    g: Builder, source: Source, positions: list[int], numbers: list[int]
+    g: Builder, source: BoxTensor, positions: list[int], numbers: list[int]
 ) -> tuple[Value, Groups]:
     value, axis, rank = Value(g, source.name), source.column_axis, len(source.shape)
     others = [at for at in range(rank) if at != axis]

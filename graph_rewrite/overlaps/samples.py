@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +11,14 @@ import onnx
 from onnx import helper, shape_inference
 
 from boxforge.errors import InputError
+from boxforge.graph.trials import Arrays, shapes_in, with_shape_outputs
 from boxforge.models import copy_of, declared_shape, fed_inputs, open_session, run_session
-
-Arrays = dict[str, np.ndarray]
 
 #: Sizes for dynamic axes. None is the width of a box or a polygon, or the product of others.
 DISTINCT_SIZES = (7, 11, 13, 17, 19, 23, 29, 31, 37)
 
 
-class Sample(NamedTuple):
+class TensorShape(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     #: For each axis, whether it may take other sizes.
@@ -47,18 +46,9 @@ def plain_feeds(model: onnx.ModelProto, rng: np.random.Generator) -> Iterator[Ar
         yield feeds
 
 
-def with_shape_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
-    """A copy that returns `<name>/shape` too, which takes no memory however large the tensor."""
-    result = copy_of(model)
-    for name in names:
-        result.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
-        result.graph.output.add(name=f"{name}/shape")
-    return result
-
-
 def sample_tensors(
     model: onnx.ModelProto, names: Collection[str], sample_feeds: Arrays | None
-) -> dict[str, Sample]:
+) -> dict[str, TensorShape]:
     """Runs the model only if inference leaves a shape open."""
     bare = copy_of(model)
     del bare.graph.value_info[:]  # An exporter's notes may hold the sizes of its example.
@@ -66,8 +56,8 @@ def sample_tensors(
         output.type.tensor_type.ClearField("shape")
     with contextlib.suppress(shape_inference.InferenceError, ValueError):
         bare = shape_inference.infer_shapes(bare, data_prop=True)
-    infos = {one.name: one for one in (*bare.graph.output, *bare.graph.value_info)}
-    infos |= {one.name: one for one in bare.graph.input}
+    infos = {info.name: info for info in (*bare.graph.output, *bare.graph.value_info)}
+    infos |= {info.name: info for info in bare.graph.input}
     types = {name: infos[name].type.tensor_type for name in names if name in infos}
     inferred = {
         name: declared_shape(infos[name]) for name in types if types[name].HasField("shape")
@@ -86,7 +76,7 @@ def sample_tensors(
         free = [not isinstance(dim, int) for dim in dims]
         element = types[name].elem_type if name in types else 0
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(element or onnx.TensorProto.FLOAT))
-        samples[name] = Sample(
+        samples[name] = TensorShape(
             dtype, shape, tuple(free) if len(free) == len(shape) else (True,) * len(shape)
         )
     return samples
@@ -99,14 +89,9 @@ def _measured(
     attempts = list(plain_feeds(model, np.random.default_rng(0)))
     if sample_feeds is not None:
         # Our own sizes tell the axes apart, but a batch of images is slow to run.
-        has_image = any(one.ndim == 4 for one in sample_feeds.values())
+        has_image = any(feed.ndim == 4 for feed in sample_feeds.values())
         attempts.insert(0 if has_image else len(attempts), sample_feeds)
-    for feeds in attempts:
-        try:
-            values = run_session(session, feeds)
-        except InputError:
-            if feeds is attempts[-1]:
-                raise
-        else:
-            break
-    return {name: tuple(values[f"{name}/shape"].tolist()) for name in names}
+    for feeds in attempts[:-1]:
+        with contextlib.suppress(InputError):
+            return shapes_in(run_session(session, feeds))
+    return shapes_in(run_session(session, attempts[-1]))

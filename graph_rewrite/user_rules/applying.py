@@ -5,19 +5,18 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx
-from onnx import numpy_helper
+import onnx_graphsurgeon as gs
 
 from boxforge.errors import InputError
+from boxforge.graph.edit import Names, import_nodes, replace_inputs, replace_nodes, to_model
+from boxforge.graph.query import label
 from boxforge.graph_rewrite.layers import geometry_tensors
-from boxforge.graph_rewrite.normalise.editing import Names, prune, set_nodes
-from boxforge.graph_rewrite.user_rules.comparison import Disproven
-from boxforge.graph_rewrite.user_rules.graph import Chain, Graph
-from boxforge.graph_rewrite.user_rules.matching import Match, match
-from boxforge.graph_rewrite.user_rules.proof import Prover
-from boxforge.models import copy_of
+from boxforge.graph_rewrite.user_rules.chain_proof import Disproven, Prover
+from boxforge.graph_rewrite.user_rules.matching import RuleMatch, match
+from boxforge.graph_rewrite.user_rules.views import Chain, ModelView
 from boxforge.ops.chains import Decline, Operand, Rule
 from boxforge.ops.inference import describe
 from boxforge.ops.nodes import attach_function, function_for, make_node
@@ -29,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ChainOutcome:
     op: str
     #: The types of the chain's nodes, and the name of the last.
     chain: str
@@ -39,25 +38,27 @@ class Outcome:
     #: What a replacement asks of the dynamic sizes.
     limits: tuple[str, ...] = ()
 
-    def describe(self) -> str:
-        if self.reason:
-            return f"{self.chain} at {self.at} is not {self.op}: {self.reason}"
-        return f"{self.chain} at {self.at} is now {self.op}"
+    @classmethod
+    def of(
+        cls, op: Op, chain: Chain, reason: str = "", limits: tuple[str, ...] = ()
+    ) -> ChainOutcome:
+        types = " -> ".join(node.op for node in chain)
+        return cls(op.name, types, label(chain[-1]), reason, limits)
 
 
 @dataclass(frozen=True)
 class RuleReport:
-    replaced: tuple[Outcome, ...] = ()
+    replaced: tuple[ChainOutcome, ...] = ()
     #: The near misses.
-    left: tuple[Outcome, ...] = ()
+    left: tuple[ChainOutcome, ...] = ()
     #: For each rule that was disproven, and so replaced nothing: the evidence.
-    wrong: tuple[Outcome, ...] = ()
+    wrong: tuple[ChainOutcome, ...] = ()
     #: The rules whose chains the model does not have.
     unmatched: tuple[str, ...] = ()
 
     def replaced_lines(self) -> list[str]:
-        counts = Counter((one.op, one.chain) for one in self.replaced)
-        limits = dict.fromkeys((one.op, limit) for one in self.replaced for limit in one.limits)
+        counts = Counter((done.op, done.chain) for done in self.replaced)
+        limits = dict.fromkeys((done.op, limit) for done in self.replaced for limit in done.limits)
         lines = [
             f"{op} replaces {count} x {chain}, proven on fresh inputs"
             for (op, chain), count in counts.items()
@@ -65,100 +66,104 @@ class RuleReport:
         return lines + [f"{op} limits the dynamic sizes: {limit}" for op, limit in limits]
 
     def left_lines(self) -> list[str]:
-        more = len(self.left) - _MOST_SHOWN
-        lines = [one.describe() for one in self.left[:_MOST_SHOWN]]
-        return [*lines, *[f"and {more} more chains"] * (more > 0), *self.unmatched]
+        lines = [f"{miss.chain} at {miss.at} is not {miss.op}: {miss.reason}" for miss in self.left]
+        if len(lines) > _MOST_SHOWN:
+            lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN} more chains"]
+        return [*lines, *self.unmatched]
 
     def wrong_lines(self) -> list[str]:
         return [
-            f"the rule of {one.op} is WRONG, and replaced nothing. In {one.chain} at {one.at}, "
-            f"{one.reason}"
-            for one in self.wrong
+            f"the rule of {case.op} is WRONG, and replaced nothing. In {case.chain} at {case.at}, "
+            f"{case.reason}"
+            for case in self.wrong
         ]
 
 
 def has_a_chain(model: onnx.ModelProto, ops: Mapping[str, Op] | Iterable[Op]) -> bool:
-    rules = _rules_of(ops)
-    graph = Graph(model) if rules else None
-    return any(graph and graph.chains(rule.chain) for _, rule in rules)
+    rules = checked_rules(ops)
+    view = ModelView(model) if rules else None
+    return any(view and view.chains(rule.chain) for _, rule in rules)
 
 
 def apply_rules(
     model: onnx.ModelProto, ops: Mapping[str, Op] | Iterable[Op]
 ) -> tuple[onnx.ModelProto, RuleReport]:
     """The model itself, if nothing is replaced. Longer chains go first."""
-    if not (rules := _rules_of(ops)):
+    if not (rules := checked_rules(ops)):
         return model, RuleReport()
-    graph, taken, matches = Graph(model), set[int](), list[Match]()
-    prover, left, wrong, unmatched = Prover(graph), list[tuple[Op, Chain, str]](), [], []
-    has_our_ops = any(node.domain == DOMAIN for node in graph.nodes)
+    view, taken, matches = ModelView(model), set[int](), list[RuleMatch]()
+    prover, left, wrong, unmatched = Prover(view), list[tuple[Op, Chain, str]](), [], []
+    has_our_ops = any(node.domain == DOMAIN for node in view.graph.nodes)
     geometry = geometry_tensors(model) if has_our_ops else set()
-
-    def outcome(op: Op, chain: Chain, reason: str = "") -> Outcome:
-        nodes = [graph.nodes[position] for position in chain]
-        types = " -> ".join(node.op_type for node in nodes)
-        return Outcome(op.name, types, nodes[-1].name or nodes[-1].output[0], reason)
-
     for op, rule in rules:
-        proven, own = list[Match](), set(taken)
-        if not (chains := graph.chains(rule.chain)):
+        proven, own = list[RuleMatch](), set(taken)
+        if not (chains := view.chains(rule.chain)):
             unmatched.append(f"the model has no {' -> '.join(rule.chain)} for {op.name}")
-        for chain in (one for one in chains if own.isdisjoint(one)):
+        for chain in (chain for chain in chains if own.isdisjoint(map(id, chain))):
             try:
-                if any(graph.nodes[position].output[0] in geometry for position in chain):
+                if any(node.outputs[0].name in geometry for node in chain):
                     raise Decline("it works on boxes or scores, and those stay as they were proven")
-                prover.prove(found := match(graph, op, rule, chain))
+                prover.prove(found := match(view, op, rule, chain))
                 proven.append(found)
-                own.update(chain)
+                own.update(map(id, chain))
             except Decline as reason:
                 left.append((op, chain, str(reason)))
             except Disproven as evidence:
-                wrong.append(outcome(op, chain, str(evidence)))
+                wrong.append(ChainOutcome.of(op, chain, str(evidence)))
                 break
         else:
             matches, taken = matches + proven, own
     report = RuleReport(
-        tuple(replace(outcome(one.op, one.chain), limits=one.limits) for one in matches),
-        tuple(outcome(*one) for one in left if not taken.issuperset(one[1])),
+        tuple(ChainOutcome.of(found.op, found.chain, limits=found.limits) for found in matches),
+        tuple(ChainOutcome.of(*miss) for miss in left if not taken.issuperset(map(id, miss[1]))),
         tuple(wrong),
         tuple(unmatched),
     )
     for line in report.wrong_lines():
         _log.warning("%s", line)
-    return (_replaced(graph, matches) if matches else model), report
+    return (_replaced(view, matches) if matches else model), report
 
 
-def _rules_of(ops: Mapping[str, Op] | Iterable[Op]) -> list[tuple[Op, Rule]]:
+def checked_rules(ops: Mapping[str, Op] | Iterable[Op]) -> list[tuple[Op, Rule]]:
     rules = []
     for op in ops.values() if isinstance(ops, Mapping) else ops:
         for rule in op.rules if isinstance(op.rules, (tuple, list)) else [op.rules]:
             if not isinstance(rule, Rule):
                 raise InputError(f"the rules of {op.name} must be a list of Rule")
-            for kind in (one for link in rule.chain for one in link.split("|")):
+            for kind in (kind for link in rule.chain for kind in link.split("|")):
                 if not onnx.defs.has(kind):
                     raise InputError(
                         f"a rule of {op.name} names {kind!r}, which is no ONNX operator"
                     )
             rules.append((op, rule))
-    return sorted(rules, key=lambda one: -len(one[1].chain))
+    return sorted(rules, key=lambda pair: -len(pair[1].chain))
 
 
-def _replaced(graph: Graph, matches: Sequence[Match]) -> onnx.ModelProto:
-    result, names, nodes = copy_of(graph.model), Names(graph.model.graph), list(graph.nodes)
-    bare = {node.op_type for node in user_nodes(result) if not function_for(result, node)}
-    for one in matches:
-        label, inputs = names.fresh(one.op.name), []
-        for given, slot in zip(one.inputs, one.op.input_slots(one.values), strict=True):
+def _replaced(view: ModelView, matches: Sequence[RuleMatch]) -> onnx.ModelProto:
+    graph, model, names = view.graph, view.model, Names(view.graph)
+    calls, constants = {}, {}
+    for found in matches:
+        name, inputs = names.numbered(found.op.name), []
+        for given, slot in zip(found.inputs, found.op.input_slots(found.values), strict=True):
             if isinstance(given, Operand):
                 inputs.append(given.name)
             else:
-                inputs.append(names.fresh(f"{label}_{slot.name}"))
-                result.graph.initializer.append(numpy_helper.from_array(given, inputs[-1]))
-        node = make_node(one.op, one.values, inputs, [info.name for info in one.outputs])
-        node.name = label
-        attach_function(result, node, one.function, as_overload=one.op.name in bare)
-        describe(result.graph, one.outputs)
-        nodes[one.chain[-1]] = node
-    set_nodes(result.graph, nodes)
-    prune(result.graph)
+                inputs.append(names.numbered(f"{name}_{slot.name}"))
+                constants[inputs[-1]] = gs.Constant(inputs[-1], given)
+        calls[name] = make_node(found.op, found.values, inputs, [n.name for n in found.outputs])
+        calls[name].name = name
+    for found, node in zip(matches, import_nodes(graph, list(calls.values())), strict=True):
+        replace_inputs(node, constants)
+        replace_nodes(graph, found.chain[-1:], [node])
+    result = to_model(graph.cleanup(), model)
+
+    bare = {node.op_type for node in user_nodes(model) if not function_for(model, node)}
+    placed = {node.name: node for node in result.graph.node}
+    for found, name in zip(matches, calls, strict=True):
+        if name in placed:  # A chain may have led to no output.
+            attach_function(result, placed[name], found.function, as_overload=found.op.name in bare)
+            describe(result.graph, found.outputs)
     return result
+
+
+_rules_of = checked_rules

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from boxforge.errors import InputError
+from boxforge.graph.constants import stored
+from boxforge.graph.edit import to_proto
 from boxforge.graph.io.weights import values_of
-from boxforge.graph_rewrite.normalise.editing import reads, subgraphs
-from boxforge.graph_rewrite.user_rules.dynamic_sizes import limits_on
-from boxforge.graph_rewrite.user_rules.graph import COMMUTATIVE, Chain, Graph
+from boxforge.graph.query import bodies, outputs_of, reads, upstream
+from boxforge.graph_rewrite.user_rules.views import COMMUTATIVE, Chain, ModelView
 from boxforge.ops.chains import Decline, Operand, Rule
+from boxforge.ops.dimensions import LARGEST_SIZE
 from boxforge.ops.nodes import function_of, output_infos
-from boxforge.ops.schema import Op, Slot
+from boxforge.ops.schema import Op, Shape, Sizes, Slot, Values
 from boxforge.ops.user_code import blaming
 
 
-@dataclass(frozen=True)
-class Match:
+@dataclass(frozen=True, kw_only=True)
+class RuleMatch:
     op: Op
     chain: Chain
     values: dict[str, Any]
@@ -35,46 +38,45 @@ class Match:
     limits: tuple[str, ...] = ()
 
 
-def match(graph: Graph, op: Op, rule: Rule, chain: Chain) -> Match:
+def match(model: ModelView, op: Op, rule: Rule, chain: Chain) -> RuleMatch:
     """Raises Decline, with the reason."""
-    if reason := next(graph.others_reading(chain), None):
+    if reason := next(model.others_reading(chain), None):
         raise Decline(reason)
-    first = graph.nodes[chain[0]]
+    first = chain[0]
     try:
-        return _match(graph, op, rule, chain, None)
+        return _match(model, op, rule, chain, None)
     except Decline as declined:
-        if first.op_type not in COMMUTATIVE or not graph.constants.isdisjoint(first.input):
+        if first.op not in COMMUTATIVE or any(tensor in model.constants for tensor in first.inputs):
             raise
         try:
-            return _match(graph, op, rule, chain, first.input[-1])
+            return _match(model, op, rule, chain, first.inputs[-1])
         except Decline:
             raise declined from None
 
 
-def _match(graph: Graph, op: Op, rule: Rule, chain: Chain, start: str | None) -> Match:
-    seen = set[int]()
-    through = [start, *(graph.nodes[position].output[0] for position in chain)]
-    views = [graph.view(one, name, seen.add) for one, name in zip(chain, through, strict=False)]
+def _match(
+    model: ModelView, op: Op, rule: Rule, chain: Chain, start: gs.Tensor | None
+) -> RuleMatch:
+    seen, through = set[int](), [start, *(node.outputs[0] for node in chain[:-1])]
+    views = [model.view(*link, seen.add) for link in zip(chain, through, strict=True)]
     with blaming(op, "rule"):
         answer = rule.fuse(*views)
     if answer is None:
         raise Decline("the rule declines it")
     given, inputs = _parts(op, answer)
     if inputs is None:
-        operands = [
-            views[0].input(n) for n in range(len(graph.nodes[chain[0]].input)) if views[0].has(n)
-        ]
-        inputs = [one for one in operands if one.name not in graph.constants][:1]
-    for name in given.keys() - {one.name for one in op.attributes}:
+        operands = [views[0].input(n) for n in range(len(chain[0].inputs)) if views[0].has(n)]
+        inputs = [n for n in operands if model.tensors[n.name] not in model.constants][:1]
+    for name in given.keys() - {attribute.name for attribute in op.attributes}:
         raise InputError(
             f"the rule of {op.name} gives {name!r}, which is not one of its attributes"
         )
-    last = [name for name in graph.nodes[chain[-1]].output if name]
+    last = [tensor.name for tensor in chain[-1].outputs if tensor.name]
     with blaming(op, "declaration"):
         try:
             values = op.check_attributes(given)
             inputs, outputs = _declared(op, values, inputs)
-            limits = tuple(limits_on(op, values, [one.shape or () for one in inputs]))
+            limits = tuple(_limits_on(op, values, [tensor.shape or () for tensor in inputs]))
         except InputError as error:
             raise Decline(str(error)) from None
     if len(outputs) != len(last):
@@ -82,17 +84,24 @@ def _match(graph: Graph, op: Op, rule: Rule, chain: Chain, start: str | None) ->
     for info, name in zip(outputs, last, strict=True):
         info.name = name
         dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type).name
-        if (own := graph.operand(name).dtype) not in (None, dtype):
+        if (own := model.operand(name).dtype) not in (None, dtype):
             raise Decline(f"it gives {own}, and the op {dtype}")
-    function = _function(graph, op, inputs, last, seen, chain)
-    return Match(op, chain, values, inputs, outputs, function, limits)
+    return RuleMatch(
+        op=op,
+        chain=chain,
+        values=values,
+        inputs=inputs,
+        outputs=outputs,
+        function=_function(model, op, inputs, seen, chain),
+        limits=limits,
+    )
 
 
 def _parts(op: Op, answer: Any) -> tuple[dict[str, Any], list[Any] | None]:
     values, inputs = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, None)
     are_tensors = inputs is None or (
         isinstance(inputs, (list, tuple))
-        and all(isinstance(one, (Operand, np.ndarray, np.generic)) for one in inputs)
+        and all(isinstance(item, (Operand, np.ndarray, np.generic)) for item in inputs)
     )
     if not isinstance(values, Mapping) or not are_tensors:
         raise InputError(
@@ -101,7 +110,8 @@ def _parts(op: Op, answer: Any) -> tuple[dict[str, Any], list[Any] | None]:
         )
     is_numpy = np.ndarray, np.generic
     values = {
-        key: one.tolist() if isinstance(one, is_numpy) else one for key, one in values.items()
+        key: value.tolist() if isinstance(value, is_numpy) else value
+        for key, value in values.items()
     }
     return values, None if inputs is None else list(inputs)
 
@@ -113,16 +123,17 @@ def _declared(
     if len(slots) != len(given):
         raise InputError(f"the op takes {len(slots)} inputs, and the rule gives {len(given)}")
     inputs = [
-        n if isinstance(n, Operand) else _stored(n, s) for n, s in zip(given, slots, strict=True)
+        value if isinstance(value, Operand) else _as_declared(value, slot)
+        for value, slot in zip(given, slots, strict=True)
     ]
-    for one, slot in zip(inputs, slots, strict=True):
-        if one.dtype is None or one.shape is None:
+    for tensor, slot in zip(inputs, slots, strict=True):
+        if tensor.dtype is None or tensor.shape is None:
             raise InputError(f"the type and rank of its {slot.name} are not known")
-    shapes: list[Any] = [one.shape for one in inputs]
-    return inputs, output_infos(op, values, shapes, [one.dtype for one in inputs])
+    shapes: list[Any] = [tensor.shape for tensor in inputs]
+    return inputs, output_infos(op, values, shapes, [tensor.dtype for tensor in inputs])
 
 
-def _stored(value: Any, slot: Slot) -> np.ndarray:
+def _as_declared(value: Any, slot: Slot) -> np.ndarray:
     """NumPy's arithmetic widens types, so a constant takes the declared one where that holds it."""
     array = np.asarray(value)
     if slot.dtype == "float":
@@ -134,37 +145,82 @@ def _stored(value: Any, slot: Slot) -> np.ndarray:
 
 
 def _function(
-    graph: Graph,
-    op: Op,
-    inputs: Sequence[Operand | np.ndarray],
-    outputs: Sequence[str],
-    seen: set[int],
-    chain: Chain,
+    model: ModelView, op: Op, inputs: Sequence[Operand | np.ndarray], seen: set[int], chain: Chain
 ) -> onnx.FunctionProto:
-    prefix = f"{op.name}_body_"
+    """It holds the nodes that the rule has `seen`, and those that make their constants."""
+    prefix, body = f"{op.name}_body_", list[onnx.NodeProto]()
     formal = [f"{prefix}input_{index}" for index in range(len(inputs))]
     names = {n.name: own for n, own in zip(inputs, formal, strict=True) if isinstance(n, Operand)}
-    for name in (one for one in names if graph.makers.get(one) in chain):
+    for name in filter(outputs_of(chain).__contains__, names):
         raise Decline(f"the rule passes on {name}, which the chain itself makes")
 
-    def stop(name: str) -> bool:
-        return name in names or (name not in graph.constants and graph.makers.get(name) not in seen)
+    def is_inside(node: gs.Node) -> bool:
+        return id(node) in seen or node.outputs[0] in model.constants
 
-    nodes, body = graph.upstream(outputs, stop), list[onnx.NodeProto]()
-    for node in nodes:
-        if any(subgraphs(node)):
-            raise Decline(f"its {node.op_type} has a subgraph")
-        for name in (one for one in reads(node) if one not in names):
-            if name not in graph.stored:
-                raise Decline(f"it also reads {name}, which the rule does not pass to the op")
+    outputs = [tensor for tensor in chain[-1].outputs if tensor.name]
+    for node in upstream(model.graph, outputs, is_inside, stop=names):
+        if bodies(node):
+            raise Decline(f"its {node.op} has a subgraph")
+        for tensor in (tensor for tensor in reads(node) if tensor.name not in names):
+            if not isinstance(tensor, gs.Constant):
+                reason = f"it also reads {tensor.name}, which the rule does not pass to the op"
+                raise Decline(reason)
+            names[tensor.name] = f"{prefix}{len(names)}"
+            value = numpy_helper.from_array(values_of(stored(tensor)))
+            body.append(helper.make_node("Constant", [], [names[tensor.name]], value=value))
+        proto = to_proto(node)
+        for name in filter(None, proto.output):
             names[name] = f"{prefix}{len(names)}"
-            value = numpy_helper.from_array(values_of(graph.stored[name]))
-            body.append(helper.make_node("Constant", [], [names[name]], value=value))
-        for name in filter(None, node.output):
-            names[name] = f"{prefix}{len(names)}"
-        read, made = ([names.get(name, "") for name in side] for side in (node.input, node.output))
-        body.append(helper.make_node(node.op_type, read, made))
-        body[-1].attribute.extend(node.attribute)
-        for attribute in (one for one in body[-1].attribute if one.HasField("t")):
-            attribute.t.ClearField("name")
-    return function_of(op, formal, [names[name] for name in outputs], body, graph.opset)
+        read, made = ([names.get(n, "") for n in side] for side in (proto.input, proto.output))
+        body.append(helper.make_node(node.op, read, made))
+        body[-1].attribute.extend(proto.attribute)
+        for attribute in body[-1].attribute:
+            if attribute.HasField("t"):
+                attribute.t.ClearField("name")
+    return function_of(op, formal, [names[tensor.name] for tensor in outputs], body, model.opset)
+
+
+def _limits_on(op: Op, values: Values, shapes: Sequence[Shape]) -> Iterator[str]:
+    """What the op asks of the dynamic sizes. Raises Decline if one would become a number."""
+    sizes = _bound(op, values, shapes)
+    for name, (low, high) in op.size_ranges(values).items():
+        if isinstance(size := sizes.bound.get(name), int):
+            continue
+        if low == high:
+            sizes.bound[name] = low
+        elif low > 1 or high < LARGEST_SIZE:
+            label = f"{size} (its {name})" if _is_named(size) and size != name else name
+            span = f"at least {low}" if high == LARGEST_SIZE else f"from {low} to {high}"
+            yield f"{label} must be {span}"
+    for slot, shape in zip(op.input_slots(values), shapes, strict=True):
+        for axis, (wanted, size) in enumerate(zip(sizes.shape_of(slot), shape, strict=True)):
+            if isinstance(wanted, int) and not isinstance(size, int):
+                label = f" ({size})" if _is_named(size) else ""
+                raise Decline(
+                    f"axis {axis} of its {slot.name} is dynamic{label}, and the op would fix it "
+                    f"at {wanted}"
+                )
+            if _is_named(wanted) and _is_named(size) and wanted != size:
+                yield f"{size} must equal {wanted}"
+    if op.check_shapes and not all(isinstance(size, int) for shape in shapes for size in shape):
+        yield "the sizes must pass its check_shapes"
+
+
+def is_in_range(op: Op, values: Values, shapes: Sequence[Shape]) -> bool:
+    bound = _bound(op, values, shapes).bound
+    return all(
+        not isinstance(size := bound.get(name), int) or low <= size <= high
+        for name, (low, high) in op.size_ranges(values).items()
+    )
+
+
+def _bound(op: Op, values: Values, shapes: Sequence[Shape]) -> Sizes:
+    sizes = Sizes()
+    for slot, shape in zip(op.input_slots(values), shapes, strict=True):
+        sizes.bind(slot, shape)
+    return sizes
+
+
+def _is_named(size: int | str | None) -> bool:
+    """By the model's author, rather than by ONNX's inference."""
+    return isinstance(size, str) and "unk__" not in size

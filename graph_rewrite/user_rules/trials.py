@@ -69,12 +69,12 @@ def smaller(shapes: Shapes) -> Iterator[Shapes]:
 
 def landmarks(constants: Sequence[np.ndarray]) -> list[float]:
     """Where a bound may start to act: at a constant, or at one that another has scaled or moved."""
-    ends = [float(f(one)) for one in constants if one.size for f in (np.min, np.max)]
-    own = [one for one in dict.fromkeys(ends) if 0 < abs(one) < 1e37]
+    ends = [float(f(array)) for array in constants if array.size for f in (np.min, np.max)]
+    own = [end for end in dict.fromkeys(ends) if 0 < abs(end) < 1e37]
     derived = [n for a, b in itertools.permutations(own[:4], 2) for n in (a / b, a * b, a - b)]
     # Exactly there, the rounding of the earlier nodes would decide.
-    derived = [1.003 * one for one in derived]
-    return [one for one in dict.fromkeys(own + derived) if abs(one) < 1e37][:_MOST_LANDMARKS]
+    derived = [1.003 * mark for mark in derived]
+    return [mark for mark in dict.fromkeys(own + derived) if abs(mark) < 1e37][:_MOST_LANDMARKS]
 
 
 def usual(shape: Sequence[int], dtype: str, rng: np.random.Generator) -> np.ndarray:
@@ -93,17 +93,17 @@ def varied(
     is_float = np.dtype(dtype).kind == "f"
     limits = np.finfo(dtype) if is_float else np.iinfo(dtype)
 
-    def held(values: np.ndarray) -> np.ndarray:
+    def clipped(values: np.ndarray) -> np.ndarray:
         return np.asarray(np.clip(values, float(limits.min), float(limits.max)), dtype)
 
     for scale, spread in zip(_SCALES, _SPREADS, strict=True):
         noise = rng.standard_normal(shape)
-        yield held(noise * (scale if is_float else spread)), False
-        yield held(np.abs(noise) * (scale if is_float else spread)), False
-    yield held(rng.choice([0.0, -0.0, 0.0, 1.0, -1.0], shape)), True
+        yield clipped(noise * (scale if is_float else spread)), False
+        yield clipped(np.abs(noise) * (scale if is_float else spread)), False
+    yield clipped(rng.choice([0.0, -0.0, 0.0, 1.0, -1.0], shape)), True
     for mark in marks:
         for signed in (mark, -mark):
             if is_float:
-                yield held(signed * rng.choice(_AROUND, shape)), True
+                yield clipped(signed * rng.choice(_AROUND, shape)), True
             else:
-                yield held(signed + rng.integers(-3, 4, shape)), True
+                yield clipped(signed + rng.integers(-3, 4, shape)), True

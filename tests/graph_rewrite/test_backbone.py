@@ -222,6 +222,18 @@ def test_an_inner_output_survives():
     assert "Folded 1 block" in notes and "used elsewhere" in notes
 
 
+def test_a_normalisation_inside_a_branch_of_an_if_stays_there():
+    g = Blocks()
+    inner = g.norm(g.conv("x"))
+    body = helper.make_graph([g.nodes.pop()], "then", [], [onnx.ValueInfoProto(name=inner)])
+    copy = helper.make_node("Identity", ["x"], ["same"])
+    other = helper.make_graph([copy], "else", [], [onnx.ValueInfoProto(name="same")])
+    choice = g.constant(True, bool)
+    g.nodes.append(helper.make_node("If", [choice], ["y"], then_branch=body, else_branch=other))
+    model = g.model("y")
+    assert fold_branches(model)[0] is model
+
+
 def test_other_addends_stay():
     g = Blocks()
     other = g.op("Relu", "x")

@@ -230,6 +230,19 @@ def test_an_inner_tensor_with_another_reader_stays_computed():
     assert_same(model, rewritten(model)[0], tracker_feeds(np.random.default_rng(3)), tolerance=1e-3)
 
 
+def test_an_overlap_that_only_a_body_reads_is_replaced():
+    g, rng = Writer(14), np.random.default_rng(1)
+    overlaps = pairwise(g, "covariances", g.columns(Value(g, "a")), g.columns(Value(g, "b")))
+    branches = {}
+    for name, op in ("then_branch", "Tanh"), ("else_branch", "Sigmoid"):
+        output = helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None])
+        node = helper.make_node(op, [overlaps.name], [name])
+        branches[name] = helper.make_graph([node], name, [], [output])
+    result = g.op("If", True, **branches)
+    model = model_of(g, {"a": ["n", 5], "b": ["m", 5]}, {"result": result}, {"result": 2})
+    assert_same(model, rewritten(model)[0], {"a": boxes(rng, 6), "b": boxes(rng, 4)})
+
+
 def test_a_second_overlap_is_found_beside_an_op():
     converted = tracker()[1]
     g = Writer(17, prefix="second_")

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from boxforge.custom import Decline, Rule, Symbol, Tensor, load_ops, using_ops
 from boxforge.errors import InputError
-from boxforge.graph_rewrite.user_rules import apply_rules, comparison
+from boxforge.graph_rewrite.user_rules import apply_rules, chain_proof
 from boxforge.models import declared_shape, open_session, run_on
 from boxforge.native.user_op import UserOp, run_reference
 from boxforge.ops.nodes import with_min_opset, without_functions
@@ -78,7 +78,7 @@ def test_a_rule_that_forgets_a_rarely_active_bound_replaces_nothing(bound):
 @pytest.fixture
 def without_kernels(monkeypatch):
     """For ops whose kernels would have to be compiled."""
-    monkeypatch.setattr(comparison, "UserOp", lambda *op: lambda xs: run_reference(*op, xs))
+    monkeypatch.setattr(chain_proof, "UserOp", lambda *op: lambda xs: run_reference(*op, xs))
 
 
 def one_at_a_time(values, shapes):
@@ -166,7 +166,7 @@ def test_a_rule_can_decline_in_its_own_words():
 def test_equal_chains_share_a_proof_and_a_function(monkeypatch):
     opened = []
     monkeypatch.setattr(
-        comparison, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k)
+        chain_proof, "open_session", lambda *a, **k: opened.append(a) or open_session(*a, **k)
     )
     links = (f"c{n} = Clip(t{n}, zero, six) t{n + 1} = Mul(c{n}, six)" for n in range(20))
     original = model(f"t0 = Neg(x) {' '.join(links)} c = Clip(t20, zero) y = Mul(c, third)")

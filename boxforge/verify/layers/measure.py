@@ -21,18 +21,18 @@ def rms(values: np.ndarray) -> float:
     return norm(values) / math.sqrt(max(values.size, 1))
 
 
-def error_of(found: np.ndarray, expected: np.ndarray) -> float:
+def error_of(actual: np.ndarray, expected: np.ndarray) -> float:
     """The norm of the difference over that of `expected`, or 1 if that is 0.
 
     It is infinite for another shape, or for an infinity or NaN that only one of them has.
     """
-    if found.shape != expected.shape:
+    if actual.shape != expected.shape:
         return math.inf
     with np.errstate(all="ignore"):
-        gap, size = norm(found - expected), norm(expected)
+        gap, size = norm(actual - expected), norm(expected)
         if not math.isfinite(size):
-            same = (found == expected) | (np.isnan(found) & np.isnan(expected))
-            gap = norm(np.where(same, 0, found - expected))
+            same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+            gap = norm(np.where(same, 0, actual - expected))
             size = norm(expected[np.isfinite(expected)])
     if not math.isfinite(gap):
         return math.inf

@@ -16,7 +16,7 @@ from boxforge.models import fed_inputs
 from boxforge.preprocessing import check_choice
 from boxforge.verify.layers.measure import LIMIT, percent
 from boxforge.verify.layers.steps import Steps
-from boxforge.verify.layers.walk import Finding, Walk
+from boxforge.verify.layers.walk import InputWalk, LayerFault
 
 _FINDINGS_SHOWN = 8
 
@@ -25,8 +25,8 @@ _FINDINGS_SHOWN = 8
 class LayerTrace:
     precision: str
     #: In the order of the graph.
-    findings: tuple[Finding, ...]
-    #: Each compared tensor's largest error, as the model is stored and with the findings mended.
+    findings: tuple[LayerFault, ...]
+    #: Each compared tensor's largest error, as the model is stored and with the faults patched.
     errors: Mapping[str, float]
     errors_left: Mapping[str, float]
     #: The last of those tensors, ahead of the decode or the NMS.
@@ -37,7 +37,7 @@ class LayerTrace:
     @property
     def suggestions(self) -> list[str]:
         """Names for `--keep-fp32`."""
-        return list(dict.fromkeys(name for one in self.findings for name in one.pins))
+        return list(dict.fromkeys(name for finding in self.findings for name in finding.pins))
 
     def lines(self) -> list[str]:
         if not self.errors:
@@ -47,10 +47,10 @@ class LayerTrace:
     def to_json(self) -> dict[str, Any]:
         return {
             "tensors": [
-                asdict(one)
-                | {key: min(getattr(one, key), sys.float_info.max) for key in ("error", "gain")}
-                | {"pins": list(one.pins)}
-                for one in self.findings
+                asdict(finding)
+                | {key: min(getattr(finding, key), sys.float_info.max) for key in ("error", "gain")}
+                | {"pins": list(finding.pins)}
+                for finding in self.findings
             ],
             "suggestions": self.suggestions,
             "summary": self.lines(),
@@ -75,15 +75,16 @@ class LayerTrace:
 
     def _of_gradual_drift(self, errors: Mapping[str, float]) -> Iterator[str]:
         if max(errors[name] for name in self.ends) > LIMIT[self.precision]:
-            advice = ". --max-drop ranks the layers, and returns the worst to FP16"
-            yield f"no few nodes account for that drift{advice * (self.precision == 'int8')}"
+            line = "no few nodes account for that drift"
+            advice = "--max-drop ranks the layers, and returns the worst to FP16"
+            yield f"{line}. {advice}" if self.precision == "int8" else line
 
     def _of_the_findings(self) -> Iterator[str]:
         yield from map(_described, self.findings[:_FINDINGS_SHOWN])
         if rest := self.findings[_FINDINGS_SHOWN:]:
             yield f"{len(rest)} later tensors have faults of their own, from {rest[0].name} on"
-        if beyond_help := [one.node for one in self.findings if not one.pins]:
-            more = f" or at {len(beyond_help) - 1} more" * (len(beyond_help) > 1)
+        if beyond_help := [finding.node for finding in self.findings if not finding.pins]:
+            more = f" or at {len(beyond_help) - 1} more" if len(beyond_help) > 1 else ""
             yield f"pinning cannot mend the fault at {beyond_help[0]}{more}"
         if self.suggestions:
             flags = " ".join(f"--keep-fp32 {shlex.quote(name)}" for name in self.suggestions)
@@ -96,15 +97,16 @@ class LayerTrace:
         yield from self._of_gradual_drift(self.errors_left)
 
 
-def _described(one: Finding) -> str:
-    size = "is not finite" + ", or has another shape" * (one.cause == "altered")
-    if np.isfinite(one.error):
-        size = f"is off by {percent(one.error)}, a gain of {one.gain:,.0f}"
-    heirs = f". {one.heirs} later tensors only inherit an error" * (one.heirs > 1)
-    why = f"{one.cause.capitalize()}: {one.detail}"
-    if one.pins and one.pins != (one.node,):
-        why += f". It comes of the rounding in {', '.join(one.pins)}"
-    return f"{one.name}, from {one.op_type} {one.node}, {size}. {why}{heirs}"
+def _described(finding: LayerFault) -> str:
+    size = "is not finite, or has another shape" if finding.cause == "altered" else "is not finite"
+    if np.isfinite(finding.error):
+        size = f"is off by {percent(finding.error)}, a gain of {finding.gain:,.0f}"
+    why = f"{finding.cause.capitalize()}: {finding.detail}"
+    if finding.pins and finding.pins != (finding.node,):
+        why += f". It comes of the rounding in {', '.join(finding.pins)}"
+    if finding.heirs > 1:
+        why += f". {finding.heirs} later tensors only inherit an error"
+    return f"{finding.name}, from {finding.op_type} {finding.node}, {size}. {why}"
 
 
 def trace_layers(
@@ -118,19 +120,19 @@ def trace_layers(
     Each feed holds every input of both models. `precision` says what drift is no surprise.
     """
     check_choice("the precision", precision, tuple(LIMIT))
-    steps, found, faded = Steps(reference, converted), dict[str, Finding](), dict[str, None]()
-    inputs = [one.name for model in (reference, converted) for one in fed_inputs(model)]
+    steps, found, faded = Steps(reference, converted), dict[str, LayerFault](), dict[str, None]()
+    inputs = [info.name for model in (reference, converted) for info in fed_inputs(model)]
     errors, errors_left, walk = dict[str, float](), dict[str, float](), None
     for feed in feeds:
         if missing := [name for name in inputs if name not in feed]:
             raise InputError(f"cannot compare the layers without the input {missing[0]}")
-        walk = Walk(steps, {name: feed[name] for name in inputs}, precision)
+        walk = InputWalk(steps, {name: feed[name] for name in inputs}, precision)
         for worst, seen in (errors, walk.errors), (errors_left, walk.errors_left):
             worst.update({name: max(error, worst.get(name, 0)) for name, error in seen.items()})
-        for one in walk.findings:
-            earlier = found.get(one.name, one)
-            pins = tuple(dict.fromkeys((*earlier.pins, *one.pins)))
-            found[one.name] = replace(max(earlier, one, key=lambda f: f.error), pins=pins)
+        for finding in walk.findings:
+            earlier = found.get(finding.name, finding)
+            pins = tuple(dict.fromkeys((*earlier.pins, *finding.pins)))
+            found[finding.name] = replace(max(earlier, finding, key=lambda f: f.error), pins=pins)
         faded.update(dict.fromkeys(walk.faded))
     if not walk:
         raise InputError("cannot compare the layers without an image")

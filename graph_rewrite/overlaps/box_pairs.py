@@ -32,7 +32,7 @@ def varied(rng: np.random.Generator, count: int, sides: tuple[float, float] = PI
     # Corner into corner, as far apart as two boxes can overlap: a gate on distance shows here.
     facing = b.copy()
     facing[:, 4] = a[:, 4] + np.arctan2(a[:, 3], a[:, 2]) - np.arctan2(b[:, 3], b[:, 2])
-    reach = sum(corners(one)[:, 2] - one[:, :2] for one in (a, facing))
+    reach = sum(corners(boxes)[:, 2] - boxes[:, :2] for boxes in (a, facing))
     facing[:, :2] = a[:, :2] + reach * (1 - _spread(rng, 0.005, 0.5, count))[:, None]
     b = np.where(kind == 4, facing, b)
     b = np.where((kind == 5) | (kind == 6), nudged(rng, a, _spread(rng, 1e-3, 0.2, count)), b)
@@ -57,7 +57,7 @@ def degenerate(rng: np.random.Generator, count: int) -> Pair:
 
 
 def without_area(rng: np.random.Generator, count: int) -> Pair:
-    """Rows of zeros, as padding leaves them, and negative widths."""
+    """PairAxes of zeros, as padding leaves them, and negative widths."""
     boxes = np.stack(crowd(rng, count))
     boxes[..., 2] *= -1
     boxes[:, rng.random(count) < 0.5] = 0
