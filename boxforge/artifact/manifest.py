@@ -227,10 +227,3 @@ def _is_inside(name: str) -> bool:
     can_exist = 0 < max(lengths, default=0) <= _LONGEST_NAME and "\0" not in name
     leads_outside = path.is_absolute() or ".." in path.parts
     return can_exist and length <= _LONGEST_PATH and not leads_outside
-
-
-def failure_behind(file: Any) -> str | None:
-    """Until its importers take it from artifact.folder."""
-    from boxforge.artifact import folder
-
-    return folder.failure_behind(file)

@@ -39,7 +39,7 @@ from boxforge.ops import Op
 from boxforge.ops.nodes import without_functions
 from boxforge.ops.registry import DECLARATION_FILE, load_ops, modules_beside, user_ops, user_ops_in
 from boxforge.results import Rewrite
-from boxforge.verify.sides import SavedSource
+from boxforge.verify.sides import SavedSide
 
 #: The files and folders that only a bundle has.
 ENTRIES = (
@@ -89,7 +89,7 @@ def add_bundle(
     (folder / BUILD_SCRIPT).chmod(0o755)
 
     if (folder / REFERENCE_FILE).exists():
-        counts = SavedSource(folder / REFERENCE_FILE).detection_counts()
+        counts = SavedSide(folder / REFERENCE_FILE).detection_counts()
         samples = sorted(samples, key=lambda sample: -counts[sample.digest()])
     else:
         save_model(original, folder / ORIGINAL_FILE)

@@ -23,7 +23,7 @@ from boxforge.artifact.folder import (
 )
 from boxforge.artifact.model import ConvertedModel
 from boxforge.artifact.profiles import Profile, check_holds_image, image_sizes
-from boxforge.calib.options import Data
+from boxforge.calib.samples import SampleSets
 from boxforge.commands import bundle
 from boxforge.commands.convert_folder import write_conversion
 from boxforge.commands.output_folder import OutputFolder
@@ -43,7 +43,7 @@ from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.results import Conversion, Rewrite
 from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
-from boxforge.verify import Progress, Settings, labels_for, verify_prepared
+from boxforge.verify import Progress, Run, Settings, Subject, labels_for, open_sides
 
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
 _USUAL_FILES = (MODEL_FILE, *ENGINE_PARTS, *REPORTS, MANIFEST_FILE)
@@ -76,14 +76,14 @@ def convert(job: Job) -> Conversion:
     plan = plan_engine(job.target, job.require_plugin, bool(job.building.version_compatible))
     if not job.force:
         OutputFolder.at(job.folder).check_replaceable(_entries(job, plan, original))
-    data = Data(samples, samples_if_given(original, job.calib_images), job.progress)
+    sample_sets = SampleSets(samples, samples_if_given(original, job.calib_images), job.progress)
 
     options = replace(options, raises_limits=True)
     draft = recognise_model(job.source, original, options, dequantise=True)
     # Bad labels are refused ahead of a long calibration.
     class_count = draft.found.class_count if draft.found else None
     labels = None if job.labels is None else labels_for(job.labels, original, class_count, samples)
-    rewritten = finish_model(draft, data)
+    rewritten = finish_model(draft, sample_sets)
 
     with staging_for(job.folder) as staging:
         unseen = list(rewritten.plan.unseen or samples)
@@ -210,19 +210,12 @@ def _built_and_verified(
     if plan.is_for_elsewhere and bundle.can_save_reference(rewritten, samples):
         settings = replace(settings, save_reference=staging / REFERENCE_FILE)
     _log.info("Comparing results%s", f" on {len(samples)} images" if samples else "")
-    verdict = verify_prepared(
-        original,
-        rewritten.prepared,
-        found,
-        model,
-        samples,
-        open_engine=partial(engine_runner, engine, staging) if engine.runs_here else None,
-        progress=job.progress,
-        labels=labels,
-        settings=settings,
-        profile=profile,
-        files=(job.source.name, MODEL_FILE, engine.file or ""),
-    )
+    converted = Subject.converted(MODEL_FILE, model)
+    subjects = [Subject.original(job.source.name, original, rewritten.prepared, found), converted]
+    if engine.runs_here:
+        runner = partial(engine_runner, engine, staging)
+        subjects.append(converted.engine(str(engine.file), runner, profile))
+    verdict = Run(open_sides(subjects, samples, settings), labels).to_the_end(job.progress)
     if plan.is_for_elsewhere:
         engine = bundle.add_bundle(staging, plan.target, engine, model, original, samples)
     return Conversion(rewritten, engine, verdict, job.folder, plan.target)

@@ -13,12 +13,10 @@ from boxforge.engine import pycuda_calls, tensorrt_calls
 from boxforge.engine.build import build_library
 from boxforge.engine.plan import plan_engine
 from boxforge.engine.session import EngineSession
-from boxforge.engine.stored import StoredEngine, is_engine, machine_obstacle
+from boxforge.engine.stored import StoredEngine, machine_obstacle
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.registry import user_ops
-
-__all__ = ["described", "is_engine", "load_engine"]
 
 _log = logging.getLogger(__name__)
 

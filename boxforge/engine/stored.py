@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from boxforge.artifact.folder import MANIFEST_FILE, Folder
 from boxforge.artifact.manifest import PYTHON, RTX, STANDARD, Engine, largest_input_shape
@@ -84,17 +83,6 @@ class StoredEngine:
             interface=converted.interface if converted else manifest.interface,
             rules=manifest.nms_rules,
         )
-
-    @property
-    def model(self) -> onnx.ModelProto:
-        """Going: use `converted`, or `interface`."""
-        if self.converted:
-            return self.converted.model
-        graph = onnx.GraphProto(input=self.interface.inputs, output=self.interface.outputs)
-        onnx.helper.set_model_props(
-            model := onnx.ModelProto(graph=graph), {**self.interface.metadata}
-        )
-        return model
 
     @property
     def record(self) -> Record:

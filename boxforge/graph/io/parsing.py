@@ -63,7 +63,7 @@ def _content(path: Path) -> bytes:
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
-            inside = min(path.glob("*.onnx"), default=None, key=lambda one: file.stem != "model")
+            inside = min(path.glob("*.onnx"), default=None, key=lambda entry: entry.stem != "model")
             hint = f": give a file, such as {inside}" if inside else ""
             raise InputError(f"{path} is a folder, not an ONNX file{hint}")
         if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
