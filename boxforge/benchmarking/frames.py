@@ -33,7 +33,7 @@ class Frames:
 
     def of(self, side: TimedSide) -> list[Tensors]:
         names = side.runner.interface.input_names
-        return [{name: one[name] for name in names if name in one} for one in self.feeds]
+        return [{name: frame[name] for name in names if name in frame} for frame in self.feeds]
 
 
 def prepare_frames(
@@ -67,10 +67,10 @@ def prepare_frames(
         name: value
         for side in sides
         for name, value in side.defaults.items()
-        if name not in feeder.spec.inputs and not any(name in one.columns for one in samples)
+        if name not in feeder.spec.inputs and not any(name in sample.columns for sample in samples)
     }
     unshared = _unshared(sides, feeds[0], feeder, batch)
-    feeds = [unshared | one | defaults for one in feeds]
+    feeds = [unshared | frame | defaults for frame in feeds]
     return Frames(feeds, batch, count, _described(feeder, defaults))
 
 
@@ -94,9 +94,12 @@ def _unshared(
 
 def _described(feeder: ImageFeeder, defaults: Tensors) -> str:
     image = feeder.resolved.image
-    if not image or any(one.columns for one in feeder.samples):
+    if not image or any(sample.columns for sample in feeder.samples):
         return ""
-    others = {**feeder.resolved.other_inputs, **{n: one.tolist() for n, one in defaults.items()}}
+    others = {
+        **feeder.resolved.other_inputs,
+        **{n: value.tolist() for n, value in defaults.items()},
+    }
     values = map(replace(feeder.resolved, other_inputs=others).describe_input, others)
     return "; ".join([feeder.spec.describe(*image.shape[1:]), *values])
 
@@ -123,8 +126,8 @@ def _least_batch(side: TimedSide) -> int:
 
 def _check_batch(side: TimedSide, batch: int) -> None:
     slots = Slots.of(side.model)
-    batched = [one for one in slots.by_name.values() if one.is_batched]
-    if batch != slots.batch and all(isinstance(one.declared[0], int) for one in batched):
+    batched = [slot for slot in slots.by_name.values() if slot.is_batched]
+    if batch != slots.batch and all(isinstance(slot.declared[0], int) for slot in batched):
         raise InputError(
             f"the batch cannot be {batch}: {side.path} fixes it as {slots.batch}. Export the "
             "model with that batch, or a dynamic one"
@@ -134,7 +137,7 @@ def _check_batch(side: TimedSide, batch: int) -> None:
 def _batches(feeder: ImageFeeder, batch: int) -> tuple[list[Tensors], int]:
     """As many as fit, of samples spread over the whole set."""
     total, first = len(feeder.samples), feeder.item(0)
-    size = batch * sum(one.nbytes for one in feeder.feeds([first] * feeder.batch).values())
+    size = batch * sum(array.nbytes for array in feeder.feeds([first] * feeder.batch).values())
     size //= feeder.batch
     if size > 8 * _MOST_BYTES:
         raise InputError(f"a batch of {batch} is {size >> 30} GiB of input: give a smaller one")

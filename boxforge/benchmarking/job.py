@@ -52,7 +52,7 @@ def bench(
     _check_numbers(batch, iterations, seconds, warmup)
     if iterations is None and seconds is None:
         seconds = _DEFAULT_SECONDS
-    paths = [Path(one) for one in (original, converted) if one is not None]
+    paths = [Path(path) for path in (original, converted) if path is not None]
     if json is not None:
         inputs = _files_read(paths, images, preprocessing)
         check_named_output(Path(json), Kind.BENCHMARK, inputs, force)
@@ -68,8 +68,10 @@ def bench(
 
     roles = ("original", "converted") if len(sides) == 2 else ("model",)
     timings = tuple(
-        Timing(role, one.path, one.device, one.hardware, one.runtime, frames.batch, tuple(spent))
-        for role, one, spent in zip(roles, sides, times, strict=True)
+        Timing(
+            role, side.path, side.device, side.hardware, side.runtime, frames.batch, tuple(spent)
+        )
+        for role, side, spent in zip(roles, sides, times, strict=True)
     )
     notes = tuple(dict.fromkeys(note for side in sides for note in side.notes))
     samples = min(frames.samples, len(times[0]) * frames.batch)

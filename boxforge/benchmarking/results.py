@@ -47,7 +47,7 @@ class Timing:
 
     def to_json(self) -> dict[str, Any]:
         keys = "role", "device", "hardware", "runtime", "p50_ms", "p90_ms", "throughput"
-        times = [round(one * 1000, 6) for one in self.seconds]
+        times = [round(spent * 1000, 6) for spent in self.seconds]
         return {"path": str(self.path), **{k: getattr(self, k) for k in keys}, "times_ms": times}
 
 

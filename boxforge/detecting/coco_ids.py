@@ -38,7 +38,7 @@ class CocoIds:
     def by_convention(cls, samples: Sequence[Sample], names: Sequence[str]) -> CocoIds:
         (images, image_rule), (categories, rule) = _image_ids(samples), _category_ids(names)
         return cls(
-            dict(zip((one.name for one in samples), images, strict=True)),
+            dict(zip((sample.name for sample in samples), images, strict=True)),
             categories,
             (f"image ids are {image_rule}", f"category ids are {rule}"),
         )
@@ -54,7 +54,10 @@ class CocoIds:
             categories, rule = _listed_categories(path, coco_labels.categories_in(content), names)
             # The ids keep their type, since pycocotools tells 7 from "7".
             ids = dict(zip(by_key, (item["id"] for item in content["images"]), strict=True))
-            paired, owners = pair([absolute(one.path) for one in samples], keys), dict[str, str]()
+            paired, owners = (
+                pair([absolute(sample.path) for sample in samples], keys),
+                dict[str, str](),
+            )
             for sample in samples:
                 if not (entry := paired.get(absolute(sample.path))):
                     raise InputError(f"it does not list the image {sample.path}")
@@ -69,11 +72,11 @@ class CocoIds:
 
 
 def _image_ids(samples: Sequence[Sample]) -> tuple[Sequence[int | str], str]:
-    paths = [PurePosixPath(one.name) for one in samples]
+    paths = [PurePosixPath(sample.name) for sample in samples]
     numbers = [int(found[1]) for path in paths if (found := _NUMBERED.fullmatch(path.stem))]
     if len(set(numbers)) == len(paths):
         return numbers, "the numbers in the files' names"
-    stems = distinct([path.stem for path in paths], [one.name for one in samples])
+    stems = distinct([path.stem for path in paths], [sample.name for sample in samples])
     return stems, "the files' names, as text: for a data set's own, give --annotations"
 
 

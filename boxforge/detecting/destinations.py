@@ -74,8 +74,8 @@ def staged_tree(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """As `staged`, for names with folders in them."""
     below = {Path(name).parent for name in names}
     with staged(folder, names) as staging:
-        for one in below:
-            (staging / one).mkdir(parents=True, exist_ok=True)
+        for path in below:
+            (staging / path).mkdir(parents=True, exist_ok=True)
         yield staging
 
 

@@ -84,7 +84,9 @@ class Detector:
     def sections(self) -> list[Section]:
         backend, resolved = self._backend, self._backend.resolved
         used = {
-            n: one for n, one in resolved.other_inputs.items() if n not in backend.unused_inputs
+            n: values
+            for n, values in resolved.other_inputs.items()
+            if n not in backend.unused_inputs
         }
         ignored = [
             f"{name} is not needed: the rules below apply, and boxes are in each image's pixels"

@@ -122,5 +122,5 @@ def _fonts_with(text: str) -> list[tuple[int, str]]:
     lines = (line.partition(" ") for line in listed.decode(errors="replace").splitlines())
     fonts = [(int(index), file) for index, _, file in lines if index.isdecimal()]
     return sorted(
-        fonts, key=lambda one: ("sans" not in one[1].lower(), len(Path(one[1]).name), one)
+        fonts, key=lambda font: ("sans" not in font[1].lower(), len(Path(font[1]).name), font)
     )

@@ -16,10 +16,9 @@ from boxforge.detecting import destinations
 from boxforge.detecting.coco_ids import CocoIds
 from boxforge.detecting.detector import Detector
 from boxforge.detecting.drawing import drawn_names, save_drawn
-from boxforge.detecting.json_formats import write_coco, write_json
+from boxforge.detecting.formats import DotaFiles, YoloFiles, write_coco, write_json
 from boxforge.detecting.results import FilledLimits, ImageDetections
 from boxforge.detecting.sources import Places, named_images
-from boxforge.detecting.text_formats import DotaFiles, YoloFiles
 from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, Sample
@@ -86,9 +85,9 @@ def detect(
     target = Path(output) if isinstance(output, str | os.PathLike) else output
     _check_request(format, target, annotations)
     samples = named_images(images)
-    read = [one.path for one in samples]
+    read = [sample.path for sample in samples]
     read += _files_read(Path(model), head, preprocessing, names, annotations)
-    drawn = drawn_names([one.name for one in samples])
+    drawn = drawn_names([sample.name for sample in samples])
     copies = [Path(draw, name) for name in drawn] if draw is not None else []
     named = [target] if isinstance(target, Path) and format not in _FOLDER_FORMATS else []
     destinations.check_targets([*copies, *named], read)

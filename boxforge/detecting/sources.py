@@ -20,12 +20,16 @@ Places = StrPath | Iterable[StrPath]
 
 def named_images(images: Places) -> list[Sample]:
     """Each once, named by its path from the deepest folder that holds all the places."""
-    places = [Path(one) for one in ([images] if isinstance(images, str | os.PathLike) else images)]
+    places = [
+        Path(place) for place in ([images] if isinstance(images, str | os.PathLike) else images)
+    ]
     if not places:
         raise InputError("give at least one image or folder of images")
     paths = {absolute(path): path for place in places for path in list_images(place)}
     check_images(list(paths.values()))
-    root = os.path.commonpath([absolute(one if one.is_dir() else one.parent) for one in places])
+    root = os.path.commonpath(
+        [absolute(place if place.is_dir() else place.parent) for place in places]
+    )
     return [Sample(whole.relative_to(root).as_posix(), path) for whole, path in paths.items()]
 
 

@@ -105,4 +105,4 @@ def check_against_cpu(run: RunModel, rewrite: Rewrite, model: Path, images: Path
 
 
 def failures_of(checks: Sequence[SelfTestCheck]) -> list[str]:
-    return [f"{one.name}: {one.detail}" for one in checks if one.status == FAILED]
+    return [f"{check.name}: {check.detail}" for check in checks if check.status == FAILED]

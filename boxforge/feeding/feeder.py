@@ -48,13 +48,13 @@ class ImageFeeder:
         self.resolved = resolve_preprocessing(model, spec)
         self.spec, self._image = self.resolved.spec, self.resolved.image
         self._model, self._slots, self._reader = model, Slots.of(model), TensorReader()
-        self.samples = [sample for one in samples for sample in self._as_samples(one)]
-        self.names, self.batch = [one.name for one in self.samples], self._slots.batch
+        self.samples = [sample for source in samples for sample in self._as_samples(source)]
+        self.names, self.batch = [sample.name for sample in self.samples], self._slots.batch
         self._constants = {
             name: self._slots.by_name[name].constant(values)
             for name, values in self.spec.inputs.items()
         }
-        for sample in {one.path: one for one in self.samples}.values():
+        for sample in {sample.path: sample for sample in self.samples}.values():
             self._check(sample)
         self.description = self._described()
 
@@ -125,15 +125,15 @@ class ImageFeeder:
 
     def _described(self) -> str:
         parts, image = [], self._image
-        in_files = {name for one in self.samples for name in one.columns}
-        if image and not (self.samples and all(one.columns for one in self.samples)):
+        in_files = {name for sample in self.samples for name in sample.columns}
+        if image and not (self.samples and all(sample.columns for sample in self.samples)):
             parts.append(self.spec.describe(*image.shape[1:]))
         if in_files:
             parts.append(f"ready tensors for {', '.join(sorted(in_files))}")
         parts += [
             self.resolved.describe_input(name)
             for name in self.resolved.other_inputs
-            if not (self.samples and all(name in one.columns for one in self.samples))
+            if not (self.samples and all(name in sample.columns for sample in self.samples))
         ]
         return "; ".join(parts)
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from boxforge.artifact.folder import CALIBRATION_FILE, MANIFEST_FILE, MODEL_FILE, REPORTS
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
 from boxforge.ops.registry import files_in_use, load_ops, modules_beside
@@ -16,8 +17,8 @@ _LABEL_SUFFIXES = (".txt", ".json", ".yaml", ".yml", ".names")
 
 def settings_files(*given: object) -> Iterator[Path]:
     """Those that these arguments name, such as `head` and `preprocessing`, and the user's ops."""
-    for one in given:
-        named = one.get("base") if isinstance(one, Mapping) else one
+    for argument in given:
+        named = argument.get("base") if isinstance(argument, Mapping) else argument
         if isinstance(named, str | os.PathLike):
             yield Path(named)
     for file in files_in_use():
@@ -26,8 +27,8 @@ def settings_files(*given: object) -> Iterator[Path]:
 
 def _is_converted(file: Path) -> bool:
     """A folder that `convert` wrote may lie within the data set's."""
-    is_ours = file.name in ("manifest.json", "report.json", "calibration.json")
-    return is_ours and file.with_name("model.onnx").exists()
+    is_ours = file.name in (MANIFEST_FILE, *REPORTS, CALIBRATION_FILE)
+    return is_ours and file.with_name(MODEL_FILE).exists()
 
 
 def label_files(labels: StrPath | None, images: StrPath | None) -> Iterator[Path]:
@@ -50,5 +51,5 @@ def label_files(labels: StrPath | None, images: StrPath | None) -> Iterator[Path
         if is_yaml and images is not None:
             folders.append(labels_beside(Path(images).absolute()))
     for folder in folders:
-        found = (one for one in folder.rglob("*") if one.suffix.lower() in _LABEL_SUFFIXES)
-        yield from (one for one in found if not _is_converted(one))
+        found = (file for file in folder.rglob("*") if file.suffix.lower() in _LABEL_SUFFIXES)
+        yield from (file for file in found if not _is_converted(file))

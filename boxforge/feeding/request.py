@@ -49,7 +49,9 @@ class Request:
             return cls((Source.of(given, "your spec"),))
         if isinstance(given, Mapping):
             check_keys("preprocessing", given, ("base", *PREPROCESSING_KEYS))
-            keys = {key: one for key, one in given.items() if key != "base" and one is not None}
+            keys = {
+                key: value for key, value in given.items() if key != "base" and value is not None
+            }
             changes = Source("as you set it", Preprocessing.from_dict(keys).stated())
             return cls((changes, *cls.of(given.get("base")).sources))
         if given is None or given == "":

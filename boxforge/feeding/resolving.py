@@ -105,12 +105,14 @@ def resolve_preprocessing(
     image = _image_input(model, _merged(asked)[0], _merged(chosen)[0])
     _check_limits(model, image)
     if image and image.dtype == "uint8":
-        chosen = [_without(one, RAW_PIXELS) if one.is_inherited else one for one in chosen]
-    whole = next((index for index, one in enumerate(chosen) if one.is_whole), len(chosen))
-    chosen[whole + 1 :] = [_without(one, PIXEL_KEYS) for one in chosen[whole + 1 :]]
+        chosen = [
+            _without(source, RAW_PIXELS) if source.is_inherited else source for source in chosen
+        ]
+    whole = next((index for index, source in enumerate(chosen) if source.is_whole), len(chosen))
+    chosen[whole + 1 :] = [_without(source, PIXEL_KEYS) for source in chosen[whole + 1 :]]
     evidence = _inferred(model, image) if image else []
-    presets = [one for one in chosen[whole : whole + 1] if one.is_preset]
-    defaults = [Source(one.origin, Preprocessing().to_dict()) for one in presets]
+    presets = [source for source in chosen[whole : whole + 1] if source.is_preset]
+    defaults = [Source(source.origin, Preprocessing().to_dict()) for source in presets]
     table, origins = _merged([*chosen, *evidence, *defaults])
 
     constants = {key.removeprefix(_INPUT): table[key] for key in table if key.startswith(_INPUT)}
@@ -126,9 +128,9 @@ def resolve_preprocessing(
     origins = dict.fromkeys((*PIXEL_KEYS, *_SHAPE_KEYS), ASSUMED) | origins
     origins |= dict.fromkeys(_declared_keys(image), DECLARED)
     others = {
-        one.name: spec.inputs.get(one.name) or (image.shape[2:] if takes_size(one) else (1,))
-        for one in fed_inputs(model)
-        if one.name != image.name
+        info.name: spec.inputs.get(info.name) or (image.shape[2:] if takes_size(info) else (1,))
+        for info in fed_inputs(model)
+        if info.name != image.name
     }
     return Resolved(spec, image, origins, others, _pixel_warnings(spec, image, evidence))
 
@@ -166,7 +168,7 @@ def _merged(sources: Sequence[Source]) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _without(source: Source, keys: Collection[str]) -> Source:
-    return replace(source, table={k: one for k, one in source.table.items() if k not in keys})
+    return replace(source, table={k: value for k, value in source.table.items() if k not in keys})
 
 
 def _image_input(
@@ -210,9 +212,9 @@ def _pixel_warnings(
     if image.dtype == "uint8":
         raise InputError(f"input {image.name} is uint8, so it takes the pixels unscaled: {advice}")
     return tuple(
-        f"warning: the pixels may be normalised twice, {one.origin}. To avoid it, give {advice}"
-        for one in evidence
-        if one.table == RAW_PIXELS
+        f"warning: the pixels may be normalised twice, {source.origin}. To avoid it, give {advice}"
+        for source in evidence
+        if source.table == RAW_PIXELS
     )
 
 

@@ -56,8 +56,10 @@ class Sample:
 
     def tensors(self, reader: TensorReader) -> dict[str, np.ndarray]:
         return {
-            name: reader.read(one.array, self.index % one.count, one.count).reshape(one.entry)
-            for name, one in self.columns.items()
+            name: reader.read(column.array, self.index % column.count, column.count).reshape(
+                column.entry
+            )
+            for name, column in self.columns.items()
         }
 
 
@@ -82,7 +84,12 @@ def find_samples(model: ModelOrInterface, place: StrPath | None) -> list[Sample]
             )
         return [Sample(path.name, path) for path in images.find_images(place)]
     slots = Slots.of(model) if any(map(is_tensor_file, files)) else None
-    return [one for path in files if slots and is_tensor_file(path) for one in entries(path, slots)]
+    return [
+        sample
+        for path in files
+        if slots and is_tensor_file(path)
+        for sample in entries(path, slots)
+    ]
 
 
 def sample_files(place: Path) -> list[Path]:
@@ -99,7 +106,7 @@ def is_tensor_file(path: Path) -> bool:
 def entries(path: Path, slots: Slots) -> list[Sample]:
     """Reads the file through once, so that a bad value stops the work before it starts."""
     columns = _columns(path, slots)
-    count, samples = max(one.count for one in columns.values()), []
+    count, samples = max(column.count for column in columns.values()), []
     for column in columns.values():
         if column.count not in (1, count):
             raise InputError(f"{column.array} has {column.count} samples, but another has {count}")
@@ -129,6 +136,6 @@ def _columns(path: Path, slots: Slots) -> dict[str, InputArray]:
             f"{path} holds {listed}, but the model needs a .npz with {', '.join(slots.by_name)}"
         )
     return {
-        name: InputArray(one, *slots.by_name[name].entries_in(one), len(arrays) == 1)
-        for name, one in named.items()
+        name: InputArray(array, *slots.by_name[name].entries_in(array), len(arrays) == 1)
+        for name, array in named.items()
     }

@@ -70,10 +70,10 @@ class InputSlot:
     def joined(self, entries: Sequence[np.ndarray]) -> np.ndarray:
         first = entries[0]
         if self.is_batched and (self.declared[0] != 1 or len(entries) == 1):
-            if any(one.shape != first.shape for one in entries):
+            if any(entry.shape != first.shape for entry in entries):
                 raise InputError(f"the samples of a batch differ in the shape of {self.name}")
             return np.stack(entries)
-        if not all(np.array_equal(first, one) for one in entries):
+        if not all(np.array_equal(first, entry) for entry in entries):
             raise InputError(f"a batch shares input {self.name}, but its samples' values differ")
         return first[None] if self.is_batched else first
 
@@ -88,7 +88,7 @@ class Slots:
     @classmethod
     def of(cls, model: ModelOrInterface) -> Slots:
         image, inputs = ImageInput.find(model), fed_inputs(model)
-        shapes = {one.name: tuple(declared_shape(one)) for one in inputs}
+        shapes = {info.name: tuple(declared_shape(info)) for info in inputs}
         large = [image.name] if image else [name for name in shapes if len(shapes[name]) > 2]
         leading = shapes[large[0]][0] if large else 1
         batch = leading if isinstance(leading, int) else 1
@@ -100,10 +100,10 @@ class Slots:
             return bool(image) or len(shape) > 2 or shape[0] == (leading or "")
 
         slots = {
-            one.name: InputSlot(
-                one.name, shapes[one.name], element_type(one), is_batched(shapes[one.name])
+            info.name: InputSlot(
+                info.name, shapes[info.name], element_type(info), is_batched(shapes[info.name])
             )
-            for one in inputs
+            for info in inputs
         }
         main = large or list(shapes)
         return cls(slots, main[0] if len(main) == 1 else None, batch)

@@ -99,7 +99,7 @@ class TensorReader:
     def _opened(self, array: StoredArray) -> contextlib.AbstractContextManager[IO[bytes]]:
         if array.member is None:
             return array.path.open("rb")
-        if any(one.path != array.path for one in self._members):
+        if any(member.path != array.path for member in self._members):
             self.close()
         if array not in self._members:
             with zipfile.ZipFile(array.path) as archive:  # An open member keeps the file open.
@@ -118,7 +118,9 @@ def _interleaved(file: IO[bytes], itemsize: int, size: int, index: int, count: i
     """In Fortran order, an entry is every `count`th value."""
     step = max(_CHUNK_BYTES // (count * itemsize), 1) * itemsize
     chunks = (file.read(min(step, size - done) * count) for done in range(0, size, step))
-    return b"".join(np.frombuffer(one, f"u{itemsize}")[index::count].tobytes() for one in chunks)
+    return b"".join(
+        np.frombuffer(chunk, f"u{itemsize}")[index::count].tobytes() for chunk in chunks
+    )
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ class CompareDetections:
 
     def __call__(self, reference: Any, found: Any) -> OrderedDict[str, Any]:
         """Of two IterationResults. Each value is true if what it stands for passes."""
-        names = tuple(getattr(one, "runner_name", None) for one in (reference, found))
+        names = tuple(getattr(result, "runner_name", None) for result in (reference, found))
         first, second = arrays_of(reference), arrays_of(found)
         results = OrderedDict[str, Any]()
         if any(name in side for side in (first, second) for name in DETECTION_OUTPUTS):
@@ -78,10 +78,10 @@ class CompareDetections:
         if name == NUM_OVERFLOW:  # A candidate at the score threshold changes the count.
             expected, found = expected > 0, found > 0
         result = compare_output(name, expected, found, self._criteria.tolerance)
-        facts = describe_output(result)
+        line = describe_output(result)
         if expected.shape != found.shape:
-            facts = f"output {name} has shape {list(found.shape)}, not {list(expected.shape)}"
-        log_result(result.passed, facts)
+            line = f"output {name} has shape {list(found.shape)}, not {list(expected.shape)}"
+        log_result(result.passed, line)
         return bool(result.passed)
 
 

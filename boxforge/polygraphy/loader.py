@@ -26,7 +26,10 @@ class ImageLoader:
             if not (samples := find_samples(fed, images)):
                 raise InputError(f"the model takes no image, and {images} holds no tensor files")
             self._feeder = ImageFeeder(fed, samples, preprocessing)
-        given = {*self._feeder.spec.inputs, *(name for one in samples for name in one.columns)}
+        given = {
+            *self._feeder.spec.inputs,
+            *(name for sample in samples for name in sample.columns),
+        }
         self._thresholds = {
             name: value for name, value in source.thresholds.items() if name not in given
         }

@@ -89,7 +89,10 @@ class RunnerPair:
         self.verdict[:] = [] if failed else ["passed"]
 
     def _report(self, label: str, comparison: Comparison, passed: bool) -> None:
-        pairs, causes = comparison.pairs, Counter(one.cause for one in comparison.differences)
+        pairs, causes = (
+            comparison.pairs,
+            Counter(difference.cause for difference in comparison.differences),
+        )
         counts = [f"{len(pairs)} matched", *(f"{n} {cause}" for cause, n in causes.items())]
         line = f"{label} | {', '.join(counts)}, at {self._criteria.precision.upper()} tolerances"
         if pairs:
@@ -99,9 +102,13 @@ class RunnerPair:
             return G_LOGGER.info(f"{label} | no detections on either side")
         log_result(passed, line)
         if not passed:
-            faults = [one for one in comparison.differences if one.cause not in BOUNDED]
-            for one in faults[:_DIFFERENCES_SHOWN]:
-                G_LOGGER.error(f"    {one.cause}: {one.detail}")
+            faults = [
+                difference
+                for difference in comparison.differences
+                if difference.cause not in BOUNDED
+            ]
+            for fault in faults[:_DIFFERENCES_SHOWN]:
+                G_LOGGER.error(f"    {fault.cause}: {fault.detail}")
             if not self._criteria.rules:
                 G_LOGGER.warning(
                     "The NMS rules are not known, so a box at a threshold counts as a fault: "
@@ -114,7 +121,7 @@ def _unlike(first: Tensors, second: Tensors) -> str | None:
     for role, outputs in ("first", first), ("second", second):
         if problem := wrong_layout(outputs):
             return f"The {role} runner gives no detections: {problem}"
-    shapes = [one[DET_BOXES].shape for one in (first, second)]
+    shapes = [outputs[DET_BOXES].shape for outputs in (first, second)]
     if shapes[0][::2] != shapes[1][::2]:
         return f"det_boxes has shape {list(shapes[1])}, not {list(shapes[0])}"
     if (DET_EXTRAS in first) != (DET_EXTRAS in second):
@@ -131,7 +138,7 @@ def log_result(passed: bool, line: str) -> None:
 
 def arrays_of(result: Mapping[str, Any]) -> Tensors:
     """Copies, which may be reordered."""
-    arrays = {name: np.array(util.array.to_numpy(one)) for name, one in result.items()}
+    arrays = {name: np.array(util.array.to_numpy(array)) for name, array in result.items()}
     if NUM_DETS in arrays:
         arrays[NUM_DETS] = arrays[NUM_DETS].reshape(-1, 1)
     return arrays

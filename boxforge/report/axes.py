@@ -17,7 +17,7 @@ _LEAST, _GREATEST = 1e-12, 1e12
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     label: str
     low: float
     high: float
@@ -26,20 +26,22 @@ class Axis:
     unit: str = ""
 
     @classmethod
-    def linear(cls, label: str, values: ArrayLike, unit: str = "") -> Axis:
+    def linear(cls, label: str, values: ArrayLike, unit: str = "") -> PlotAxis:
         """From 0 to the values, rounded outward."""
         known = np.append(_plausible(values), 0)
         low, high = float(known.min()), float(known.max())
         rough = (high - low) / (_MOST_TICKS - 1) or 1
         power = 10 ** math.floor(math.log10(rough))
-        step = next(one * power for one in (1, 2, 5, 10) if one * power >= rough * (1 - 1e-9))
+        step = next(
+            factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * (1 - 1e-9)
+        )
         first = math.floor(low / step + 1e-9)
         last = max(math.ceil(high / step - 1e-9), first + 1)
         ticks = tuple(index * step for index in range(first, last + 1))
         return cls(label, ticks[0], ticks[-1], ticks, unit=unit)
 
     @classmethod
-    def logarithmic(cls, label: str, values: ArrayLike) -> Axis:
+    def logarithmic(cls, label: str, values: ArrayLike) -> PlotAxis:
         """With a place of its own for 0, which is where sides that agree exactly lie."""
         known = _plausible(values)
         powers = np.log10(known[known > 0].clip(_LEAST) if (known > 0).any() else [1])

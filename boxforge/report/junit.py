@@ -26,8 +26,8 @@ def junit_xml(title: str, report: Mapping[str, Any]) -> bytes:
     for check in checks:
         name = printable(": ".join(filter(None, [check.get("side"), check["name"]])))
         names[name] += 1
-        # Some services keep only one of the cases that share a name.
-        name += f" ({names[name]})" * (names[name] > 1)
+        if names[name] > 1:  # Some services keep only one of the cases that share a name.
+            name += f" ({names[name]})"
         case = SubElement(suite, "testcase", classname=title, name=name, time="0")
         detail = printable(check.get("detail") or "")
         if check["status"] == "failed":

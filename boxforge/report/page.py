@@ -35,7 +35,7 @@ def html_page(
     """`sections` are the lines that the command prints, and `report` is report.json's content."""
     report, evidence = {**dict.fromkeys(_OPTIONAL), **report}, verdict.evidence
     with np.errstate(all="ignore"):  # The boxes of an invalid output may hold anything.
-        pictures = [picture(one, verdict.class_names) for one in evidence.worst]
+        pictures = [picture(worst, verdict.class_names) for worst in evidence.worst]
         drift_plots = plots.drift_plots(evidence, report["tolerance"])
     return _template().render(
         title=title,

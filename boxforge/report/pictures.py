@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import base64
+import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from boxforge.errors import InputError
+from boxforge.image_io.opening import opened_image
+from boxforge.image_io.pixels import as_displayed
 from boxforge.oracle.boxes import corners
-from boxforge.report.thumbnails import thumbnail
 from boxforge.verify.diagnose.evidence import ShownImage, WorstImage
 from boxforge.verify.judge.compare import BOUNDED, Difference
 
@@ -21,6 +25,9 @@ _SPAN = 1000
 #: A label's height as a share of the picture's width, when that is a phone's.
 _LABEL_HEIGHT = 0.055
 _FAR = 1e9
+_LONGEST_SIDE, _MOST_BYTES = 640, 40_000
+#: A JPEG quality and a divisor of the size, tried in turn until the picture is small enough.
+_ATTEMPTS = ((75, 1), (50, 1), (30, 1), (40, 2))
 
 
 @dataclass(frozen=True)
@@ -50,10 +57,10 @@ class Picture:
 
 def picture(worst: WorstImage, class_names: Mapping[int, str]) -> Picture:
     sets = {"reference": worst.reference, "found": worst.found}
-    outlines = {name: corners(one.boxes) for name, one in sets.items()}
+    outlines = {name: corners(rows.boxes) for name, rows in sets.items()}
     differing = {
-        name: np.isin(np.arange(len(one)), _rows(worst.differences, name))
-        for name, one in sets.items()
+        name: np.isin(np.arange(len(rows)), _rows(worst.differences, name))
+        for name, rows in sets.items()
     }
     url, covered, notes = _background(worst.image)
     marked = np.concatenate([outlines[name][differing[name]] for name in sets])
@@ -61,7 +68,7 @@ def picture(worst: WorstImage, class_names: Mapping[int, str]) -> Picture:
     zoom = _SPAN / (high - low).max()
     # A sliver of an image would leave no room for a label.
     size = np.maximum((high - low) * zoom, _SPAN / 4)
-    outlines = {name: (one - low) * zoom for name, one in outlines.items()}
+    outlines = {name: (outline - low) * zoom for name, outline in outlines.items()}
 
     paths = []
     for kind in ("matched", "differing"):
@@ -74,8 +81,8 @@ def picture(worst: WorstImage, class_names: Mapping[int, str]) -> Picture:
 
     labels = _Labels(size)
     mismatches = [
-        _mismatch(one, _class_name(one, worst, class_names), outlines, labels)
-        for one in _of_each_cause(worst.differences)
+        _mismatch(difference, _class_name(difference, worst, class_names), outlines, labels)
+        for difference in _of_each_cause(worst.differences)
     ]
     photo = None
     if url and covered is not None:
@@ -116,9 +123,9 @@ def _of_each_cause(differences: Sequence[Difference]) -> list[Difference]:
     """Faults first, and one of every cause before a second of any."""
     seen: Counter[str] = Counter()
     ranked = []
-    for index, one in enumerate(differences):
-        ranked.append((one.cause in BOUNDED, seen[one.cause], index))
-        seen[one.cause] += 1
+    for index, difference in enumerate(differences):
+        ranked.append((difference.cause in BOUNDED, seen[difference.cause], index))
+        seen[difference.cause] += 1
     return [differences[index] for *_, index in sorted(ranked)[:_MOST_LABELS]]
 
 
@@ -151,12 +158,12 @@ class _Labels:
 def _mismatch(
     difference: Difference, class_name: str, outlines: Mapping[str, np.ndarray], labels: _Labels
 ) -> Mismatch:
-    boxes = [one[_rows([difference], name)] for name, one in outlines.items()]
+    boxes = [outline[_rows([difference], name)] for name, outline in outlines.items()]
     if not len(points := _points(np.concatenate(boxes))):
         return Mismatch(difference.cause, class_name, difference.detail)
     low, high = points.min(axis=0), points.max(axis=0)
     side = max(1.25 * (high - low).max(), _SPAN / 50)
-    close_up = " ".join(f"{one:.1f}" for one in (*((low + high - side) / 2), side, side))
+    close_up = " ".join(f"{value:.1f}" for value in (*((low + high - side) / 2), side, side))
     reference, found, label = _path(boxes[0]), _path(boxes[1]), labels.place(low, high)
     return Mismatch(
         difference.cause, class_name, difference.detail, reference, found, close_up, label
@@ -164,7 +171,7 @@ def _mismatch(
 
 
 def _rows(differences: Sequence[Difference], side: str) -> list[int]:
-    return [row for one in differences if (row := getattr(one, side)) is not None]
+    return [row for difference in differences if (row := getattr(difference, side)) is not None]
 
 
 def _points(outlines: np.ndarray) -> np.ndarray:
@@ -175,3 +182,23 @@ def _points(outlines: np.ndarray) -> np.ndarray:
 def _path(outlines: np.ndarray) -> str:
     outline = "M" + " ".join(["{:.1f},{:.1f}"] * 4) + "z"
     return "".join(outline.format(*row) for row in _points(outlines).reshape(-1, 8).tolist())
+
+
+def thumbnail(path: Path, size: tuple[int, int]) -> str:
+    """A data URL, of the shape that the image has in the input. None of its metadata is kept."""
+    zoom = min(_LONGEST_SIDE / max(size), 1)
+    image = _resized(path, max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1))
+    image.info.clear()
+    for quality, divisor in _ATTEMPTS:
+        encoded = io.BytesIO()
+        image.reduce(divisor).save(encoded, "JPEG", quality=quality)
+        if encoded.tell() <= _MOST_BYTES:
+            break
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def _resized(path: Path, width: int, height: int) -> Image.Image:
+    with opened_image(path) as opened:
+        opened.draft(None, (max(width, height),) * 2)  # A large JPEG is decoded small.
+        upright = as_displayed(opened).convert("RGB")
+    return upright.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from boxforge.oracle.boxes import as_rotated
-from boxforge.report.axes import Axis
+from boxforge.report.axes import PlotAxis
 from boxforge.report.text import figure
-from boxforge.verify.diagnose.evidence import EDGES, Evidence, Histogram, PairSample
+from boxforge.verify.diagnose.evidence import EDGES, DriftHistogram, Evidence, PairSample
 from boxforge.verify.matching import corner_distance
 
 _BOX, _SCORE = "Corner drift, px", "Score drift"
@@ -21,8 +21,8 @@ Points = tuple[np.ndarray, np.ndarray]
 @dataclass
 class Plot:
     title: str
-    x: Axis
-    y: Axis
+    x: PlotAxis
+    y: PlotAxis
     #: Each is a CSS class and an SVG path, in a square of 100.
     paths: list[tuple[str, str]] = field(default_factory=list)
     #: Each is a text, its place, and the end of it that lies there.
@@ -45,11 +45,11 @@ class Plot:
 def drift_plots(evidence: Evidence, tolerance: Mapping[str, float]) -> list[Plot]:
     sides, plots = list(evidence.sides.values()), []
     samples = [(side.matched, side.altered) for side in sides]
-    if any(one.seen for pair in samples for one in pair):
+    if any(values.seen for pair in samples for values in pair):
         boxes = [(_box_points(a), _box_points(b)) for a, b in samples]
         scores = [(_score_points(a), _score_points(b)) for a, b in samples]
         pixels, share, score = (tolerance[key] for key in ("box_pixels", "box_share", "score"))
-        words = f"{figure(pixels)} px" + f" + {figure(100 * share)}%" * bool(share)
+        words = f"{figure(pixels)} px + {figure(100 * share)}%" if share else f"{figure(pixels)} px"
         plots += [
             _scatter("Box drift by size", "Longer side, px", _BOX, boxes, (pixels, share), words),
             _scatter("Score drift by score", "Score", _SCORE, scores, (score, 0), figure(score)),
@@ -57,8 +57,10 @@ def drift_plots(evidence: Evidence, tolerance: Mapping[str, float]) -> list[Plot
     if any(side.matched.seen for side in sides):
         box, score = tolerance["median_box_pixels"], tolerance["median_score"]
         plots += [
-            _cumulative("Box drift of all matches", _BOX, [one.box for one in sides], box),
-            _cumulative("Score drift of all matches", _SCORE, [one.score for one in sides], score),
+            _cumulative("Box drift of all matches", _BOX, [side.box for side in sides], box),
+            _cumulative(
+                "Score drift of all matches", _SCORE, [side.score for side in sides], score
+            ),
         ]
     return plots
 
@@ -83,10 +85,10 @@ def _scatter(
 ) -> Plot:
     """Each side has its matched and its altered pairs. `limit` is a constant and a slope."""
     every_x, every_y = np.hstack([points for side in sides for points in side])
-    x = Axis.linear(across, every_x)
+    x = PlotAxis.linear(across, every_x)
     along = x.low + (x.high - x.low) * np.linspace(0, 1, 25) ** 2
     allowed = limit[0] + limit[1] * along
-    plot = Plot(title, x, Axis.logarithmic(up, np.append(every_y, allowed)))
+    plot = Plot(title, x, PlotAxis.logarithmic(up, np.append(every_y, allowed)))
     plot.line("beyond", [x.low, *along, x.high], [np.inf, *allowed, np.inf])
     plot.line("limit", along, allowed)
     for index, (matched, altered) in enumerate(sides):
@@ -99,10 +101,12 @@ def _scatter(
     return plot
 
 
-def _cumulative(title: str, label: str, sides: Sequence[Histogram], median_limit: float) -> Plot:
+def _cumulative(
+    title: str, label: str, sides: Sequence[DriftHistogram], median_limit: float
+) -> Plot:
     used = [EDGES[side.counts > 0] for side in sides]
-    x = Axis.logarithmic(label, np.concatenate([*used, [median_limit]]))
-    plot = Plot(title, x, Axis.linear("Matches within it", [100], "%"))
+    x = PlotAxis.logarithmic(label, np.concatenate([*used, [median_limit]]))
+    plot = Plot(title, x, PlotAxis.linear("Matches within it", [100], "%"))
     # A curve that enters this corner has its median beyond the limit.
     plot.line("beyond", [median_limit, median_limit, np.inf, np.inf], [0, 50, 50, 0])
     plot.line("limit", [median_limit, median_limit, np.inf], [0, 50, 50])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
 
-from boxforge.report.axes import Axis
+from boxforge.report.axes import PlotAxis
 from boxforge.verify.judge.compare import BOUNDED
 
 Json = Mapping[str, Any]
@@ -32,7 +32,7 @@ class ApRow:
     @property
     def changes(self) -> list[float | None]:
         before = self.reference
-        return [None if one is None or before is None else one - before for one in self.sides]
+        return [None if side is None or before is None else side - before for side in self.sides]
 
 
 def causes(sides: Sequence[Json]) -> list[str]:
@@ -48,10 +48,16 @@ def examples(sides: Sequence[Json]) -> list[tuple[list[str], list[Json], int]]:
     """
     groups: dict[tuple[Any, ...], tuple[list[str], list[Json], int]] = {}
     for side in (side for side in sides if side["examples"]):
-        kinds = [[one for one in side["examples"] if one["cause"] == c] for c in causes([side])]
-        firsts, rest = [one for kind in kinds for one in kind[:1]], [kind[1:] for kind in kinds]
+        kinds = [
+            [example for example in side["examples"] if example["cause"] == c]
+            for c in causes([side])
+        ]
+        firsts, rest = (
+            [example for kind in kinds for example in kind[:1]],
+            [kind[1:] for kind in kinds],
+        )
         listed = [*firsts, *chain(*rest)]
-        key = tuple((one["image"], one["cause"], one["detail"]) for one in listed)
+        key = tuple((item["image"], item["cause"], item["detail"]) for item in listed)
         groups.setdefault(key, ([], listed, len(firsts)))[0].append(side["name"])
     return list(groups.values())
 
@@ -67,18 +73,20 @@ def overall_ap(accuracy: Json) -> list[ApRow]:
 
 def class_ap(accuracy: Json) -> list[ApRow]:
     """The classes that have objects, the greatest loss first."""
-    sides = [{one["index"]: one["ap"] for one in side["per_class"]} for side in accuracy["sides"]]
+    sides = [
+        {entry["index"]: entry["ap"] for entry in side["per_class"]} for side in accuracy["sides"]
+    ]
     rows = [
         ApRow(
-            one["name"] or f"class {one['index']}",
-            one["ap"],
-            [side.get(one["index"]) for side in sides],
-            one["objects"],
+            entry["name"] or f"class {entry['index']}",
+            entry["ap"],
+            [side.get(entry["index"]) for side in sides],
+            entry["objects"],
         )
-        for one in accuracy["reference"]["per_class"]
-        if one["objects"]
+        for entry in accuracy["reference"]["per_class"]
+        if entry["objects"]
     ]
-    return sorted(rows, key=lambda row: min((one or 0 for one in row.changes), default=0))
+    return sorted(rows, key=lambda row: min((change or 0 for change in row.changes), default=0))
 
 
 def intervals(accuracy: Json, budget: float | None) -> Json | None:
@@ -92,7 +100,7 @@ def intervals(accuracy: Json, budget: float | None) -> Json | None:
         return None
     keys = "low", "change", "high"
     ends = [change[key] for *_, change in changes for key in keys]
-    axis = Axis.linear("Change in AP", [*ends, -0.001, 0.001, -1.1 * (budget or 0)])
+    axis = PlotAxis.linear("Change in AP", [*ends, -0.001, 0.001, -1.1 * (budget or 0)])
     rows = [
         (side, metric, change, axis.place([change[key] for key in keys]).round(1).tolist())
         for side, metric, change in changes
@@ -103,8 +111,8 @@ def intervals(accuracy: Json, budget: float | None) -> Json | None:
 
 def work_shares(layers: Sequence[Json]) -> list[tuple[Json, float, float]]:
     """Each layer with where its multiply-adds begin, and how many they are, in percent."""
-    total = max(sum(one["multiply_adds"] for one in layers), 1)
-    shares = [100 * one["multiply_adds"] / total for one in layers]
+    total = max(sum(layer["multiply_adds"] for layer in layers), 1)
+    shares = [100 * layer["multiply_adds"] / total for layer in layers]
     return list(zip(layers, accumulate(shares, initial=0.0), shares, strict=False))
 
 

@@ -13,7 +13,7 @@ def printable(text: str) -> str:
     """
     if text.isprintable():
         return text
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def figure(value: float | None) -> str:
@@ -29,7 +29,7 @@ def figure(value: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    return figure(100 * share) + "%" * math.isfinite(100 * share)
+    return figure(100 * share) + ("%" if math.isfinite(100 * share) else "")
 
 
 def fixed(value: float | None, signed: bool = False) -> str:

@@ -10,7 +10,8 @@ from boxforge.verify.judge.accuracy import labels_for
 from boxforge.verify.judge.setup import check_same_input
 from boxforge.verify.run import Progress, Run
 from boxforge.verify.settings import Settings
-from boxforge.verify.sides.opening import Subject, open_sides
+from boxforge.verify.sides.opening import open_sides
+from boxforge.verify.sides.subject import Subject
 from boxforge.verify.verdict import Verdict
 
 __all__ = [

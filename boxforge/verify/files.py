@@ -28,7 +28,8 @@ from boxforge.verify.judge.accuracy import labels_for
 from boxforge.verify.run import Progress, Run
 from boxforge.verify.settings import Settings
 from boxforge.verify.sides import is_results
-from boxforge.verify.sides.opening import Sides, Subject, open_sides
+from boxforge.verify.sides.opening import Sides, open_sides
+from boxforge.verify.sides.subject import Subject
 from boxforge.verify.verdict import Verdict
 
 

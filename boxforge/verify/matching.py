@@ -53,7 +53,7 @@ def match(reference: Detections, found: Detections, tolerance: Tolerance) -> lis
 
     order = np.flatnonzero(box_cost <= 1)
     order = order[np.lexsort((columns[order], rows[order], cost[order]))]
-    listed = (one[order].tolist() for one in (rows, columns, box_drift, score_drift))
+    listed = (values[order].tolist() for values in (rows, columns, box_drift, score_drift))
     pairs, taken_rows, taken_columns = [], set(), set()
     for row, column, box, score in zip(*listed, strict=True):
         if row not in taken_rows and column not in taken_columns:

@@ -40,7 +40,7 @@ class Settings:
     ) -> Settings:
         if isinstance(sizes, (int, str)):
             raise InputError(f"sizes must be a list, such as [{sizes!r}]")
-        checked = [Preprocessing.from_dict({"size": one}).size for one in sizes or ()]
+        checked = [Preprocessing.from_dict({"size": size}).size for size in sizes or ()]
         precision, changes = parse_tolerance(tolerance)
         return cls(
             precision=precision,

@@ -99,7 +99,7 @@ TOLERANCES = {
         value_bias=0.05,
     ),
 }
-_KEYS = [one.name for one in fields(Tolerance)]
+_KEYS = [key.name for key in fields(Tolerance)]
 #: Those that a comparison divides by.
 _POSITIVE = ("box_pixels", "score", "outlier_factor")
 #: The bounds on many detections that scale with a bound on each.
@@ -119,9 +119,9 @@ def parse_tolerance(
     """From words that are each a precision or KEY=VALUE, or from a mapping of those keys."""
     precision, changes = None, dict[str, object](given if isinstance(given, Mapping) else {})
     words = [given] if isinstance(given, str) else [] if isinstance(given, Mapping) else given or []
-    if not (isinstance(words, Sequence) and all(isinstance(one, str) for one in words)):
+    if not (isinstance(words, Sequence) and all(isinstance(word, str) for word in words)):
         raise InputError(f"a tolerance is a precision, KEY=VALUE or a mapping, not {given!r}")
-    for word in (part.strip() for one in words for part in one.split(",")):
+    for word in (part.strip() for entry in words for part in entry.split(",")):
         key, equals, value = word.partition("=")
         if equals:
             changes[key.strip().replace("-", "_")] = value

@@ -114,7 +114,7 @@ class SideTotals:
                 matched,
             ),
         ]:
-            yield from (Check.failed(name, self.name, one) for one in failures)
+            yield from (Check.failed(name, self.name, failure) for failure in failures)
             if not failures and not self.error:
                 yield Check.passed(name, self.name, otherwise)
         if self.anchors and (failure := self.anchors.failure(limit)):
@@ -124,7 +124,11 @@ class SideTotals:
 
     def failures(self, reference_detections: int, limit: Tolerance) -> Iterator[str]:
         checks = self.checks(reference_detections, limit)
-        return (one.detail.removeprefix(f"{self.name}: ") for one in checks if one.status == FAILED)
+        return (
+            check.detail.removeprefix(f"{self.name}: ")
+            for check in checks
+            if check.status == FAILED
+        )
 
     def faults(self, limit: Tolerance) -> Iterator[str]:
         """The failures that one image is enough to show."""
@@ -145,13 +149,13 @@ class SideTotals:
 
     def _broken(self) -> Iterator[str]:
         if count := self.causes[INVALID]:
-            first = next(one for one in self.examples if one["cause"] == INVALID)
+            first = next(example for example in self.examples if example["cause"] == INVALID)
             yield f"{count} {INVALID}. In {first['image']}, {first['detail']}"
 
     def _mismatches(self, limit: Tolerance) -> Iterator[str]:
         judged = [cause for cause in self.causes if self._is_a_fault(cause, limit)]
         if faults := [f"{self.causes[cause]} {cause}" for cause in judged]:
-            first = next(one for one in self.examples if one["cause"] in judged)
+            first = next(example for example in self.examples if example["cause"] in judged)
             yield f"{', '.join(faults)}. In {first['image']}, {first['detail']}"
             if self.overflowed_images:
                 yield (
@@ -167,7 +171,9 @@ class SideTotals:
             allowed = max(int(share * reference_detections), least) if share else 0
             if self.causes[cause] > allowed and share < 1:
                 excess = f"{self.causes[cause]} {cause} differences, over the {allowed} allowed"
-                firsts = [one for one in self.examples if one["cause"] == cause == OUTLIER][:1]
+                firsts = [
+                    example for example in self.examples if example["cause"] == cause == OUTLIER
+                ][:1]
                 yield excess + "".join(f". In {n['image']}, {n['detail']}" for n in firsts)
         if self.recall and not self.recall.holds(limit.least_recall):
             yield (
@@ -192,7 +198,7 @@ class SideTotals:
 
     def to_json(self) -> dict[str, Any]:
         recalls = {"recall": self.recall, "reverse_recall": self.reverse_recall}
-        stored = {name: one and one.to_json() for name, one in recalls.items()}
+        stored = {name: recall and recall.to_json() for name, recall in recalls.items()}
         anchors = self.anchors and asdict(self.anchors)
         unstored = "weak", "bias", "faulty_images_that_agree"
         plain = {name: value for name, value in vars(self).items() if name not in unstored}
@@ -266,11 +272,11 @@ class Verdict:
 
     @property
     def failures(self) -> list[str]:
-        return [one.detail for one in self.checks if one.status == FAILED]
+        return [check.detail for check in self.checks if check.status == FAILED]
 
     @property
     def checks(self) -> list[Check]:
-        checks = [Check.failed("set-up", None, one) for one in self.wrong_attributes]
+        checks = [Check.failed("set-up", None, wrong) for wrong in self.wrong_attributes]
         if self.rules and self.sides and not checks:
             checks.append(Check.passed("set-up", None, "the same rules, decode and preprocessing"))
         for side in self.sides:
@@ -294,7 +300,7 @@ class Verdict:
 
     def _nothing_checked(self) -> str | None:
         if not self.rules:
-            compared = any(one.compared for one in self.tensors)
+            compared = any(output.compared for output in self.tensors)
             return None if compared else "no values to compare, so nothing was checked"
         if self.reference_detections and all(side.matched for side in self.sides):
             return None
@@ -334,12 +340,12 @@ class Verdict:
             "reference_filled": asdict(self.reference_filled),
             "export_faults": self.export_faults,
             "sides": [side.to_json() for side in self.sides],
-            "tensors": [asdict(one) for one in self.tensors],
+            "tensors": [asdict(output) for output in self.tensors],
             "drift": self.drift.to_json() if self.drift else None,
             "accuracy": self.accuracy.to_json() if self.accuracy else None,
             "max_drop": self.budget,
             "machines": self.machines,
-            "checks": [asdict(one) for one in self.checks],
+            "checks": [asdict(check) for check in self.checks],
             "diagnosis": self.diagnosis,
             "layers": self.layers.to_json() if self.layers else None,
             "evidence": self.evidence.to_json(),
@@ -351,7 +357,7 @@ class Verdict:
 def _finite(value: Any) -> Any:
     """JSON has no infinity or NaN, so the largest float stands for them."""
     if isinstance(value, dict):
-        return {key: _finite(one) for key, one in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return type(value)(map(_finite, value))
     if isinstance(value, float) and not math.isfinite(value):

@@ -15,8 +15,8 @@ from pycocotools.cocoeval import COCOeval
 import boxforge
 from boxforge.detecting import ImageDetections, drawing
 from boxforge.detecting.coco_ids import CocoIds
+from boxforge.detecting.formats import DotaFiles, YoloFiles
 from boxforge.detecting.sources import distinct
-from boxforge.detecting.text_formats import DotaFiles, YoloFiles
 from boxforge.errors import InputError
 from boxforge.evaluation.coco_classes import CATEGORIES
 from boxforge.feeding import Sample

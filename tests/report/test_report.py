@@ -15,11 +15,11 @@ from PIL import ExifTags, Image
 from boxforge.calib.plan import Plan, PlannedLayer
 from boxforge.detections import Detections
 from boxforge.evaluation import Change, Summary
-from boxforge.evaluation.summary import ClassSummary
+from boxforge.evaluation.scorer import ClassSummary
 from boxforge.images import displayed_size
 from boxforge.preprocessing import Preprocessing
 from boxforge.report import html_page, junit_xml
-from boxforge.report.axes import Axis
+from boxforge.report.axes import PlotAxis
 from boxforge.report.plots import drift_plots
 from boxforge.verify.diagnose.evidence import SAMPLED_PAIRS, WORST_IMAGES, Evidence, ShownImage
 from boxforge.verify.judge.compare import Comparison, Difference
@@ -339,7 +339,7 @@ def test_a_dot_lies_on_its_side_of_the_tolerance(shift, is_beyond):
 def test_an_axis_holds_its_values_in_order(seed):
     rng = np.random.default_rng(seed)
     values = np.sort(10 ** rng.uniform(*np.sort(rng.uniform(-9, 4, 2)), 5))
-    for axis in Axis.logarithmic("", values), Axis.linear("", values):
+    for axis in PlotAxis.logarithmic("", values), PlotAxis.linear("", values):
         assert axis.low <= values[0] and values[-1] <= axis.high
         assert (np.diff(axis.place([0, *values])) > 0).all()
         assert 2 <= len(axis.marks) <= 7

@@ -178,6 +178,6 @@ def test_an_export_that_rounds_beside_its_class_offset_is_corrected():
     boxes, rules = np.float32([[0, 0, 10, 10], [1.78, 0, 11.78, 10]]), NmsRules()
     decoded = Decoded(boxes, np.pad(np.float32([[0.9], [0.6]]), [(0, 0), (79, 0)]))
     exported, quirks = selected(decoded, rules).take(slice(1)), ExportQuirks(class_offset=7680)
-    expected = corrected(exported, decoded, rules, quirks)
-    assert (len(expected.detections), expected.export_faults) == (2, 1)
+    kept, faults = corrected(exported, decoded, rules, quirks)
+    assert (len(kept), faults) == (2, 1)
     assert len(corrected(exported, decoded, rules, ExportQuirks()).detections) == 1

@@ -67,11 +67,11 @@ class Diagnosis:
         )
         cases = self._cases[side]
         cases.append(_Case(index, badness, expected.detections, actual.detections))
-        cases[:] = sorted(cases, key=lambda one: -one.badness)[:_IMAGES_KEPT]
+        cases[:] = sorted(cases, key=lambda case: -case.badness)[:_IMAGES_KEPT]
 
     def worst_images(self) -> list[int]:
         cases = sorted((c for of in self._cases.values() for c in of), key=lambda c: -c.badness)
-        return list(dict.fromkeys(one.index for one in cases))[:_IMAGES_TRACED]
+        return list(dict.fromkeys(case.index for case in cases))[:_IMAGES_TRACED]
 
     def sentences(self, verdict: Verdict, reference: Side, feeder: Feeder) -> list[str]:
         said: dict[str, list[str]] = defaultdict(list)
@@ -206,7 +206,7 @@ def _paired(
 ) -> tuple[Detections, Detections] | None:
     """The detections that are plainly the same by their class and score, or else by their box."""
     expected, actual = [], []
-    for case in (one for one in cases if len(one.expected) and len(one.actual)):
+    for case in (case for case in cases if len(case.expected) and len(case.actual)):
         reference, found = case.expected.take(slice(300)), case.actual.take(slice(300))
         distance = corner_distance(reference.boxes[:, None], found.boxes)
         if by_score:
@@ -217,17 +217,17 @@ def _paired(
             alike, costs = distance <= slack, [distance]
         # Rounding reorders near scores, and a gross mistake moves boxes far: try each as the key.
         options = [mutually_nearest(np.where(alike, cost, np.inf)) for cost in costs]
-        rows, columns = max(options, key=lambda one: len(one[0]) - 1e-6 * distance[one].sum())
+        rows, columns = max(options, key=lambda pairs: len(pairs[0]) - 1e-6 * distance[pairs].sum())
         expected.append(reference.take(rows))
         actual.append(found.take(columns))
-    if sum(map(len, expected)) < max(sum(min(len(one.expected), 300) for one in cases) / 2, 2):
+    if sum(map(len, expected)) < max(sum(min(len(case.expected), 300) for case in cases) / 2, 2):
         return None
     return _joined(expected), _joined(actual)
 
 
 def _joined(parts: Sequence[Detections]) -> Detections:
     boxes, scores, classes = (
-        np.concatenate([getattr(one, name) for one in parts])
+        np.concatenate([getattr(part, name) for part in parts])
         for name in ("boxes", "scores", "classes")
     )
     return Detections(boxes.astype(np.float64), scores, classes)
@@ -237,7 +237,8 @@ def _box_mistakes(expected: np.ndarray, actual: np.ndarray, least: float) -> Ite
     """Each guess is what the reference's boxes would become."""
     rotated = expected.shape[1] == 5
     centres = [
-        one[:, :2] if rotated else (one[:, :2] + one[:, 2:]) / 2 for one in (expected, actual)
+        boxes[:, :2] if rotated else (boxes[:, :2] + boxes[:, 2:]) / 2
+        for boxes in (expected, actual)
     ]
     dx, dy = np.median(centres[1] - centres[0], axis=0)
     with np.errstate(all="ignore"):
@@ -251,7 +252,9 @@ def _box_mistakes(expected: np.ndarray, actual: np.ndarray, least: float) -> Ite
             expected * np.array([zx, zy, zx, zy, 1])[: expected.shape[1]]
         ),
     }
-    sides = [one[:, 2:4] if rotated else one[:, 2:] - one[:, :2] for one in (expected, actual)]
+    sides = [
+        boxes[:, 2:4] if rotated else boxes[:, 2:] - boxes[:, :2] for boxes in (expected, actual)
+    ]
     with np.errstate(all="ignore"):
         growth = float(np.nan_to_num(np.median(sides[1] / sides[0]), nan=1, posinf=1, neginf=1))
     grown = sides[0] * growth
@@ -305,7 +308,7 @@ def _score_mistakes(expected: np.ndarray, actual: np.ndarray, least: float) -> I
         f"its scores are {factor:.4g} times the reference's": expected * factor,
         "its scores went through a sigmoid twice": 1 / (1 + np.exp(-expected.clip(-30, 30))),
     }
-    errors = {words: float(np.median(np.abs(one - actual))) for words, one in guesses.items()}
+    errors = {words: float(np.median(np.abs(guess - actual))) for words, guess in guesses.items()}
     now, best = float(np.median(np.abs(expected - actual))), min(errors, key=errors.__getitem__)
     if now > least and errors[best] <= _LEFT_OVER * now:
         yield best

@@ -135,7 +135,7 @@ class WorstImage:
 
     @property
     def causes(self) -> Counter[str]:
-        return Counter(one.cause for one in self.differences)
+        return Counter(difference.cause for difference in self.differences)
 
     @property
     def box_drift(self) -> float:
@@ -173,16 +173,20 @@ class Evidence:
         drift.box.add(boxes, largest[0])
         drift.score.add(scores, largest[1])
         drift.matched.add(reference, found, pairs)
-        altered = [one for one in differences if None not in (one.reference, one.found)]
+        altered = [
+            difference
+            for difference in differences
+            if None not in (difference.reference, difference.found)
+        ]
         drift.altered.add(reference, found, altered)
         if pairs or differences:
-            faults = sum(one.cause not in BOUNDED for one in differences)
+            faults = sum(difference.cause not in BOUNDED for difference in differences)
             rank = faults, len(differences) - faults, *largest, len(pairs)
             self._consider(WorstImage(image, (side,), reference, found, differences, rank))
 
     def _consider(self, new: WorstImage) -> None:
-        twin = next((one for one in self.worst if _agree(one, new)), None)
-        others = [one for one in self.worst if one is not twin]
+        twin = next((kept for kept in self.worst if _agree(kept, new)), None)
+        others = [kept for kept in self.worst if kept is not twin]
         if twin and twin.rank >= new.rank:
             new = replace(twin, sides=twin.sides + new.sides)
         elif len(others) < WORST_IMAGES or new.rank > others[-1].rank:
@@ -190,23 +194,27 @@ class Evidence:
             new = replace(new, sides=sides, reference=_own(new.reference), found=_own(new.found))
         else:
             return
-        self.worst = sorted([*others, new], key=lambda one: one.rank, reverse=True)[:WORST_IMAGES]
+        self.worst = sorted([*others, new], key=lambda kept: kept.rank, reverse=True)[:WORST_IMAGES]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "sides": [
-                {"name": name, "box_drift": one.box.to_json(), "score_drift": one.score.to_json()}
-                for name, one in self.sides.items()
+                {
+                    "name": name,
+                    "box_drift": drift.box.to_json(),
+                    "score_drift": drift.score.to_json(),
+                }
+                for name, drift in self.sides.items()
             ],
             "worst_images": [
                 {
-                    "image": one.image.name,
-                    "sides": list(one.sides),
-                    "causes": dict(one.causes),
-                    "largest_box_drift": one.box_drift,
-                    "largest_score_drift": one.score_drift,
+                    "image": image.image.name,
+                    "sides": list(image.sides),
+                    "causes": dict(image.causes),
+                    "largest_box_drift": image.box_drift,
+                    "largest_score_drift": image.score_drift,
                 }
-                for one in self.worst
+                for image in self.worst
             ],
         }
 
@@ -215,7 +223,8 @@ def _agree(kept: WorstImage, new: WorstImage) -> bool:
     if (kept.image.name, kept.image.path) != (new.image.name, new.image.path):
         return False
     first, second = (
-        Counter((one.cause, one.reference) for one in side.differences) for side in (kept, new)
+        Counter((difference.cause, difference.reference) for difference in side.differences)
+        for side in (kept, new)
     )
     return first == second and new.sides[0] not in kept.sides
 

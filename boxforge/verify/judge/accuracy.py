@@ -24,9 +24,9 @@ def labels_for(
 ) -> Labels:
     if not (class_count and samples):
         raise InputError("--labels needs --images, and a detector whose classes are known")
-    if any(one.columns for one in samples):
+    if any(sample.columns for sample in samples):
         raise InputError("--labels needs images: ready tensors do not tell where the image lies")
-    paths = [one.path for one in samples]
+    paths = [sample.path for sample in samples]
     labels = read_labels(Path(place), paths, class_names(model), class_count)
     if not labels.objects:
         raise InputError(f"the labels in {place} hold no object for these images")
@@ -63,15 +63,19 @@ class Accuracy:
     @functools.cached_property
     def sides(self) -> list[SideAccuracy]:
         """Those that ran to the end."""
-        summaries = {n: one.summary(self.labels.names) for n, one in self._scorers.items() if n}
-        metrics = [one for one in _METRICS if getattr(self.reference, one) is not None]
+        summaries = {
+            n: scorer.summary(self.labels.names) for n, scorer in self._scorers.items() if n
+        }
+        metrics = [metric for metric in _METRICS if getattr(self.reference, metric) is not None]
         sides: list[SideAccuracy] = []
         for name, summary in summaries.items():
             if sides and sides[-1].summary == summary:
                 sides.append(replace(sides[-1], name=name))
             elif summary.images == self.reference.images:
                 scorer = self._scorers[name]
-                changes = {one: paired_change(self._reference, scorer, one) for one in metrics}
+                changes = {
+                    metric: paired_change(self._reference, scorer, metric) for metric in metrics
+                }
                 sides.append(SideAccuracy(name, summary, changes))
         return sides
 
@@ -93,7 +97,9 @@ class Accuracy:
                 {
                     "name": side.name,
                     **side.summary.to_json(),
-                    "changes": {metric: one.to_json() for metric, one in side.changes.items()},
+                    "changes": {
+                        metric: change.to_json() for metric, change in side.changes.items()
+                    },
                 }
                 for side in self.sides
             ],

@@ -50,11 +50,13 @@ class AnchorTotals:
         In FP32 every anchor counts. Rounding ruins the box of one that sees nothing.
         """
         size = max(reference.indices.max(initial=-1), found.indices.max(initial=-1)) + 1
-        reference_rows, found_rows = (_rows_by_index(one, size) for one in (reference, found))
+        reference_rows, found_rows = (
+            _rows_by_index(anchors, size) for anchors in (reference, found)
+        )
         floor = max(reference.floor, found.floor, _LEAST_SCORE)
         expected, actual = (
-            np.fmax(np.append(one.scores, floor)[rows], floor)
-            for one, rows in [(reference, reference_rows), (found, found_rows)]
+            np.fmax(np.append(anchors.scores, floor)[rows], floor)
+            for anchors, rows in [(reference, reference_rows), (found, found_rows)]
         )
         judged = np.flatnonzero(
             (reference_rows >= 0) | (found_rows >= 0)
@@ -62,7 +64,7 @@ class AnchorTotals:
             else np.maximum(expected, actual) > threshold
         )
         reference_rows, found_rows, expected, actual = (
-            one[judged] for one in (reference_rows, found_rows, expected, actual)
+            values[judged] for values in (reference_rows, found_rows, expected, actual)
         )
         allowed: Any = limit.for_outliers().score
         if limit.decoded:

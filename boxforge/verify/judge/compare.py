@@ -40,7 +40,7 @@ class Comparison:
 
     @property
     def has_faults(self) -> bool:
-        return any(one.cause not in BOUNDED for one in self.differences)
+        return any(difference.cause not in BOUNDED for difference in self.differences)
 
     @property
     def is_invalid(self) -> bool:
@@ -61,8 +61,8 @@ def compare(
     if _compare(reference, found, decoded, rules, tolerance.for_outliers()).has_faults:
         return strict
     differences = [
-        one if one.cause == BORDERLINE else replace(one, cause=OUTLIER)
-        for one in strict.differences
+        difference if difference.cause == BORDERLINE else replace(difference, cause=OUTLIER)
+        for difference in strict.differences
     ]
     return Comparison(strict.pairs, differences)
 
@@ -105,16 +105,16 @@ def _compare(
 
 
 def _alteration(
-    one: Detections, reference: Detections, missing: list[int], tolerance: Tolerance
+    extra: Detections, reference: Detections, missing: list[int], tolerance: Tolerance
 ) -> tuple[str, str, int] | None:
     """What became of which missing detection to give this one, which the original never had."""
     if not missing:
         return None
     lost = reference.take(np.array(missing))
-    distance = corner_distance(lost.boxes, one.boxes)
+    distance = corner_distance(lost.boxes, extra.boxes)
     same_box = distance <= allowed_distance(lost.boxes, tolerance)
-    same_score = np.abs(lost.scores - one.scores) <= tolerance.score
-    same_class = lost.classes == one.classes
+    same_score = np.abs(lost.scores - extra.scores) <= tolerance.score
+    same_class = lost.classes == extra.classes
     for cause, fits, detail in [
         ("class changed", same_box & ~same_class, "was class {label}"),
         ("rescored", same_box & ~same_score, "scored {score:.4f}"),
@@ -122,8 +122,8 @@ def _alteration(
     ]:
         if fits.any():
             best = int(np.where(fits, distance, np.inf).argmin())
-            facts = {"label": lost.classes[best], "score": lost.scores[best]}
-            return cause, detail.format(distance=distance[best], **facts), missing[best]
+            was = {"label": lost.classes[best], "score": lost.scores[best]}
+            return cause, detail.format(distance=distance[best], **was), missing[best]
     return None
 
 

@@ -43,8 +43,8 @@ def compare_on_random_boxes(
     ops = [n for n in converted.graph.node if (n.domain, n.op_type) == (DOMAIN, ROTATED_IOU.name)]
     if not ops:
         raise InputError(f"the converted model holds no {ROTATED_IOU.name} node")
-    names = [one.name for one in original.graph.output]
-    if missing := set(names).difference(one.name for one in converted.graph.output):
+    names = [info.name for info in original.graph.output]
+    if missing := set(names).difference(info.name for info in converted.graph.output):
         raise InputError(f"the converted model lacks the output {min(missing)!r}")
     session, rng = open_session(original), np.random.default_rng(seed)
     run = run or functools.partial(run_session, open_session(converted))
@@ -64,7 +64,7 @@ def compare_on_random_boxes(
     for _ in range(_SCENES):
         feeds = with_boxes(plain(), controls, rng)
         scenes.append(compare(feeds))
-        if not all(one.passed for one in scenes[-1]):
+        if not all(output.passed for output in scenes[-1]):
             # Clipping can fail where a vertex lands on an edge. A true fault survives a nudge.
             for name in dict.fromkeys(control.name for control in controls):
                 feeds[name] *= rng.uniform(0.999, 1.001, feeds[name].shape)
@@ -72,10 +72,10 @@ def compare_on_random_boxes(
     return tuple(
         OutputComparison(
             each[0].name,
-            max(one.largest_difference for one in each),
-            max(one.tolerance for one in each),
-            sum(one.compared for one in each),
-            all(one.passed for one in each),
+            max(output.largest_difference for output in each),
+            max(output.tolerance for output in each),
+            sum(output.compared for output in each),
+            all(output.passed for output in each),
         )
         for each in zip(*scenes, strict=True)
     )
@@ -119,7 +119,7 @@ def _shaken(noisy: RunModel, feeds: Arrays, rng: np.random.Generator) -> Iterato
 
     def run(amplitude: float, frequency: float) -> Arrays:
         noise = {_AMPLITUDE: amplitude, _FREQUENCY: frequency}
-        return noisy(feeds | {name: np.array(one, np.float32) for name, one in noise.items()})
+        return noisy(feeds | {name: np.array(value, np.float32) for name, value in noise.items()})
 
     still = run(0, 0)
     for frequency, sign in itertools.product((0, *rng.uniform(1, 2, 3)), (1, -1)):
@@ -205,7 +205,9 @@ def find_controls(model: onnx.ModelProto, tables: Sequence[str], feeds: Arrays) 
             columns = range(min(_columns(feeds[name], axis).shape[-1], _MOST_COLUMNS))
             options[axis] = np.stack([slopes(name, axis, column) for column in columns], axis=1)
         for at, roles in enumerate(covered):
-            axis = max(options, key=lambda one: np.linalg.matrix_rank(options[one][at], tol=1e-3))
+            axis = max(
+                options, key=lambda option: np.linalg.matrix_rank(options[option][at], tol=1e-3)
+            )
             control = Control(name, axis, options[axis][at])
             if control.roles and roles.isdisjoint(control.roles):
                 roles |= control.roles
@@ -215,7 +217,7 @@ def find_controls(model: onnx.ModelProto, tables: Sequence[str], feeds: Arrays) 
 
 def with_boxes(feeds: Arrays, controls: Sequence[Control], rng: np.random.Generator) -> Arrays:
     # Sizes that no input sets stay near 1, so the centres must stay close too.
-    scale = 1.0 if {2, 3} <= {role for one in controls for role in one.roles} else 0.01
+    scale = 1.0 if {2, 3} <= {role for control in controls for role in control.roles} else 0.01
     result = {name: values.copy() for name, values in feeds.items()}
     for name, axis, slopes in controls:
         table, used = _columns(result[name], axis), np.flatnonzero(slopes.any(axis=1))

@@ -51,7 +51,7 @@ class Probes:
             yield self._check(BATCHES, name, where, alone, actual, side)
 
     def check_takes_sizes(self, reference: Side, others: Sequence[Side]) -> None:
-        obstacles = [_why_one_size(reference, one, self._feeder) for one in others]
+        obstacles = [_why_one_size(reference, other, self._feeder) for other in others]
         if all(obstacles):
             raise InputError(f"--size cannot be tried: {(obstacles or ['there is one side'])[0]}")
 
@@ -63,10 +63,10 @@ class Probes:
             yield from (Check.skipped(SIZES, name, obstacle) for name in side.names)
             return
         assert isinstance(feeder, ImageFeeder)
-        limited = [one for one in (side, reference) if one.size_limits]
+        limited = [limit for limit in (side, reference) if limit.size_limits]
         for height, width in asked or (limited[0].size_limits if limited else _usual_sizes(feeder)):
             where = f"at {width}x{height}"
-            if not all(_takes(one, height, width) for one in limited):
+            if not all(_takes(limit, height, width) for limit in limited):
                 yield Check.skipped(SIZES, None, f"the engine was not built to run {where}")
                 continue
             group = group_of(feeder.resized((height, width), self.busiest), [0])
@@ -137,5 +137,5 @@ def _usual_sizes(feeder: ImageFeeder) -> list[tuple[int, int]]:
 
 def _mirrored(item: object) -> object:
     if isinstance(item, dict):
-        return {name: np.flip(one) if one.ndim > 2 else one for name, one in item.items()}
+        return {name: np.flip(array) if array.ndim > 2 else array for name, array in item.items()}
     return np.flip(item, -1) if isinstance(item, np.ndarray) and item.ndim else np.array(99)

@@ -1,18 +1,20 @@
-"""What must hold of a converted model before any image is run."""
+"""What must hold of the sides before any image is run."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import onnx
 
 from boxforge.artifact.model import (
-    DETECTION_OUTPUTS,
-    ConvertedModel,
     OpNode,
+    Record,
 )
 from boxforge.errors import InputError
+from boxforge.feeding import PreprocessingLike, Resolved, resolve_preprocessing
 from boxforge.graph.edit import to_graph
 from boxforge.graph.inference import HALF, tensor_types
 from boxforge.graph.protos import walk
@@ -22,21 +24,8 @@ from boxforge.graph_rewrite.detector.replace.tail import op_for
 from boxforge.models import ImageInput, ModelOrInterface
 from boxforge.ops import NMS
 from boxforge.rules import NmsRules
-
-
-def the_nms_op(converted: ConvertedModel, found: Recognition | None) -> OpNode:
-    if len(ops := converted.nms_ops) != 1:
-        raise InputError(f"the converted model has {len(ops)} NMS ops, not one")
-    needed, keep_outputs = list(DETECTION_OUTPUTS), converted.record.keep_outputs
-    if keep_outputs and not found:
-        needed = []
-    if keep_outputs and found and found.source_nms:
-        view = found.source_nms.view
-        needed = [output.name for output in (*view.lists, view.count) if output]
-    names = converted.interface.output_names
-    if absent := [name for name in needed if name not in names]:
-        raise InputError(f"the converted model has no output {absent[0]}")
-    return ops[0]
+from boxforge.verify.sides import ConvertedSide, Side
+from boxforge.verify.sides.subject import Subject
 
 
 def check_same_input(
@@ -54,8 +43,43 @@ def check_same_input(
         )
 
 
-def wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[str]:
+def other_rules(reference: Side, other: Side) -> Iterator[str]:
+    rules = asdict(reference.info.rules)
+    del rules["max_candidates"]  # Any cap is right as long as it loses nothing.
+    for name, expected in rules.items():
+        actual = getattr(other.info.rules, name)
+        is_float = isinstance(expected, float)
+        if np.float32(expected) != np.float32(actual) if is_float else expected != actual:
+            yield f"{other.info.file} has {name} = {actual}, where {expected} is expected"
+
+
+def other_feeding(
+    subjects: Sequence[Subject], resolved: Resolved, asked: PreprocessingLike
+) -> Iterator[str]:
+    """A model's own preprocessing yields to the flags, but saved results cannot."""
+    now = resolved.spec.to_dict()
+    for subject in subjects:
+        if subject.is_original or not (spec := Record.of(subject.model).preprocessing):
+            continue
+        if not subject.saved:
+            spec = resolve_preprocessing(subject.without_thresholds(), asked).spec
+        changed = [
+            f"{key} = {value}, not {now.get(key)}"
+            for key, value in spec.to_dict().items()
+            if value != now.get(key)
+        ]
+        if changed:
+            verb = "was saved" if subject.saved else "is meant to be fed"
+            yield f"{subject.name} {verb} with {'; '.join(changed)}"
+
+
+def faults_of(side: ConvertedSide, found: Recognition | None) -> list[str]:
     """These fail the check even where the images happen not to show them."""
+    faults = _geometry_in_fp16(side.model, side.nms)
+    return faults + _wrong_attributes(side.nms, found, side.info.rules) if found else faults
+
+
+def _wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[str]:
     expected = op_for(found, rules)[1]
     del expected["max_candidates"]  # Any cap is right as long as it loses nothing.
     del expected["thresholds"]
@@ -66,14 +90,14 @@ def wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[st
     ]
 
 
-def geometry_in_fp16(converted: onnx.ModelProto, op: OpNode) -> list[str]:
+def _geometry_in_fp16(converted: onnx.ModelProto, op: OpNode) -> list[str]:
     """Small boxes near the origin would not show it."""
     types = tensor_types(converted)
     following = data_tensors(to_graph(converted).nodes, op.node.output, counts=False)
     after = [name for node in converted.graph.node for name in node.output if name in following]
     boxes = op.node.input[:1] if op.op is NMS else []
     halves = [name for name in (*boxes, *after) if types.get(name) == HALF]
-    bodies = (one.node for one in converted.functions if one.name == op.op.name)
+    bodies = (body.node for body in converted.functions if body.name == op.op.name)
     halves += [node.output[0] for body in bodies for node in walk(body) if _casts_to_half(node)]
     return [f"the converted model does geometry in FP16, in {name}" for name in halves[:1]]
 

@@ -13,7 +13,7 @@ from boxforge.verify.tolerance import Tolerance
 _MOST_SAVED = 1 << 14
 #: Fewer values than these say nothing of a bias, or of the error of a single map.
 _LEAST_VALUES, _LEAST_MAP = 16, 256
-#: FP16 loses digits under this, so it is the least size that an error is held against.
+#: FP16 loses digits under this, so it is the least size that an error is measured against.
 _LEAST_SIZE = 1e-3
 
 
@@ -48,7 +48,9 @@ def compare_tensors(
     thin: bool,
 ) -> list[OutputComparison]:
     if thin:
-        original, found = ({n: thinned(a) for n, a in one.items()} for one in (original, found))
+        original, found = (
+            {n: thinned(a) for n, a in outputs.items()} for outputs in (original, found)
+        )
     return [
         compare_output(name, expected, found.get(name), limit)
         for name, expected in original.items()
@@ -146,9 +148,12 @@ def _rms(values: np.ndarray, axis: int | None = None) -> Any:
 def totals(comparisons: Iterable[OutputComparison]) -> list[OutputComparison]:
     """One for each output: its worst, with the number of values of them all."""
     groups: dict[str, list[OutputComparison]] = {}
-    for one in comparisons:
-        groups.setdefault(one.name, []).append(one)
+    for comparison in comparisons:
+        groups.setdefault(comparison.name, []).append(comparison)
     worst = [
         max(group, key=lambda c: (not c.passed, c.largest_difference)) for group in groups.values()
     ]
-    return [replace(one, compared=sum(c.compared for c in groups[one.name])) for one in worst]
+    return [
+        replace(comparison, compared=sum(c.compared for c in groups[comparison.name]))
+        for comparison in worst
+    ]

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from boxforge.artifact.model import (
+    DETECTION_OUTPUTS,
     NUM_OVERFLOW,
     OWN_OUTPUTS,
     THRESHOLD_NAMES,
@@ -38,7 +39,6 @@ from boxforge.rules import NmsRules
 from boxforge.runners.cpu import CpuRunner, NativeNms, anchors_in
 from boxforge.runners.runner import Runner, Tensors
 from boxforge.verify.judge.before_nms import Anchors
-from boxforge.verify.judge.setup import the_nms_op
 from boxforge.verify.sides.side import (
     Group,
     Observation,
@@ -77,7 +77,7 @@ class ConvertedSide(Side):
         runner: str,
     ) -> None:
         converted = ConvertedModel(model)
-        self.model, self.nms, self.names = model, the_nms_op(converted, found), RUNNERS[runner]
+        self.model, self.nms, self.names = model, _the_nms_op(converted, found), RUNNERS[runner]
         rules = replace(found.rules, **converted.record.overrides) if found else self.nms.rules
         self._outputs, self._inputs = _Outputs(model, rules, found), _OpInputs(self.nms)
         self._overflow = self.nms.output(NUM_OVERFLOW)
@@ -283,6 +283,21 @@ class _OpInputs:
         if (key := (lowest, most, multi_label)) not in self._listings:
             self._listings[key] = NativeNms.listing(self._nms, *key)
         return self._listings[key].detections(tensors, len(tensors[self._names[0]]))
+
+
+def _the_nms_op(converted: ConvertedModel, found: Recognition | None) -> OpNode:
+    if len(ops := converted.nms_ops) != 1:
+        raise InputError(f"the converted model has {len(ops)} NMS ops, not one")
+    needed, keep_outputs = list(DETECTION_OUTPUTS), converted.record.keep_outputs
+    if keep_outputs and not found:
+        needed = []
+    if keep_outputs and found and found.source_nms:
+        view = found.source_nms.view
+        needed = [output.name for output in (*view.lists, view.count) if output]
+    names = converted.interface.output_names
+    if absent := [name for name in needed if name not in names]:
+        raise InputError(f"the converted model has no output {absent[0]}")
+    return ops[0]
 
 
 def _scale(listed: Detections, kept: Detections) -> tuple[float, float]:

@@ -40,10 +40,12 @@ class SceneFeeder:
         feeds, view = dict(self._feeds), self._found.decoded
         rngs = [np.random.default_rng(int(item)) for item in items]
         if not self._is_direct:  # Few values are high, as with scores.
-            tables = {name: one for name, one in feeds.items() if one.ndim > 1 and not one.any()}
+            tables = {
+                name: array for name, array in feeds.items() if array.ndim > 1 and not array.any()
+            }
             return feeds | {
-                name: (rngs[0].random(one.shape) ** 8).astype(one.dtype)
-                for name, one in tables.items()
+                name: (rngs[0].random(array.shape) ** 8).astype(array.dtype)
+                for name, array in tables.items()
             }
         shape, scenes = view.table.read(feeds).shape[1:], []
         for rng in rngs:

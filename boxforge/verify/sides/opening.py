@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 
-from boxforge.artifact.model import THRESHOLD_NAMES, ConvertedModel, Record, is_converted
-from boxforge.artifact.profiles import Profile
-from boxforge.engine.stored import StoredEngine, is_engine
+from boxforge.artifact.model import Record
 from boxforge.errors import InputError
 from boxforge.feeding import (
     ImageFeeder,
@@ -27,23 +22,23 @@ from boxforge.feeding import (
     resolve_preprocessing,
 )
 from boxforge.files.writing import StrPath
-from boxforge.graph_rewrite import Prepared, Recognition, prepare, recognise
+from boxforge.graph_rewrite import prepare, recognise
 from boxforge.graph_rewrite.detector.heads.spec import Spec
 from boxforge.graph_rewrite.prepare import find_detector
-from boxforge.models import ImageInput, ModelInterface, ModelOrInterface, read_model
+from boxforge.models import ImageInput, ModelOrInterface
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.runners.engine import EngineRunner
-from boxforge.runners.opening import open_runner
-from boxforge.runners.runner import Runner
-from boxforge.verify.judge.setup import check_same_input, geometry_in_fp16, wrong_attributes
+from boxforge.verify.judge.setup import check_same_input, faults_of, other_feeding, other_rules
 from boxforge.verify.settings import Settings
 from boxforge.verify.sides.converted import ConvertedSide, EngineSide
 from boxforge.verify.sides.feeders import Feeder, ListFeeder, feeder_for, keys_of, random_feeder
 from boxforge.verify.sides.no_detector import ValueEngineSide, ValueSide, has_overlap_op
 from boxforge.verify.sides.original import OriginalSide, two_originals
-from boxforge.verify.sides.saved import SavedSide, is_results
+from boxforge.verify.sides.saved import SavedSide
 from boxforge.verify.sides.side import Side
+from boxforge.verify.sides.subject import Subject
 
+#: A place to look in, or the samples themselves.
+Images = StrPath | Sequence[Sample | Path] | None
 _NEEDS_TENSORS = "without its original, a model that takes no image needs tensor files"
 #: By pass.
 _PREPARED = {
@@ -51,82 +46,6 @@ _PREPARED = {
     "dequantise": ", dequantised",
     "lower_foreign_nms": ", with our ONNX function for its custom NMS node",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Subject:
-    """A model, an engine or saved results that is to be a side. Nothing of it runs yet."""
-
-    name: str
-    #: Of an engine, the model that it was built from, if that is at hand.
-    model: ModelOrInterface
-    is_original: bool = False
-    #: Of an original that was recognised before. `found` is None if it is no detector.
-    prepared: Prepared | None = None
-    found: Recognition | None = None
-    saved: SavedSide | None = None
-    open_engine: Callable[[], Runner] | None = None
-    profile: Profile = field(default_factory=dict)
-    #: Without it, an engine has the rules and the precision of the side before it.
-    stored: StoredEngine | None = None
-
-    @classmethod
-    def at(cls, path: Path) -> Subject:
-        if is_results(path):
-            saved = SavedSide(path)
-            return cls(name=path.name, model=saved.info.interface, saved=saved)
-        if is_engine(path):
-            stored = StoredEngine.at(path)
-            stored.check_runs_here()
-            return cls(
-                name=path.name,
-                model=stored.converted.model if stored.converted else stored.interface,
-                open_engine=partial(open_runner, stored),
-                profile=stored.profile,
-                stored=stored,
-            )
-        model = read_model(path)
-        return cls(name=path.name, model=model, is_original=not is_converted(model))
-
-    @classmethod
-    def original(
-        cls, name: str, model: onnx.ModelProto, prepared: Prepared, found: Recognition | None
-    ) -> Subject:
-        return cls(name=name, model=model, is_original=True, prepared=prepared, found=found)
-
-    @classmethod
-    def converted(cls, name: str, model: onnx.ModelProto) -> Subject:
-        return cls(name=name, model=model)
-
-    def engine(self, name: str, trt_runner: Callable[[], Any], profile: Profile) -> Subject:
-        """One that was just built from this model. `trt_runner` gives its Polygraphy runner."""
-        interface = ModelInterface.of(self.model)
-        return replace(
-            self,
-            name=name,
-            open_engine=lambda: EngineRunner(trt_runner(), interface),
-            profile=profile,
-        )
-
-    @property
-    def is_model(self) -> bool:
-        return not (self.open_engine or self.saved)
-
-    @property
-    def graph(self) -> onnx.ModelProto:
-        assert isinstance(self.model, onnx.ModelProto), "only a model has nodes"
-        return self.model
-
-    def without_thresholds(self) -> ModelOrInterface:
-        """What the feeder fills. Each side feeds its own thresholds."""
-        thresholds = set(THRESHOLD_NAMES)
-        if isinstance(self.model, onnx.ModelProto):
-            if not (converted := ConvertedModel(self.model)).ops:
-                return self.model
-            thresholds = set(converted.thresholds)
-        interface = ModelInterface.of(self.model)
-        inputs = tuple(info for info in interface.inputs if info.name not in thresholds)
-        return replace(interface, inputs=inputs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,18 +73,17 @@ class Sides:
 
 def open_sides(
     subjects: Sequence[Subject],
-    images: StrPath | Sequence[Sample | Path] | None,
+    images: Images,
     settings: Settings,
     *,
     preprocessing: PreprocessingLike = None,
     head: Spec | None = None,
 ) -> Sides:
     """The first is the reference. An original, if there is one, must be the first."""
-    subjects = _with_the_engines_model(subjects)
-    first, live = subjects[0], [subject for subject in subjects if not subject.saved]
+    first, *rest = subjects = _with_the_engines_model(subjects)
+    live = [subject for subject in subjects if not subject.saved]
     made = [subject for subject in (*reversed(live), *subjects) if not subject.is_original]
-    conversion = next((s for s in subjects[1:2] if s.is_model and not s.is_original), None)
-    conversion = conversion if first.is_original else None
+    is_conversion = first.is_original and bool(made) and rest[0].is_model
     record = Record.of(made[0].model) if made else Record(head_spec=head)
     if head and not made:
         preprocessing = Request.of(preprocessing).over(head.preprocessing, "the head spec")
@@ -174,31 +92,20 @@ def open_sides(
     resolved = resolve_preprocessing(fed, preprocessing, record)
     if not first.prepared:
         fed = resolved.applied_to(fed)
-    image = ImageInput.find(fed)
-    for subject in subjects[1:] if conversion else subjects:
-        check_same_input(image, subject.model, any_batch=bool(subject.saved))
-    if live and not (first.is_original or images or image):
-        raise InputError(_NEEDS_TENSORS)
-    samples: Sequence[Sample | Path] = []
-    if not (images is None or isinstance(images, str | os.PathLike)):
-        samples = images
-    elif live or images is not None:
-        samples = checked_samples(fed, images)
-
+    samples = _checked_samples(subjects, fed, images)
     if first.is_original and not first.prepared:
+        conversion = rest[0] if is_conversion else None
         first = _recognised(replace(first, model=fed), head, record, conversion)
     if first.prepared and not first.found:
-        return _of_no_detector([first, *subjects[1:]], samples, resolved, settings)
-    if first.found:
-        record = replace(record, box_units=first.found.input_pixel)
-    reference, *others = sides = _detecting([first, *subjects[1:]], resolved, record, settings)
-    _keep_to_shapes_of_all(sides, image)
+        return _of_no_detector([first, *rest], samples, resolved, settings)
 
+    if found := first.found:
+        record = replace(record, box_units=found.input_pixel)
+    reference, *others = sides = _detecting([first, *rest], resolved, record, settings)
+    _keep_to_shapes_of_all(sides, ImageInput.find(fed))
     feeder: Feeder
-    if first.found:
-        feeder = feeder_for(
-            reference.model, first.found, reference.info.rules, samples, resolved.spec
-        )
+    if found:
+        feeder = feeder_for(reference.model, found, reference.info.rules, samples, resolved.spec)
     elif samples:
         feeder = ImageFeeder(fed, samples, resolved.spec)
     elif not live and (saved := subjects[-1].saved):
@@ -210,14 +117,11 @@ def open_sides(
         if isinstance(side, SavedSide):
             side.check_holds(feeder.names, keys_of(feeder, range(len(feeder.names))))
         elif isinstance(side, ConvertedSide):
-            clashes += geometry_in_fp16(side.model, side.nms)
-            if first.found:
-                clashes += wrong_attributes(side.nms, first.found, side.info.rules)
-    if not conversion:
-        clashes += [
-            *_other_rules(reference, sides[-1]),
-            *_other_feeding(subjects, resolved, preprocessing),
-        ]
+            clashes += faults_of(side, found)
+    if not is_conversion:  # Otherwise both have the rules and the preprocessing of its record.
+        clashes += other_rules(reference, sides[-1])
+        clashes += other_feeding(subjects, resolved, preprocessing)
+    quantised = _before_dequantising(first, reference, resolved, record) if is_conversion else None
     return Sides(
         reference=reference,
         others=others,
@@ -227,7 +131,7 @@ def open_sides(
         record=record,
         clashes=clashes,
         shared=_shared(first),
-        quantised=_before_dequantising(first, reference, resolved, record) if conversion else None,
+        quantised=quantised,
     )
 
 
@@ -238,6 +142,20 @@ def _with_the_engines_model(subjects: Sequence[Subject]) -> Sequence[Subject]:
     if first.is_original and is_plain:
         return [first, Subject.converted(last.name, last.graph), replace(last, stored=None)]
     return subjects
+
+
+def _checked_samples(
+    subjects: Sequence[Subject], fed: ModelOrInterface, images: Images
+) -> Sequence[Sample | Path]:
+    """Refuses sides that cannot all be fed what `fed` takes."""
+    image, runs = ImageInput.find(fed), not all(subject.saved for subject in subjects)
+    for subject in subjects[1:] if subjects[0].is_original else subjects:
+        check_same_input(image, subject.model, any_batch=bool(subject.saved))
+    if runs and not (subjects[0].is_original or images or image):
+        raise InputError(_NEEDS_TENSORS)
+    if images is None or isinstance(images, str | os.PathLike):
+        return checked_samples(fed, images) if runs or images is not None else []
+    return images
 
 
 def _recognised(
@@ -357,33 +275,3 @@ def _keep_to_shapes_of_all(sides: Sequence[Side], fed: ImageInput | None) -> Non
             side.batch = side.batch or fed.shape[0]
         if any(fed.is_dynamic(axis) and not own.is_dynamic(axis) for axis in (2, 3)):
             side.is_resizable = False
-
-
-def _other_rules(reference: Side, other: Side) -> Iterator[str]:
-    rules = asdict(reference.info.rules)
-    del rules["max_candidates"]  # Any cap is right as long as it loses nothing.
-    for name, expected in rules.items():
-        actual = getattr(other.info.rules, name)
-        is_float = isinstance(expected, float)
-        if np.float32(expected) != np.float32(actual) if is_float else expected != actual:
-            yield f"{other.info.file} has {name} = {actual}, where {expected} is expected"
-
-
-def _other_feeding(
-    subjects: Sequence[Subject], resolved: Resolved, asked: PreprocessingLike
-) -> Iterator[str]:
-    """A model's own preprocessing yields to the flags, but saved results cannot."""
-    now = resolved.spec.to_dict()
-    for subject in subjects:
-        if subject.is_original or not (spec := Record.of(subject.model).preprocessing):
-            continue
-        if not subject.saved:
-            spec = resolve_preprocessing(subject.without_thresholds(), asked).spec
-        changed = [
-            f"{key} = {value}, not {now.get(key)}"
-            for key, value in spec.to_dict().items()
-            if value != now.get(key)
-        ]
-        if changed:
-            verb = "was saved" if subject.saved else "is meant to be fed"
-            yield f"{subject.name} {verb} with {'; '.join(changed)}"

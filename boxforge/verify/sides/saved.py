@@ -93,13 +93,13 @@ class ResultsWriter:
         ):
             archive.writestr(_INTERFACE, interface.SerializeToString())
             yield (writer := cls(archive, info.rules))
-            header = {key: one for key, one in vars(info).items() if key != "interface"} | {
+            header = {key: value for key, value in vars(info).items() if key != "interface"} | {
                 "format": RESULTS_FORMAT,
                 "boxforge": __version__,
                 "side": side.names[-1],
                 "rules": asdict(info.rules),
                 "preprocessing": fed,
-                "images": [asdict(one) for one in writer.images],
+                "images": [asdict(image) for image in writer.images],
             }
             archive.writestr(_HEADER, json.dumps(header, indent=1))
 
@@ -111,9 +111,11 @@ class ResultsWriter:
             if (value := getattr(observation, part)) is not None:
                 arrays |= {f"{part}.{field}": getattr(value, field) for field in fields}
         arrays["tensor_names"] = json.dumps(list(observation.tensors))
-        arrays |= {f"tensor{n}": thinned(one) for n, one in enumerate(observation.tensors.values())}
+        arrays |= {
+            f"tensor{n}": thinned(tensor) for n, tensor in enumerate(observation.tensors.values())
+        }
         content = io.BytesIO()
-        np.savez(content, **{field: one for field, one in arrays.items() if one is not None})
+        np.savez(content, **{field: array for field, array in arrays.items() if array is not None})
         self._archive.writestr(f"{len(self.images)}.npz", content.getvalue())
         self.images.append(SavedImage(name, key))
 
@@ -128,7 +130,7 @@ class SavedSide(Side):
             if header["format"] > RESULTS_FORMAT:
                 raise InputError(f"{path} has format {header['format']}: it needs a newer boxforge")
             self.images = [
-                SavedImage(str(one["name"]), str(one["key"])) for one in header["images"]
+                SavedImage(str(image["name"]), str(image["key"])) for image in header["images"]
             ]
             self.fed, self.names = str(header["preprocessing"]), [f"saved {header['side']}"]
             if header["precision"] not in TOLERANCES or not self.images:
@@ -144,7 +146,7 @@ class SavedSide(Side):
                 class_count=header["class_count"] and int(header["class_count"]),
                 anchor_space=header["anchor_space"],
             )
-        self._numbers = {one.key: number for number, one in enumerate(self.images)}
+        self._numbers = {image.key: number for number, image in enumerate(self.images)}
 
     def feeder(self) -> ListFeeder:
         names = [image.name for image in self.images]
@@ -177,7 +179,7 @@ class SavedSide(Side):
 
     def _arrays(self, number: int) -> Mapping[str, np.ndarray]:
         arrays = np.load(io.BytesIO(self._member(f"{number}.npz")), allow_pickle=False)
-        if sum(one.file_size for one in arrays.zip.infolist()) > _LARGEST_MEMBER:
+        if sum(member.file_size for member in arrays.zip.infolist()) > _LARGEST_MEMBER:
             raise ValueError
         return arrays
 
@@ -202,8 +204,8 @@ def _observation(stored: Mapping[str, np.ndarray]) -> Observation:
     def part(name: str) -> dict[str, Any]:
         keys = {field: f"{name}.{field}" for field in _PARTS[name]}
         arrays = {field: stored[key] for field, key in keys.items() if key in stored}
-        rows = [one for one in arrays.values() if one.ndim]
-        if any(one.dtype.kind not in "iuf" for one in arrays.values()):
+        rows = [array for array in arrays.values() if array.ndim]
+        if any(array.dtype.kind not in "iuf" for array in arrays.values()):
             raise ValueError
         if arrays and (
             len(set(map(len, rows))) != 1 or arrays["boxes"].shape[1:] not in [(4,), (5,)]
@@ -214,17 +216,17 @@ def _observation(stored: Mapping[str, np.ndarray]) -> Observation:
         if any(arrays[n].dtype.kind != "f" for n in ("boxes", "scores") if n in arrays):
             raise ValueError
         ranks = _RANKS | {"scores": 1 + (name == "decoded")}
-        if any(one.ndim != ranks[field] for field, one in arrays.items()):
+        if any(array.ndim != ranks[field] for field, array in arrays.items()):
             raise ValueError
         if (
             "indices" in arrays
             and not ((arrays["indices"] >= 0) & (arrays["indices"] < _MOST_ANCHORS)).all()
         ):
             raise ValueError
-        return {field: one if one.ndim else one.item() for field, one in arrays.items()}
+        return {field: array if array.ndim else array.item() for field, array in arrays.items()}
 
     found, decoded, anchors = part("detections"), part("decoded"), part("anchors")
-    if len({one["boxes"].shape[1] for one in (found, decoded, anchors) if one}) > 1:
+    if len({arrays["boxes"].shape[1] for arrays in (found, decoded, anchors) if arrays}) > 1:
         raise ValueError
     if decoded:
         classes = decoded["scores"].shape[1]
