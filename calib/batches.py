@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from boxforge.feeding import ImageFeeder, Sample
+from boxforge.feeding import ImageFeeder, Sample, feeder
 from boxforge.preprocessing import Preprocessing
 
 Feeds = dict[str, np.ndarray]
@@ -17,10 +16,10 @@ Feeds = dict[str, np.ndarray]
 Progress = Callable[[int, int], None]
 
 
-class Batch(NamedTuple):
-    feeds: Feeds
-    #: The rest of a fixed batch repeats the last of these.
-    samples: int
+class Batch(feeder.Batch):  # Going, once `Finder` counts `indices`.
+    @property
+    def samples(self) -> int:
+        return len(self.indices)
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,9 @@ class Batches:
     progress: Progress | None = None
 
     def of(self, samples: Sequence[Sample]) -> Iterator[Batch]:
-        feeder = ImageFeeder(self.model, samples, self.spec)
-        for first in range(0, len(samples), feeder.batch):
-            last = min(first + feeder.batch, len(samples))
-            items = [feeder.item(index) for index in range(first, last)]
-            feeds = feeder.feeds(items + items[-1:] * (feeder.batch - len(items)))
-            yield Batch(self.completed(feeds), len(items))
-            self.report(last, len(samples))
+        for feeds, indices in ImageFeeder(self.model, samples, self.spec).batches():
+            yield Batch(self.completed(feeds), indices)
+            self.report(indices.stop, len(samples))
 
     def generated(self) -> Iterator[Batch]:
         """White, and noise that is fine and coarse: enough to show a gross overflow."""
@@ -51,7 +46,7 @@ class Batches:
         coarse = noise[:, np.arange(height) // 16][:, :, np.arange(width) // 16]
         for pixels in (np.full_like(noise, 255), noise, coarse):
             feeds = feeder.feeds([feeder.spec.normalise(pixels)] * feeder.batch)
-            yield Batch(self.completed(feeds), 1)
+            yield Batch(self.completed(feeds), range(1))
 
     def quietly(self) -> Batches:
         return replace(self, progress=None)

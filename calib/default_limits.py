@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 import onnx
 
-from boxforge.calib.batches import Batch
-from boxforge.calib.detecting import Tail, nms_op_of
+from boxforge.artifact.model import ConvertedModel
+from boxforge.feeding.feeder import Batch
 from boxforge.graph.extract import part_of
 from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.detector.replace.tail import op_for
-from boxforge.models import open_session, run_on
 from boxforge.native.cpu import NativeOp
 from boxforge.ops import NMS
 from boxforge.rules import NmsRules
+from boxforge.runners.cpu import SessionRunner
 
 #: Images in use may be busier than those that were given.
 _HEADROOM = 1.5
@@ -63,12 +63,11 @@ def raised_limits(
     batches: Iterable[Batch],
 ) -> tuple[RaisedLimit, ...]:
     """For those of `free` that cut an image's detections short. `model` holds the NMS op."""
-    node = nms_op_of(model)
-    assert node, "only a detector has limits"
-    operands, needed = Tail(node).inputs, dict.fromkeys(free, 0)
-    session = open_session(part_of(model, operands), fuse_quantisers=False)
+    operands, needed = ConvertedModel(model).operands, dict.fromkeys(free, 0)
+    assert operands, "only a detector has limits"
+    layers = SessionRunner(part_of(model, operands))
     for batch in batches:
-        tensors = run_on(session, batch.feeds)
+        tensors = layers.run(batch.feeds)
         inputs = [tensors[name] for name in operands]
         for rule, count in _needs(found, rules, free, inputs).items():
             needed[rule] = max(needed[rule], count)

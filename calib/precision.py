@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import onnx
 
+from boxforge.artifact.model import ConvertedModel
 from boxforge.calib.batches import Batches
 from boxforge.calib.budget import judging
 from boxforge.calib.budget.judging import Budget
 from boxforge.calib.budget.search import Search, agreement_on, search
-from boxforge.calib.detecting import nms_op_of
 from boxforge.calib.fp16.lowering import PinnedNode, to_fp16
 from boxforge.calib.fp16.ranges import pins_asked_for, pins_for_range
 from boxforge.calib.fp16.simulate import with_explicit_rounding
@@ -71,7 +71,7 @@ class _Job:
         self.structure = structure_of(self.graph, model)
         #: The pins that no image is needed for.
         self.pins = self.structure.fp32 | asked
-        self.is_detector = bool(nms_op_of(model))
+        self.is_detector = ConvertedModel(model).nms is not None
         self._budget = options.budget if self.is_detector else None
         if self.structure.has_quantisers:
             self.notes.append("the model's own Q/DQ stays as it is")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -15,7 +15,7 @@ import onnx
 
 from boxforge.calib.batches import Batch, Batches
 from boxforge.calib.budget.agreement import Agreement
-from boxforge.calib.detecting import USUAL_THRESHOLD, Detector, Findings
+from boxforge.calib.detecting import USUAL_THRESHOLD, Finder, Findings
 from boxforge.calib.int8.placement import Layer
 from boxforge.calib.int8.quantising import to_int8
 from boxforge.feeding import Sample
@@ -37,11 +37,11 @@ class Search:
     """What was chosen. Layers are named by their outputs."""
 
     method: str
-    max_drop: float | None = None
+    max_drop: float | None
     #: The worst first.
-    returned: tuple[str, ...] = ()
+    returned: tuple[str, ...]
     #: Each layer's distortion of the detections when it alone is INT8, if they were ranked.
-    effects: Mapping[str, Magnitude] = field(default_factory=dict)
+    effects: Mapping[str, Magnitude]
     #: The layers that could be INT8 under the budget. It says nothing about any other.
     among: tuple[str, ...] | None = None
 
@@ -59,14 +59,14 @@ def search(
 ) -> Search:
     """`ranges` holds those of each method that may be chosen."""
     if max_drop is None and len(ranges) == 1:
-        return Search(next(iter(ranges)))
+        return Search(next(iter(ranges)), max_drop=None, returned=(), effects={})
     count = _METHOD_IMAGES if max_drop is None else _TRIAL_IMAGES
     among = None if max_drop is None else tuple(layer.output for layer in layers)
     with tempfile.TemporaryDirectory() as folder:
         trials = _Trials(model, ranges, batches, _spread(samples, count), Path(folder))
         method = trials.best_method(layers)
         if max_drop is None or trials.holds(layers, method, max_drop):
-            return Search(method, max_drop, among=among)
+            return Search(method, max_drop, returned=(), effects={}, among=among)
         effects = trials.effects(layers, method)
         ranked = sorted(layers, key=lambda layer: -effects[layer.output])
         returned = trials.fewest(ranked, method, max_drop, len(ranked))
@@ -81,7 +81,7 @@ def search(
 def agreement_on(
     reference: onnx.ModelProto, lowered: onnx.ModelProto, batches: Iterable[Batch]
 ) -> Agreement:
-    sides, agreement = (Detector(reference, is_reference=True), Detector(lowered)), Agreement()
+    sides, agreement = (Finder(reference, is_reference=True), Finder(lowered)), Agreement()
     for batch in batches:
         for pair in zip(*(side(batch) for side in sides), strict=True):
             agreement.add(*pair)
@@ -101,7 +101,7 @@ class _Trials:
     ) -> None:
         self._model, self._ranges, self._report = model, ranges, batches.report
         self._stored: list[tuple[Path, list[Findings]]] = []
-        reference = Detector(model, is_reference=True)
+        reference = Finder(model, is_reference=True)
         for number, batch in enumerate(batches.quietly().of(samples)):
             self._inputs = list(batch.feeds)
             np.savez(path := folder / f"{number}.npz", *batch.feeds.values())
@@ -148,12 +148,12 @@ class _Trials:
         return is_within and agreement.recall.holds(_SEARCH_RECALL)
 
     def _run(self, layers: Sequence[Layer], method: str, images: int = 0) -> Agreement:
-        detector = Detector(to_int8(self._model, layers, self._ranges[method]))
+        finder = Finder(to_int8(self._model, layers, self._ranges[method]))
         agreement, count = Agreement(), -(-images // self._per_batch)
         for path, expected in _spread(self._telling, count) if images else self._stored:
             with np.load(path) as arrays:
                 feeds = dict(zip(self._inputs, arrays.values(), strict=True))
-            for pair in zip(expected, detector(Batch(feeds, len(expected))), strict=True):
+            for pair in zip(expected, finder(Batch(feeds, range(len(expected)))), strict=True):
                 agreement.add(*pair)
         return agreement
 

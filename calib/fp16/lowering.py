@@ -15,7 +15,6 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import TensorProto
 
-from boxforge.calib.fp16.ranges import LARGEST_HALF as LARGEST_HALF
 from boxforge.calib.fp16.ranges import fits_half
 from boxforge.graph.constants import LITERAL, Constants, new_weight
 from boxforge.graph.edit import Names, replace_inputs, to_graph, to_model, to_proto
@@ -62,7 +61,8 @@ def to_fp16(
         if id(node) in choice.pinned and node.op != "Cast"
     ]
     _Lowering(graph, model, choice).apply()
-    _bypass_needless_casts(graph, choice.types)
+    # Cleaned first, so that no cast is bypassed for one that nothing else needs.
+    _bypass_needless_casts(graph.cleanup(), choice.types)
     result = to_model(graph.cleanup(), model)
     for node, stored in zip(graph.nodes, result.graph.node, strict=True):
         if node.domain == USER_DOMAIN and id(node) in choice.slots:

@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,7 +127,7 @@ def read_calibration(path: Path) -> Calibration:
             f"{path} is damaged, or is neither boxforge's calibration cache nor TensorRT's"
         ) from None
     peaks = {name: peak if peak < _NOT_FINITE else math.inf for name, peak in stored.peaks.items()}
-    return Calibration(**msgspec.structs.asdict(stored) | {"peaks": peaks})
+    return replace(Calibration(**msgspec.structs.asdict(stored)), peaks=peaks)
 
 
 def _read_classic(path: Path, text: str) -> Calibration:

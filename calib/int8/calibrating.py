@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge.artifact.model import ConvertedModel
 from boxforge.calib.batches import Batch, Batches
-from boxforge.calib.detecting import USUAL_THRESHOLD, Tail, nms_op_of
+from boxforge.calib.detecting import USUAL_THRESHOLD
 from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.cache import Calibration, model_key
 from boxforge.calib.int8.histogram import METHODS, USUAL_PERCENTILE, Histogram
@@ -26,6 +27,7 @@ from boxforge.graph.inference import FLOAT, tensor_types
 from boxforge.graph.query import activations, data_tensors, outputs_of
 from boxforge.models import open_session, run_on
 from boxforge.ops import DOMAIN
+from boxforge.runners.cpu import NativeNms
 
 _log = logging.getLogger(__name__)
 
@@ -92,20 +94,20 @@ def observed(
     percentile: float = USUAL_PERCENTILE,
 ) -> Calibration:
     """Every tensor's peak, and INT8 ranges for those in `profiled`."""
-    found = nms_op_of(model)
-    tail = None
-    if found:  # Under a low threshold, even noise gives detections.
-        tail = Tail(found, score_threshold=max(found.values["score_threshold"], USUAL_THRESHOLD))
-    observer, detections = Observer(model, profiled, tail.inputs if tail else ()), 0
-    for batch in batches:
-        tensors = observer.add(*batch)
-        detections += sum(map(len, tail(tensors, batch.samples))) if tail else 0
+    nms = None
+    if node := ConvertedModel(model).nms:  # Under a low threshold, even noise gives detections.
+        nms = NativeNms(node, score_threshold=max(node.values["score_threshold"], USUAL_THRESHOLD))
+    observer, detections = Observer(model, profiled, nms.operands if nms else ()), 0
+    for feeds, indices in batches:
+        tensors = observer.add(feeds, len(indices))
+        if nms:
+            detections += sum(map(len, nms.detections(tensors, len(indices))))
     fitting = [name for name in observer.histograms if observer.peaks[name] < LARGEST_HALF]
     ranges = {
         method: {name: observer.histograms[name].range_by(method, percentile) for name in fitting}
         for method in METHODS
     }
-    counted = detections if tail else None
+    counted = detections if nms else None
     return Calibration(ranges, observer.peaks, percentile=percentile, detections=counted)
 
 

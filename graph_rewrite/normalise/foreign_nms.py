@@ -23,7 +23,12 @@ from boxforge.graph.edit import (
 from boxforge.graph.inference import FLOAT, TensorType, nested_types
 from boxforge.graph.op_kinds import COMPARING, op_set
 from boxforge.graph.query import graphs_in, is_op, walk
-from boxforge.graph_rewrite.normalise.foreign_nodes import LOWERINGS, ForeignCall, Operand, Sizes
+from boxforge.graph_rewrite.normalise.foreign_nodes import (
+    LOWERINGS,
+    ForeignCall,
+    ShapedValue,
+    Sizes,
+)
 from boxforge.models import copy_of, declared_shape, open_session, run_session
 from boxforge.ops import DOMAIN
 from boxforge.ops.builder import Builder, Value
@@ -100,7 +105,7 @@ def _lower(model: onnx.ModelProto, stored: onnx.NodeProto) -> tuple[onnx.ModelPr
     g, operands = Builder(standard_opset(model), names.prefix("lowered_nms_")), []
     for tensor, shape in zip(inputs, _input_shapes(graph, model, inputs, types), strict=True):
         value, is_float = Value(g, tensor.name), types[id(tensor)].dtype in (0, FLOAT)
-        operands.append(Operand(value if is_float else value.cast(np.float32), shape))
+        operands.append(ShapedValue(value if is_float else value.cast(np.float32), shape))
     call = ForeignCall(stored, g, operands)
 
     results = {}

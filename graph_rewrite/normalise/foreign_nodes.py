@@ -33,13 +33,13 @@ _EFFICIENT_DENSE_BELOW = 0.007
 
 
 @dataclass(frozen=True)
-class Operand:
+class ShapedValue:
     value: Value
     shape: Sizes
 
-    def without_axis(self, axis: int) -> Operand:
+    def without_axis(self, axis: int) -> ShapedValue:
         squeezed = self.value.builder.op("Squeeze", self.value, [axis])
-        return Operand(squeezed, self.shape[:axis] + self.shape[axis + 1 :])
+        return ShapedValue(squeezed, self.shape[:axis] + self.shape[axis + 1 :])
 
     def size(self, axis: int) -> Any:
         """A number if it is known, or else a scalar tensor."""
@@ -68,7 +68,7 @@ class Selected:
 class ForeignCall:
     """One foreign node while it is being written as standard nodes around our op."""
 
-    def __init__(self, node: onnx.NodeProto, g: Builder, inputs: Sequence[Operand]) -> None:
+    def __init__(self, node: onnx.NodeProto, g: Builder, inputs: Sequence[ShapedValue]) -> None:
         self.node, self.g, self.inputs = node, g, inputs
         #: Where the result can differ from the foreign node's, as clauses.
         self.departures: list[str] = []
@@ -78,7 +78,7 @@ class ForeignCall:
     def number(self, name: str, default: float | None = None) -> Any:
         """An attribute. Exporters also write one as a list, or a tensor, of one number."""
         given = (attribute for attribute in self.node.attribute if attribute.name == name)
-        found = next(map(helper.get_attribute_value, given), default)
+        found: Any = next(map(helper.get_attribute_value, given), default)
         if found is None:
             raise InputError(f"it has no attribute {name}")
         is_tensor = isinstance(found, onnx.TensorProto)
@@ -92,7 +92,7 @@ class ForeignCall:
         if given[0] not in inputs or given[1] not in outputs:
             raise InputError("no known form of it has {} inputs and {} outputs".format(*given))
 
-    def boxes(self, columns: int) -> Operand:
+    def boxes(self, columns: int) -> ShapedValue:
         """[B, N, columns], or [B, N, C, columns] where each class has its own."""
         boxes = self.inputs[0]
         if len(boxes.shape) not in (3, 4) or boxes.shape[-1] not in (columns, None):
@@ -100,7 +100,7 @@ class ForeignCall:
         boxes = replace(boxes, shape=(*boxes.shape[:-1], columns))
         return boxes.without_axis(2) if boxes.shape[2] == 1 else boxes
 
-    def scores(self) -> Operand:
+    def scores(self) -> ShapedValue:
         scores = self.inputs[1]
         if scores.shape[3:] in ((1,), (None,)):
             return scores.without_axis(3)
@@ -108,7 +108,7 @@ class ForeignCall:
             raise InputError(f"its scores have shape {list(scores.shape)}, not three axes")
         return scores
 
-    def without_class(self, scores: Operand, background: int, threshold: float) -> Operand:
+    def without_class(self, scores: ShapedValue, background: int, threshold: float) -> ShapedValue:
         classes = scores.shape[2]
         if background < 0 or (classes and background >= classes):
             return scores
@@ -118,7 +118,9 @@ class ForeignCall:
         is_background = self.g.op("Equal", self.g.op("Range", 0, scores.size(2), 1), background)
         return replace(scores, value=self.g.where(is_background, -np.inf, scores.value))
 
-    def select(self, boxes: Operand, scores: Operand, most: int | None, **rules: Any) -> Selected:
+    def select(
+        self, boxes: ShapedValue, scores: ShapedValue, most: int | None, **rules: Any
+    ) -> Selected:
         """Adds the op. `most` is the most candidates that the foreign node takes of an image."""
         _, count, classes = scores.shape
         limits = [limit for limit in (most, count and classes and count * classes) if limit]
@@ -180,7 +182,7 @@ def _just_below(threshold: float) -> float:
     return shortest_float32(float(below if threshold else -np.finfo(np.float32).tiny))
 
 
-def _efficient_corners(call: ForeignCall, boxes: Operand) -> Value:
+def _efficient_corners(call: ForeignCall, boxes: ShapedValue) -> Value:
     g, coding = call.g, call.number("box_coding", 0)
     if coding not in (0, 1):
         raise InputError(f"its box_coding is {coding}, not 0 or 1")
@@ -270,7 +272,7 @@ def mmdeploy_batched_nms(call: ForeignCall) -> Outputs:
 
 def _batched(
     call: ForeignCall,
-    boxes: Operand,
+    boxes: ShapedValue,
     classes: int,
     background: int,
     top_k: int,
@@ -286,7 +288,7 @@ def _batched(
             f"it is set for {classes} classes, but its scores are {list(scores.shape)}"
         )
     scores = call.without_class(
-        Operand(scores.value, (batch, count, classes)), background, threshold
+        ShapedValue(scores.value, (batch, count, classes)), background, threshold
     )
     competing = max(classes - (0 <= background < classes), 1)
     # With one class, the op's own cap on candidates is the same rule.
@@ -305,7 +307,7 @@ def _batched(
     )
 
 
-def _best_of_each_class(g: Builder, scores: Operand, top_k: int, threshold: float) -> Value:
+def _best_of_each_class(g: Builder, scores: ShapedValue, top_k: int, threshold: float) -> Value:
     k = [top_k] if scores.shape[1] else g.op("Min", scores.size(1), [top_k])
     best, places = g.multi_op("TopK", 2, scores.value, k, axis=1)
     rejected = g.op("Expand", 0.0 if threshold >= 0 else -np.inf, g.op("Shape", scores.value))
@@ -317,7 +319,7 @@ def mmdeploy_nms_rotated(call: ForeignCall) -> Outputs:
     call.expect(inputs=(2,), outputs=(1,))
     g, by_class = call.g, call.scores()
     batch, classes, count = by_class.shape
-    scores = Operand(g.op("Transpose", by_class.value, perm=[0, 2, 1]), (batch, count, classes))
+    scores = ShapedValue(g.op("Transpose", by_class.value, perm=[0, 2, 1]), (batch, count, classes))
     rules = {name: call.number(name) for name in ("score_threshold", "iou_threshold")}
     found = call.select(call.boxes(5), scores, None, **rules)
     labels = found.padded_with_minus_one(found.classes).cast(np.int64).unsqueeze(1)

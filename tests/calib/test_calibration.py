@@ -192,6 +192,15 @@ def test_a_damaged_cache_is_an_input_error_or_still_a_cache(job, tmp_path):
     assert refused > 75
 
 
+@pytest.mark.parametrize("key", ["method", "max_drop", "returned", "effects"])
+def test_a_search_that_lacks_a_key_is_damaged(key, job, tmp_path):
+    stored = json.loads((job / "cache.json").read_text())
+    del stored["search"][key]
+    (tmp_path / "c").write_text(json.dumps(stored))
+    with pytest.raises(boxforge.InputError, match="is damaged"):
+        read_calibration(tmp_path / "c")
+
+
 def test_a_stored_cache_of_format_1_still_opens(tmp_path, scenes):
     cache = ROOT / "tests/stored/calibration-1.json"
     result = boxforge.rewrite(SAMPLE, tmp_path / "out.onnx", precision="int8", calibration=cache)
