@@ -39,6 +39,3 @@ def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Po
                     raise
         finally:
             watcher.kill()
-
-
-tethered = supervised  # Moved: delete once nothing imports it from here.

@@ -39,7 +39,7 @@ def doctor(
                 checks = testing.self_test(progress)
         except MissingCapabilityError as error:
             if as_json:
-                skipped = testing.Check("build", testing.SKIPPED, str(error))
+                skipped = testing.SelfTestCheck("build", testing.SKIPPED, str(error))
                 record |= {"passed": False, "self_test": [asdict(skipped)]}
                 say(json.dumps(record, indent=1))
             raise

@@ -1,7 +1,7 @@
 """What this machine has, what is wrong with it, and whether the plugin works on it."""
 
-from boxforge.doctor.facts import Machine
 from boxforge.doctor.gathering import gather
+from boxforge.doctor.machine import Machine
 from boxforge.doctor.problems import Problem, judge
 from boxforge.doctor.report import Report, examine
 

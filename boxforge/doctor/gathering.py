@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from boxforge.doctor.facts import Cache, Device, Driver, Jetson, Machine, Part, Plan
+from boxforge.doctor.machine import Cache, Component, Device, Driver, EngineChoice, Jetson, Machine
 from boxforge.doctor.probes import ask, run_program
 from boxforge.errors import MissingCapabilityError, reason_of
 from boxforge.native import toolchain
@@ -52,18 +52,18 @@ def gather(seconds: float = 30) -> Machine:
         driver=replace(driver.result(), version=driver_version(root)),
         nvcc=nvcc.result()[0],
         nvcc_architectures=nvcc.result()[1],
-        tensorrt=Part(**package),
-        tensorrt_library=Part(**library),
+        tensorrt=Component(**package),
+        tensorrt_library=Component(**library),
         system_tensorrt=system_tensorrt(root),
         tensorrt_wheels=tensorrt_wheels(),
-        rtx=Part(**rtx.result()),
+        rtx=Component(**rtx.result()),
         headers=probe_headers(),
         cmake=cmake.result(),
         compiler=compiler.result(),
-        pycuda=Part(**pycuda.result()),
-        cpu_library=Part(**cpu_library.result()),
+        pycuda=Component(**pycuda.result()),
+        cpu_library=Component(**cpu_library.result()),
         cache=describe_cache(),
-        plan=Plan(**plan.result()),
+        plan=EngineChoice(**plan.result()),
     )
 
 
@@ -75,7 +75,7 @@ def probe_driver(seconds: float) -> Driver:
     return Driver(**answer, gpus=gpus)
 
 
-def probe_nvcc(seconds: float) -> tuple[Part, tuple[int, ...]]:
+def probe_nvcc(seconds: float) -> tuple[Component, tuple[int, ...]]:
     """With the architectures that it compiles for."""
     nvcc = _program(toolchain.find_nvcc, "CUDACXX", seconds)
     if not nvcc.works:
@@ -87,7 +87,7 @@ def probe_nvcc(seconds: float) -> tuple[Part, tuple[int, ...]]:
     return replace(nvcc, error=error), architectures
 
 
-def probe_headers() -> Part:
+def probe_headers() -> Component:
     try:
         headers = toolchain.find_any_tensorrt_headers()
     except MissingCapabilityError:
@@ -95,25 +95,25 @@ def probe_headers() -> Part:
         lack = (
             "holds no include/NvInferRuntime.h" if os.path.lexists(root or "") else "is not there"
         )
-        return Part(error=f"TENSORRT_ROOT is {root}, which {lack}" if root else None)
+        return Component(error=f"TENSORRT_ROOT is {root}, which {lack}" if root else None)
     except (OSError, RuntimeError) as error:
-        return Part(error=reason_of(error))
-    return Part("{}.{}".format(*headers.version), str(headers.folder))
+        return Component(error=reason_of(error))
+    return Component("{}.{}".format(*headers.version), str(headers.folder))
 
 
-def _program(find: Callable[[], Path], variable: str | None, seconds: float) -> Part:
+def _program(find: Callable[[], Path], variable: str | None, seconds: float) -> Component:
     """A program that `variable` names must be there. Any other may be absent."""
     try:
         path = find()
     except MissingCapabilityError as error:
-        return Part(error=str(error) if variable and os.environ.get(variable) else None)
+        return Component(error=str(error) if variable and os.environ.get(variable) else None)
     except (OSError, ValueError) as error:
-        return Part(error=reason_of(error))
+        return Component(error=reason_of(error))
     printed, failure = run_program([path, "--version"], seconds)
     found = re.search(r"(?:release|version|\)) (\d+\.\d+(?:\.\d+)?)", printed)
     if not found:
-        return Part(path=str(path), error=failure or "it does not tell its version")
-    return Part(found[1], str(path))
+        return Component(path=str(path), error=failure or "it does not tell its version")
+    return Component(found[1], str(path))
 
 
 def _find_compiler() -> Path:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from boxforge.doctor.facts import Machine, Part, numbers
+from boxforge.doctor.machine import Component, Machine, numbers
 from boxforge.native.toolchain import OLDEST_TENSORRT
 
 #: Something that is installed is broken, or does not suit the rest.
@@ -244,7 +244,7 @@ def _others(machine: Machine) -> Iterator[Problem]:
         yield Problem("plan-broken", ERROR, text, f"fix any other error first, or {reinstall}")
 
 
-def _broken(name: str, package: Part, machine: Machine, fix: str) -> Iterator[Problem]:
+def _broken(name: str, package: Component, machine: Machine, fix: str) -> Iterator[Problem]:
     if not package.error:
         return
     text, kind = f"{name} does not import: {package.error}", name.replace("_", "-")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from boxforge import __version__
-from boxforge.doctor.facts import Machine, Part
 from boxforge.doctor.gathering import gather
+from boxforge.doctor.machine import Component, Machine
 from boxforge.doctor.problems import ERROR, Problem, judge
 
 REPORT_FORMAT = 1
@@ -51,20 +51,20 @@ class Report:
         machine = self.machine
         system = f"{machine.system}, Python {machine.python}, boxforge {__version__}"
         library = machine.tensorrt_library
-        libraries = [f"libnvinfer {_part(library)}"] if library.works else []
+        libraries = [f"libnvinfer {_component(library)}"] if library.works else []
         return [
             ("System", [f"{system}, in a container" if machine.is_container else system]),
             ("JetPack", _jetpack(machine)),
             ("GPU", _gpus(machine)),
             ("Driver", [_driver(machine)]),
-            ("nvcc", [_part(machine.nvcc)]),
-            ("TensorRT", [_part(machine.tensorrt), *libraries]),
-            ("RTX", [_part(machine.rtx)]),
-            ("Headers", [_part(machine.headers)]),
-            ("CMake", [_part(machine.cmake)]),
-            ("C++", [_part(machine.compiler)]),
-            ("pycuda", [_part(machine.pycuda)]),
-            ("CPU library", [_part(machine.cpu_library)]),
+            ("nvcc", [_component(machine.nvcc)]),
+            ("TensorRT", [_component(machine.tensorrt), *libraries]),
+            ("RTX", [_component(machine.rtx)]),
+            ("Headers", [_component(machine.headers)]),
+            ("CMake", [_component(machine.cmake)]),
+            ("C++", [_component(machine.compiler)]),
+            ("pycuda", [_component(machine.pycuda)]),
+            ("CPU library", [_component(machine.cpu_library)]),
             ("Plugin", _plugin(machine)),
             ("Convert", [_conversion(machine)]),
             *map(_problem, self.problems),
@@ -80,10 +80,12 @@ def _problem(problem: Problem) -> tuple[str, list[str]]:
     return problem.severity.title(), [problem.text, f"fix: {problem.fix}"]
 
 
-def _part(part: Part) -> str:
-    if part.is_absent:
+def _component(component: Component) -> str:
+    if component.is_absent:
         return "none"
-    return ", ".join(filter(None, [part.version, part.path, part.error and "does not work"]))
+    return ", ".join(
+        filter(None, [component.version, component.path, component.error and "does not work"])
+    )
 
 
 def _jetpack(machine: Machine) -> list[str]:

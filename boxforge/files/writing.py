@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from boxforge.errors import InputError, NoSpaceError
@@ -61,41 +62,47 @@ def staged_file(path: Path) -> Iterator[Path]:
     """A file to write, which replaces `path`, or what that links to, if all goes well."""
     check_output(path)
     target = real_path(path)
-    with NoSpaceError.naming(path), _staging_for(target.parent) as staging:
+    with staging_for(path, is_folder=False) as staging:
         yield staging / target.name
         target.parent.mkdir(parents=True, exist_ok=True)
         replace_file(staging / target.name, target)
 
 
 @contextlib.contextmanager
-def staged(
-    folder: Path, names: Sequence[str], before_commit: Callable[[], None] | None = None
-) -> Iterator[Path]:
+def staged(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """A scratch folder whose files move into `folder`, all or none, if all goes well.
 
-    Those of `names` that were not written are removed from `folder`, as they would be stale.
-    Any other file there is left alone. `names` is read at the end, and may lead into subfolders.
-    The last of them is the first to go and the last to appear. `before_commit` runs when no other
-    run can change the folder any more, and may still change `names` or refuse.
+    `names` is read at the end, and is what `committing` takes.
     """
-    real = real_path(folder)
-    with NoSpaceError.naming(folder), _staging_for(real) as staging:
+    with staging_for(folder) as staging:
         yield staging
-        real.mkdir(parents=True, exist_ok=True)
-        with locked(real):
-            recover_while_locked(real)
-            check_has_no_record(real)
-            if before_commit:
-                before_commit()
-            commit(staging.parent, real, names)
+        with committing(staging, folder) as move_in:
+            move_in(names)
 
 
 @contextlib.contextmanager
-def _staging_for(folder: Path) -> Iterator[Path]:
-    """On the same file system, and without making the folder before there is anything for it."""
-    with scratch_in(_nearest_existing(folder)) as scratch:
+def staging_for(output: Path, is_folder: bool = True) -> Iterator[Path]:
+    """A scratch folder on the output's file system. The output's own folder is not made yet."""
+    real = real_path(output)
+    nearest = _nearest_existing(real if is_folder else real.parent)
+    with NoSpaceError.naming(output), scratch_in(nearest) as scratch:
         (scratch / NEW).mkdir()
         yield scratch / NEW
+
+
+@contextlib.contextmanager
+def committing(staging: Path, folder: Path) -> Iterator[Callable[[Sequence[str]], None]]:
+    """Locks `folder`, and gives the function that moves the named files in, all or none.
+
+    A name that was not written is removed from `folder`, as it would be stale. Any other file there
+    is left alone. Names may lead into subfolders. The last is the first to go and the last to come.
+    """
+    real = real_path(folder)
+    real.mkdir(parents=True, exist_ok=True)
+    with locked(real):
+        recover_while_locked(real)
+        check_has_no_record(real)
+        yield partial(commit, staging.parent, real)
 
 
 def _is_our_own_stream(path: Path) -> bool:

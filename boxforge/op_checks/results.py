@@ -58,7 +58,7 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Subject:
+class SubjectResult:
     """An op, or the whole model. Its check ends at the first failure."""
 
     name: str
@@ -69,7 +69,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class OpCheck:
-    subjects: list[Subject]
+    subjects: list[SubjectResult]
     #: What ran on what, and what did not run.
     notes: list[tuple[str, str]]
 

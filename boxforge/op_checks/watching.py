@@ -14,7 +14,7 @@ from typing import IO, Any, TextIO
 
 from boxforge._util.processes import supervised
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
-from boxforge.op_checks.results import Cause, Failure, Fault, Subject
+from boxforge.op_checks.results import Cause, Failure, Fault, SubjectResult
 
 WHOLE_MODEL = "the whole model"
 #: For starting, compiling and running a whole model.
@@ -47,8 +47,8 @@ class CheckJob:
     has_failed: bool = False
 
 
-def watch(job: CheckJob, time_limit: float) -> list[Subject]:
-    done: dict[str, Subject] = {}
+def watch(job: CheckJob, time_limit: float) -> list[SubjectResult]:
+    done: dict[str, SubjectResult] = {}
     crashes: dict[str, Failure] = {}
     while waiting := [name for name in job.subjects if name not in done]:
         has_failed = bool(crashes) or any(subject.failure for subject in done.values())
@@ -66,9 +66,9 @@ def watch(job: CheckJob, time_limit: float) -> list[Subject]:
     return [done[name] for name in job.subjects if name in done]
 
 
-def _one_child(job: CheckJob, time_limit: float) -> tuple[list[Subject], int | None]:
+def _one_child(job: CheckJob, time_limit: float) -> tuple[list[SubjectResult], int | None]:
     """The subjects that it began, and its exit status, or None if it had to be stopped."""
-    subjects, doing, case, is_open = list[Subject](), "starting", "", True
+    subjects, doing, case, is_open = list[SubjectResult](), "starting", "", True
     limit = [float(_SLOW_SECONDS)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-m", "boxforge.op_checks.child"]
@@ -80,7 +80,7 @@ def _one_child(job: CheckJob, time_limit: float) -> tuple[list[Subject], int | N
                 child.stdin.write(json.dumps(asdict(job)).encode())
             for kind, *details in _events(child.stdout, limit):
                 if kind == "start":
-                    subjects.append(Subject(details[0]))
+                    subjects.append(SubjectResult(details[0]))
                 elif kind == "line":
                     subjects[-1].lines.append(tuple(details))
                 elif kind == "doing":

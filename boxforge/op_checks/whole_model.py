@@ -115,7 +115,7 @@ def _samples(
         return
     feeder = ImageFeeder(model, find_samples(model, images))
     for index, name in itertools.islice(enumerate(feeder.names), _MOST_SAMPLES):
-        yield name, feeder.feeds([feeder.item(index)] * (feeder.batch or 1))
+        yield name, feeder.feeds([feeder.item(index)] * feeder.batch)
 
 
 def _random_feeds(model: onnx.ModelProto, session: Any, rng: np.random.Generator) -> Arrays:

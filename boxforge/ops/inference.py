@@ -97,6 +97,3 @@ def describe(graph: onnx.GraphProto, infos: Iterable[onnx.ValueInfoProto]) -> No
         for dim in own.type.tensor_type.shape.dim:
             if "unk__" in dim.dim_param:  # Inference makes these up anew each time.
                 dim.Clear()
-
-
-nested = walk  # Moved: delete once nothing imports it from here.

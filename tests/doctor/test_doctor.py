@@ -13,7 +13,7 @@ import boxforge
 from boxforge.calib.fp16.simulate import with_explicit_rounding
 from boxforge.cli.doctor import doctor
 from boxforge.doctor import gathering, probes, sample
-from boxforge.doctor.facts import Jetson, Machine, Part
+from boxforge.doctor.machine import Component, Jetson, Machine
 from boxforge.doctor.self_test import check_against_cpu, failures_of, self_test
 from boxforge.engine import plan_engine
 from boxforge.native import toolchain
@@ -64,7 +64,7 @@ def test_the_command_survives_a_tensorrt_that_crashes(tmp_path, monkeypatch):
 def test_a_package_is_asked_in_a_child(tmp_path, monkeypatch, source, version, error):
     monkeypatch.delitem(sys.modules, "tensorrt", raising=False)
     monkeypatch.syspath_prepend(write(tmp_path, {"tensorrt/__init__.py": source}))
-    part = Part(**probes.ask("tensorrt", 300))
+    part = Component(**probes.ask("tensorrt", 300))
     assert part.version == version == toolchain.tensorrt_version.__wrapped__()
     assert error in part.error if error else part.works
     assert "tensorrt" not in sys.modules

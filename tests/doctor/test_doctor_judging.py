@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from boxforge.doctor import Machine, Report, judge
-from boxforge.doctor.facts import Cache, Device, Driver, Jetson, Part, Plan
+from boxforge.doctor.machine import Cache, Component, Device, Driver, EngineChoice, Jetson
 from tests.support.paths import ROOT
 
 GIB = 2**30
@@ -16,40 +16,42 @@ LAPTOP = Machine(
     system="Linux x86_64",
     python="3.10.12",
     is_isolated=True,
-    cpu_library=Part("avx2", "/lib/cpu.so"),
+    cpu_library=Component("avx2", "/lib/cpu.so"),
     cache=Cache("/cache", True),
-    plan=Plan(obstacle="this machine has no GPU"),
+    plan=EngineChoice(obstacle="this machine has no GPU"),
 )
 H100 = Device("H100", 90, 80 * GIB)
 SERVER = replace(
     LAPTOP,
     pci_gpus=1,
     driver=Driver("/usr/lib/libcuda.so.1", "570.86.15", "12.8", (H100,)),
-    nvcc=Part("12.6", "/usr/local/cuda/bin/nvcc"),
+    nvcc=Component("12.6", "/usr/local/cuda/bin/nvcc"),
     nvcc_architectures=(61, 75, 80, 86, 87, 89, 90),
-    tensorrt=Part("10.16.1.11", "/venv/tensorrt"),
-    tensorrt_library=Part("10.16.1", "/venv/tensorrt_libs/libnvinfer.so.10"),
+    tensorrt=Component("10.16.1.11", "/venv/tensorrt"),
+    tensorrt_library=Component("10.16.1", "/venv/tensorrt_libs/libnvinfer.so.10"),
     tensorrt_wheels={"tensorrt-cu12": "10.16.1.11", "tensorrt-cu12-libs": "10.16.1.11"},
-    headers=Part("10.16", "/usr/include"),
-    cmake=Part("3.22.1", "/usr/bin/cmake"),
-    compiler=Part("11.4.0", "/usr/bin/c++"),
-    pycuda=Part("2026.1", "/venv/pycuda"),
-    plan=Plan("tensorrt", "c++", target="h100"),
+    headers=Component("10.16", "/usr/include"),
+    cmake=Component("3.22.1", "/usr/bin/cmake"),
+    compiler=Component("11.4.0", "/usr/bin/c++"),
+    pycuda=Component("2026.1", "/venv/pycuda"),
+    plan=EngineChoice("tensorrt", "c++", target="h100"),
 )
 ORIN = replace(
     SERVER,
     pci_gpus=0,
     jetson=Jetson("Jetson AGX Orin", "36.4.3"),
     driver=Driver("/usr/lib/nvidia/libcuda.so.1", "540.4.0", "12.6", (Device("Orin", 87, GIB),)),
-    tensorrt=Part("10.3.0", "/usr/lib/python3.10/dist-packages/tensorrt"),
-    tensorrt_library=Part("10.3.0", "/usr/lib/libnvinfer.so.10"),
+    tensorrt=Component("10.3.0", "/usr/lib/python3.10/dist-packages/tensorrt"),
+    tensorrt_library=Component("10.3.0", "/usr/lib/libnvinfer.so.10"),
     system_tensorrt="/usr/lib/python3.10/dist-packages/tensorrt",
     tensorrt_wheels={"tensorrt": "10.3.0"},
-    headers=Part("10.3", "/usr/include/aarch64-linux-gnu"),
-    plan=Plan("tensorrt", "c++", target="orin"),
+    headers=Component("10.3", "/usr/include/aarch64-linux-gnu"),
+    plan=EngineChoice("tensorrt", "c++", target="orin"),
 )
-NO_TENSORRT = {"tensorrt": Part(), "tensorrt_library": Part(), "tensorrt_wheels": {}}
-NO_LIBCUDA = Part(error="libcuda.so.1: cannot open shared object file: No such file or directory")
+NO_TENSORRT = {"tensorrt": Component(), "tensorrt_library": Component(), "tensorrt_wheels": {}}
+NO_LIBCUDA = Component(
+    error="libcuda.so.1: cannot open shared object file: No such file or directory"
+)
 PASCAL = Device("GTX 1080", 61, 8 * GIB)
 
 
@@ -74,33 +76,53 @@ ERRORS = [
     (ORIN, wheels("tensorrt-cu12"), "wheels-on-jetson", "pip uninstall tensorrt tensorrt-cu12"),
     (ORIN, failing("NO_DEVICE"), "driver-broken", "video"),
     (ORIN, failing("UNKNOWN") | {"is_container": True}, "driver-broken", "--runtime nvidia"),
-    (ORIN, {"tensorrt": Part(error="no libnvdla")}, "tensorrt-broken", "nvidia-jetpack"),
-    (ORIN, {"nvcc": Part("13.0", "/venv/nvcc")}, "nvcc-new", "/usr/local/cuda/bin/nvcc"),
-    (SERVER, {"nvcc": Part("13.0", "/venv/nvcc")}, "nvcc-new", "CUDA 12.8"),
+    (ORIN, {"tensorrt": Component(error="no libnvdla")}, "tensorrt-broken", "nvidia-jetpack"),
+    (ORIN, {"nvcc": Component("13.0", "/venv/nvcc")}, "nvcc-new", "/usr/local/cuda/bin/nvcc"),
+    (SERVER, {"nvcc": Component("13.0", "/venv/nvcc")}, "nvcc-new", "CUDA 12.8"),
     (SERVER, driver(gpus=(Device("RTX 5090", 120, GIB),)), "nvcc-old", "CUDA 12.8"),
-    (SERVER, {"nvcc": Part("12.6", "nvcc", "unsupported GNU version")}, "nvcc-broken", "g++"),
-    (LAPTOP, {"nvcc": Part(error="CUDACXX is x"), "compiler": Part("9")}, "nvcc-broken", "CUDACXX"),
-    (SERVER, {"tensorrt": Part("10.2.0"), "headers": Part("10.3", "/")}, "tensorrt-old", ">=10.3"),
-    (SERVER, {"tensorrt_library": Part("10.9.0", "/opt")}, "tensorrt-library", "LD_LIBRARY_PATH"),
-    (SERVER, {"tensorrt": Part(error="it crashed")}, "tensorrt-broken", "reinstall"),
-    (SERVER, {"headers": Part("11.1", "/opt")}, "headers-mismatch", "TensorRT 10.16"),
-    (ORIN, {"headers": Part("10.16", "/opt")}, "headers-mismatch", "TensorRT 10.3"),
-    (SERVER, {"headers": Part("8.6", "/opt")}, "headers-old", "TensorRT 10.16"),
-    (LAPTOP, {"headers": Part(error="TENSORRT_ROOT is /x")}, "headers-broken", "10.3 or newer"),
+    (SERVER, {"nvcc": Component("12.6", "nvcc", "unsupported GNU version")}, "nvcc-broken", "g++"),
+    (
+        LAPTOP,
+        {"nvcc": Component(error="CUDACXX is x"), "compiler": Component("9")},
+        "nvcc-broken",
+        "CUDACXX",
+    ),
+    (
+        SERVER,
+        {"tensorrt": Component("10.2.0"), "headers": Component("10.3", "/")},
+        "tensorrt-old",
+        ">=10.3",
+    ),
+    (
+        SERVER,
+        {"tensorrt_library": Component("10.9.0", "/opt")},
+        "tensorrt-library",
+        "LD_LIBRARY_PATH",
+    ),
+    (SERVER, {"tensorrt": Component(error="it crashed")}, "tensorrt-broken", "reinstall"),
+    (SERVER, {"headers": Component("11.1", "/opt")}, "headers-mismatch", "TensorRT 10.16"),
+    (ORIN, {"headers": Component("10.16", "/opt")}, "headers-mismatch", "TensorRT 10.3"),
+    (SERVER, {"headers": Component("8.6", "/opt")}, "headers-old", "TensorRT 10.16"),
+    (
+        LAPTOP,
+        {"headers": Component(error="TENSORRT_ROOT is /x")},
+        "headers-broken",
+        "10.3 or newer",
+    ),
     (SERVER, wheels("tensorrt-cu13-libs"), "wheels-cuda", "pip install tensorrt-cu12"),
     (SERVER, wheels("tensorrt-cu12", "tensorrt-cu13"), "wheels-mixed", "install tensorrt-cu12"),
     (SERVER, driver(gpus=(PASCAL,)), "gpu-old", "--target"),
     (SERVER, driver(gpus=(PASCAL, H100)), "gpu-old", "choose the H100"),
     (SERVER, failing("SYSTEM_DRIVER_MISMATCH"), "driver-broken", "reboot"),
     (SERVER, failing("STUB_LIBRARY"), "driver-stub", "stubs"),
-    (SERVER, {"cmake": Part("3.16.3")}, "cmake-old", "pip install"),
-    (SERVER, {"cmake": Part(error="it crashed")}, "cmake-broken", "pip install"),
-    (SERVER, {"compiler": Part(error="CXX is x")}, "compiler-broken", "CXX"),
+    (SERVER, {"cmake": Component("3.16.3")}, "cmake-old", "pip install"),
+    (SERVER, {"cmake": Component(error="it crashed")}, "cmake-broken", "pip install"),
+    (SERVER, {"compiler": Component(error="CXX is x")}, "compiler-broken", "CXX"),
     (SERVER, {"pycuda": NO_LIBCUDA}, "pycuda-broken", "--force-reinstall"),
     (SERVER, {"cache": Cache("/cache", False)}, "cache-unwritable", "BOXFORGE_CACHE"),
-    (LAPTOP, {"rtx": Part(error="it crashed")}, "tensorrt-rtx-broken", "reinstall"),
-    (LAPTOP, {"cpu_library": Part(error="BOXFORGE_SIMD is")}, "cpu-library-broken", "unset"),
-    (LAPTOP, {"plan": Plan(error="it crashed")}, "plan-broken", "reinstall"),
+    (LAPTOP, {"rtx": Component(error="it crashed")}, "tensorrt-rtx-broken", "reinstall"),
+    (LAPTOP, {"cpu_library": Component(error="BOXFORGE_SIMD is")}, "cpu-library-broken", "unset"),
+    (LAPTOP, {"plan": EngineChoice(error="it crashed")}, "plan-broken", "reinstall"),
 ]
 NOTES = [
     (SERVER, failing("NO_DEVICE", hidden_gpus=2), "gpu-hidden", "unset CUDA_VISIBLE_DEVICES"),
@@ -115,13 +137,13 @@ NOTES = [
     (SERVER, NO_TENSORRT, "tensorrt-absent", "tensorrt-cu12"),
     (SERVER, NO_TENSORRT | driver(cuda="13.0"), "tensorrt-absent", ".[tensorrt]"),
     (SERVER, wheels("tensorrt-rtx-cu13"), "wheels-cuda", "pip install tensorrt-rtx-cu12"),
-    (SERVER, {"headers": Part()}, "headers-absent", "libnvinfer-headers-dev"),
-    (SERVER, {"headers": Part("10.3", "/opt")}, "headers-mismatch", "TensorRT 10.16"),
-    (SERVER, {"nvcc": Part()}, "nvcc-absent", "CUDA 12.8"),
-    (SERVER, {"nvcc": Part()} | driver(cuda="13.0"), "nvcc-absent", ".[nvcc]"),
-    (SERVER, {"cmake": Part()}, "cmake-absent", "pip install"),
-    (SERVER, {"compiler": Part()}, "compiler-absent", "g++"),
-    (SERVER, {"pycuda": Part()}, "pycuda-absent", "pip install pycuda"),
+    (SERVER, {"headers": Component()}, "headers-absent", "libnvinfer-headers-dev"),
+    (SERVER, {"headers": Component("10.3", "/opt")}, "headers-mismatch", "TensorRT 10.16"),
+    (SERVER, {"nvcc": Component()}, "nvcc-absent", "CUDA 12.8"),
+    (SERVER, {"nvcc": Component()} | driver(cuda="13.0"), "nvcc-absent", ".[nvcc]"),
+    (SERVER, {"cmake": Component()}, "cmake-absent", "pip install"),
+    (SERVER, {"compiler": Component()}, "compiler-absent", "g++"),
+    (SERVER, {"pycuda": Component()}, "pycuda-absent", "pip install pycuda"),
 ]
 
 
@@ -133,7 +155,7 @@ NOTES = [
         ORIN,
         replace(ORIN, jetson=Jetson("Orin", "36.4.0")),
         replace(ORIN, jetson=Jetson("Orin")),
-        replace(SERVER, nvcc=Part("12.9", "nvcc")),
+        replace(SERVER, nvcc=Component("12.9", "nvcc")),
         replace(SERVER, **driver(cuda="13.0")),
         replace(SERVER, **wheels("tensorrt-cu12", "tensorrt-lean-cu13-libs")),
         replace(LAPTOP, **failing("NO_DEVICE")),
@@ -193,5 +215,7 @@ def test_the_report_names_the_target_and_the_state_of_the_plugin():
 
     cached = replace(SERVER, cache=Cache("/cache", True, ("/cache/1/libboxforge_cuda.so",)))
     assert "not compiled yet" in dict(Report(cached).sections())["Plugin"][1]
-    plugin = dict(Report(replace(cached, plan=Plan("tensorrt", "python"))).sections())["Plugin"]
+    plugin = dict(Report(replace(cached, plan=EngineChoice("tensorrt", "python"))).sections())[
+        "Plugin"
+    ]
     assert "Python adapter" in plugin[0] and "is cached" in plugin[1]

@@ -19,7 +19,7 @@ import pytest
 from boxforge.errors import InputError, NoSpaceError
 from boxforge.files import commit
 from boxforge.files.commit import recover
-from boxforge.files.writing import check_output, staged, write_atomically
+from boxforge.files.writing import check_output, committing, staged, staging_for, write_atomically
 from boxforge.models import read_model
 from tests.support.paths import SAMPLE
 
@@ -41,8 +41,8 @@ def contents(folder, hidden=True):
     return {name: one.read_text() for name, one in files.items() if hidden or name[0] != "."}
 
 
-def write_new(folder, before_commit=None):
-    with staged(folder, NAMES, before_commit) as staging:
+def write_new(folder):
+    with staged(folder, NAMES) as staging:
         fill(staging, {name: text for name, text in NEW.items() if name != "notes"})
 
 
@@ -156,8 +156,11 @@ def test_runs_at_once_take_turns_and_keep_each_others_scratch(tmp_path):
 
     def run(text):
         for _ in range(5):
-            with staged(tmp_path, names, look) as staging:
+            with staging_for(tmp_path) as staging:
                 fill(staging, dict.fromkeys(names, text))
+                with committing(staging, tmp_path) as move_in:
+                    look()
+                    move_in(names)
 
     fill(tmp_path, dict.fromkeys(names, "first"))
     threads = [threading.Thread(target=run, args=text) for text in "xyz"]
@@ -245,7 +248,7 @@ def test_without_the_folders_lock_a_reader_still_waits_for_the_moves(tmp_path, m
 def test_a_record_that_cannot_be_removed_is_named(tmp_path):
     fill(tmp_path, OLD | {commit.COMMIT: "a file"})
     with pytest.raises(InputError, match="is in the way"):
-        write_new(tmp_path, lambda: recover(tmp_path))
+        write_new(tmp_path)
 
 
 def test_a_damaged_journal_does_not_keep_a_model_from_being_read(tmp_path):
