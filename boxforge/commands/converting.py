@@ -35,8 +35,14 @@ from boxforge.feeding import Request, Sample, checked_samples, resolve_preproces
 from boxforge.feeding.input_files import label_files
 from boxforge.feeding.request import Source
 from boxforge.files.basics import real_path
-from boxforge.files.staging import committing, staging_for
-from boxforge.files.writing import StrPath, check_output, check_outputs, sha256_of
+from boxforge.files.writing import (
+    StrPath,
+    check_output,
+    check_outputs,
+    committing,
+    sha256_of,
+    staging_for,
+)
 from boxforge.graph.io.saving import embed_if_it_fits
 from boxforge.graph.io.weights import is_large
 from boxforge.graph_rewrite.detector.samples import Samples

@@ -40,8 +40,14 @@ from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.feeding import checked_samples
 from boxforge.feeding.input_files import settings_files
 from boxforge.files.finding import BUNDLED_SAMPLES
-from boxforge.files.staging import committing, staging_for
-from boxforge.files.writing import StrPath, check_output, check_outputs, sha256_of
+from boxforge.files.writing import (
+    StrPath,
+    check_output,
+    check_outputs,
+    committing,
+    sha256_of,
+    staging_for,
+)
 from boxforge.graph.io.saving import data_name
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in

@@ -12,8 +12,7 @@ import msgspec
 
 from boxforge.errors import InputError
 from boxforge.files.formats import DamagedError, json_bytes, parsed_json, validated
-from boxforge.files.staging import committing, staging_for
-from boxforge.files.writing import check_output, recover, sha256_of
+from boxforge.files.writing import check_output, committing, recover, sha256_of, staging_for
 from boxforge.graph.io.provenance import has_hash
 
 RECORD_FILE = "boxforge-export.json"

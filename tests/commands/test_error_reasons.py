@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import boxforge
+from boxforge.artifact.manifest import RTX
 from boxforge.engine import EnginePlan, build_engine, builder_process
 from boxforge.engine.builder_process import explained
-from boxforge.engine.plan import RTX
 from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.models import open_session, run_session
 from tests.engine.test_engine import needs_rtx

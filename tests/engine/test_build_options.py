@@ -8,10 +8,10 @@ import pytest
 from onnx import TensorProto, helper
 
 import boxforge
+from boxforge.artifact.manifest import RTX
 from boxforge.engine import EnginePlan, build_engine, built_layers
 from boxforge.engine.built_layers import layout_notes
 from boxforge.engine.options import BuildOptions
-from boxforge.engine.plan import RTX
 from boxforge.engine.stored import StoredEngine
 from boxforge.engine.tensorrt_calls import Phases
 from boxforge.errors import InputError, MissingCapabilityError

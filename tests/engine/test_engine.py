@@ -11,8 +11,8 @@ import pytest
 from polygraphy.backend.base import BaseRunner
 
 import boxforge
+from boxforge.artifact.manifest import RTX, STANDARD
 from boxforge.engine import build, plan_engine, tensorrt_calls
-from boxforge.engine.plan import RTX, STANDARD
 from boxforge.errors import BoxforgeError, MissingCapabilityError
 from boxforge.native import toolchain
 from tests.support.builder_double import ORIN, Double, pretend_machine
