@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx
 
-from boxforge.artifact.model import ConvertedModel, OpNode
+from boxforge.artifact.model import ConvertedModel
 from boxforge.calib.batches import Batch
 from boxforge.detections import Detections
 from boxforge.graph.extract import part_of
@@ -43,16 +43,3 @@ class Finder:
         tensors = self._layers.run(batch.feeds)
         candidates = self._candidates.detections(tensors, batch.samples)
         return list(map(Findings, candidates, self._detections.detections(tensors, batch.samples)))
-
-
-# Going: use `Finder`, `NativeNms` and `ConvertedModel(model).nms`.
-Detector = Finder
-
-
-class Tail(NativeNms):
-    __call__ = NativeNms.detections
-    inputs = property(lambda self: self.operands)
-
-
-def nms_op_of(model: onnx.ModelProto) -> OpNode | None:
-    return ConvertedModel(model).nms

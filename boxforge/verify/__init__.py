@@ -5,7 +5,7 @@ There is one way into a run: `Run(open_sides(subjects, images, settings)).to_the
 `layers` finds where two graphs part.
 """
 
-from boxforge.verify.files import all_inputs, files_read, verify, verify_files, verify_prepared
+from boxforge.verify.files import all_inputs, files_read, verify, verify_files
 from boxforge.verify.judge.accuracy import labels_for
 from boxforge.verify.judge.setup import check_same_input
 from boxforge.verify.run import Progress, Run
@@ -27,5 +27,4 @@ __all__ = [
     "open_sides",
     "verify",
     "verify_files",
-    "verify_prepared",
 ]

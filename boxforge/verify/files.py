@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from boxforge._util.spelling import checks_keywords
 from boxforge.artifact.folder import MANIFEST_FILE, MODEL_FILE
-from boxforge.artifact.profiles import Profile
 from boxforge.engine.stored import is_engine
 from boxforge.errors import InputError
 from boxforge.evaluation import Labels
-from boxforge.feeding import ImageFeeder, PreprocessingLike, Resolved, Sample
+from boxforge.feeding import ImageFeeder, PreprocessingLike, Resolved
 from boxforge.feeding.input_files import label_files, settings_files
 from boxforge.files.writing import StrPath, check_outputs
 from boxforge.graph.io.provenance import Kind, check_named_output
-from boxforge.graph_rewrite import Prepared, Recognition
 from boxforge.graph_rewrite.detector.heads.spec import load_head_spec
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
@@ -119,27 +115,3 @@ def files_read(sides: Sequence[Path], *places: StrPath | None) -> Iterator[Path]
             yield from [path] if is_results(path) else model_files(path)
     for place in filter(None, places):
         yield from Path(place).rglob("*") if Path(place).is_dir() else [Path(place)]
-
-
-def verify_prepared(
-    stored: onnx.ModelProto,
-    prepared: Prepared,
-    found: Recognition | None,
-    converted: onnx.ModelProto,
-    images: Sequence[Sample | Path],
-    *,
-    open_engine: Callable[[], Any] | None,
-    progress: Progress | None,
-    labels: Labels | None,
-    settings: Settings,
-    files: Sequence[str],
-    profile: Profile,
-) -> Verdict:
-    """Only until `convert` calls `open_sides` itself."""
-    subjects = [
-        Subject.original(files[0], stored, prepared, found),
-        Subject.converted(files[1], converted),
-    ]
-    if open_engine:
-        subjects.append(subjects[1].engine(files[2], open_engine, profile))
-    return Run(open_sides(subjects, images, settings), labels).to_the_end(progress)

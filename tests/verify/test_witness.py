@@ -180,4 +180,4 @@ def test_an_export_that_rounds_beside_its_class_offset_is_corrected():
     exported, quirks = selected(decoded, rules).take(slice(1)), ExportQuirks(class_offset=7680)
     kept, faults = corrected(exported, decoded, rules, quirks)
     assert (len(kept), faults) == (2, 1)
-    assert len(corrected(exported, decoded, rules, ExportQuirks()).detections) == 1
+    assert len(corrected(exported, decoded, rules, ExportQuirks())[0]) == 1

@@ -5,8 +5,6 @@ from boxforge.verify.sides.original import OriginalSide
 from boxforge.verify.sides.saved import ResultsWriter, SavedSide, is_results
 from boxforge.verify.sides.side import Group, Observation, Side, SideInfo
 
-SavedSource = SavedSide
-
 __all__ = [
     "ConvertedSide",
     "EngineSide",
