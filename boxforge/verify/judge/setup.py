@@ -15,10 +15,9 @@ from boxforge.artifact.model import (
 )
 from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, Resolved, resolve_preprocessing
-from boxforge.graph.edit import to_graph
 from boxforge.graph.inference import HALF, tensor_types
-from boxforge.graph.protos import walk
-from boxforge.graph.query import data_tensors
+from boxforge.graph.op_kinds import MEASURING
+from boxforge.graph.protos import names_read, walk
 from boxforge.graph_rewrite import Recognition
 from boxforge.graph_rewrite.detector.replace.tail import op_for
 from boxforge.models import ImageInput, ModelOrInterface
@@ -93,8 +92,10 @@ def _wrong_attributes(op: OpNode, found: Recognition, rules: NmsRules) -> list[s
 def _geometry_in_fp16(converted: onnx.ModelProto, op: OpNode) -> list[str]:
     """Small boxes near the origin would not show it."""
     types = tensor_types(converted)
-    following = data_tensors(to_graph(converted).nodes, op.node.output, counts=False)
-    after = [name for node in converted.graph.node for name in node.output if name in following]
+    after = dict.fromkeys(op.node.output)
+    for node in converted.graph.node:
+        if node.op_type not in MEASURING and any(name in after for name in names_read(node)):
+            after.update(dict.fromkeys(node.output))
     boxes = op.node.input[:1] if op.op is NMS else []
     halves = [name for name in (*boxes, *after) if types.get(name) == HALF]
     bodies = (body.node for body in converted.functions if body.name == op.op.name)
