@@ -1,4 +1,4 @@
-"""Cuts a part out of an ONNX graph."""
+"""Cuts a part out of a stored model, to run it. Passes use `edit.model_for` instead."""
 
 from __future__ import annotations
 
@@ -53,10 +53,10 @@ def part_of(
     for node in part.graph.node:
         node.output[:] = [f"{name}_replaced" if name in given else name for name in node.output]
     read = {name for node in part.graph.node for name in names_read(node)}.union(wanted)
-    weights = {one.name: one for one in graph.initializer if one.name in read}
+    weights = {weight.name: weight for weight in graph.initializer if weight.name in read}
     part.graph.initializer.extend(weights.values())
     part.graph.input.extend(
-        one for one in graph.input if one.name in read and one.name not in {*given, *weights}
+        info for info in graph.input if info.name in read and info.name not in {*given, *weights}
     )
     part.graph.input.extend(
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)

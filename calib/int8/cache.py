@@ -21,7 +21,7 @@ from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.histogram import LEVELS
 from boxforge.errors import InputError
 from boxforge.files.formats import DamagedError, parsed_json, validated
-from boxforge.files.text_encoding import encoding_of
+from boxforge.files.text import decode_text
 from boxforge.graph.io.weights import values_of
 
 CALIBRATION_FILE = "calibration.json"
@@ -117,15 +117,17 @@ def read_calibration(path: Path) -> Calibration:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read the calibration {path}: {error.strerror}") from None
-    text = content.decode(encoding_of(content), "replace").strip("\0").strip()
+    damaged = f"{path} is damaged, or is neither boxforge's calibration cache nor TensorRT's"
+    try:
+        text = decode_text(content, "replace").strip("\0").strip()
+    except InputError:
+        raise InputError(damaged) from None
     if text.startswith("TRT-"):
         return _read_classic(path, text)
     try:
         stored = validated(parsed_json(text, path), _StoredCalibration, CALIBRATION_FORMAT, path)
     except DamagedError:
-        raise InputError(
-            f"{path} is damaged, or is neither boxforge's calibration cache nor TensorRT's"
-        ) from None
+        raise InputError(damaged) from None
     peaks = {name: peak if peak < _NOT_FINITE else math.inf for name, peak in stored.peaks.items()}
     return replace(Calibration(**msgspec.structs.asdict(stored)), peaks=peaks)
 

@@ -166,7 +166,7 @@ def test_a_search_that_misses_on_other_images_is_tightened(tmp_path, monkeypatch
     def search(model, layers, ranges, aim, *others):
         aims.append(aim)
         if len(aims) == 1:  # As if its own images had not shown the harm.
-            return budget.Search("minmax", aim)
+            return budget.Search("minmax", aim, returned=(), effects={})
         return budget.search(model, layers, ranges, aim, *others)
 
     aims = []
