@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from boxforge.oracle.boxes import corners
+from boxforge.boxes import corners
 
 SIDE = 1024
 _COPIES_PER_OBJECT = 10

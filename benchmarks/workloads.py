@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from boxforge.boxes import rotation
 from boxforge.detections import Detections
 from boxforge.ops import DECODE_NMS, NMS
 from boxforge.ops.decode_nms import to_attributes
 from boxforge.ops.schema import Op, Values
-from boxforge.oracle.boxes import rotation
 from boxforge.oracle.decode import Logits, sigmoid
 from boxforge.rules import HeadCoding, NmsRules
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from boxforge.arrays import nms, rotated_iou
     from boxforge.benchmarking import bench
     from boxforge.commands.api import calibrate, convert, rewrite
-    from boxforge.commands.finishing import build
+    from boxforge.commands.build import build
     from boxforge.detecting import detect
     from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
     from boxforge.native.cpu import set_num_threads
@@ -46,7 +46,7 @@ _HOMES = {
     "InputError": "errors",
     "MissingCapabilityError": "errors",
     "bench": "benchmarking",
-    "build": "commands.finishing",
+    "build": "commands.build",
     "calibrate": "commands.api",
     "convert": "commands.api",
     "rewrite": "commands.api",

@@ -29,7 +29,7 @@ from boxforge.graph.io.sessions import in_onnxruntime, run_on, run_session
 from boxforge.graph.io.tensors import check_sizes
 from boxforge.native.staged_session import StagedSession
 from boxforge.ops.schema import USER_DOMAIN
-from boxforge.ops.user_nodes import adopted
+from boxforge.ops.user_nodes import normalise_user_nodes
 
 __all__ = [
     "RECORD_KEY",
@@ -64,7 +64,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         model = external.with_data(model, path)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return adopted(model)
+    return normalise_user_nodes(model)
 
 
 def model_files(path: Path) -> Iterator[Path]:

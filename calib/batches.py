@@ -8,18 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from boxforge.feeding import ImageFeeder, Sample, feeder
+from boxforge._util.types import Tensors
+from boxforge.feeding import ImageFeeder, Sample
+from boxforge.feeding.feeder import Batch
 from boxforge.preprocessing import Preprocessing
 
-Feeds = dict[str, np.ndarray]
 #: Called with the number of steps done, and their total.
 Progress = Callable[[int, int], None]
-
-
-class Batch(feeder.Batch):  # Going, once `Finder` counts `indices`.
-    @property
-    def samples(self) -> int:
-        return len(self.indices)
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class Batches:
     model: onnx.ModelProto
     spec: Preprocessing
     #: Adds the inputs that are no part of a sample, such as thresholds.
-    completed: Callable[[Feeds], Feeds]
+    completed: Callable[[Tensors], Tensors]
     progress: Progress | None = None
 
     def of(self, samples: Sequence[Sample]) -> Iterator[Batch]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import onnx
 
 from boxforge.artifact.model import ConvertedModel
-from boxforge.calib.batches import Batch
 from boxforge.detections import Detections
+from boxforge.feeding.feeder import Batch
 from boxforge.graph.extract import part_of
 from boxforge.runners.cpu import NativeNms, SessionRunner
 
@@ -18,7 +18,7 @@ _LOWEST_CANDIDATE = 0.02
 USUAL_THRESHOLD = 0.25
 
 
-class Findings(NamedTuple):
+class ImageResults(NamedTuple):
     """Of one image."""
 
     #: The best pairs of anchor and class, before suppression.
@@ -39,7 +39,9 @@ class Finder:
         self._candidates = NativeNms.listing(nms, _LOWEST_CANDIDATE, count, multi_label=True)
         self._layers = SessionRunner(part_of(model, nms.operands))
 
-    def __call__(self, batch: Batch) -> list[Findings]:
+    def __call__(self, batch: Batch) -> list[ImageResults]:
         tensors = self._layers.run(batch.feeds)
-        candidates = self._candidates.detections(tensors, batch.samples)
-        return list(map(Findings, candidates, self._detections.detections(tensors, batch.samples)))
+        candidates = self._candidates.detections(tensors, len(batch.indices))
+        return list(
+            map(ImageResults, candidates, self._detections.detections(tensors, len(batch.indices)))
+        )

@@ -9,12 +9,11 @@ from numbers import Real
 from pathlib import Path
 
 from boxforge._util.spelling import hint
+from boxforge._util.validators import check_choice
 from boxforge.calib.int8.cache import Calibration, read_calibration
 from boxforge.calib.int8.histogram import METHODS
-from boxforge.calib.samples import SampleSets
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
-from boxforge.preprocessing import check_choice
 
 PRECISIONS = ("fp32", "fp16", "int8")
 AUTO = "auto"
@@ -97,6 +96,3 @@ def _checked_budget(given: float | str) -> float:
         if not isinstance(given, bool) and 0 <= float(given) < 1:
             return float(given)
     raise InputError(f"--max-drop is AP from 0 to 1, such as 0.01, or {OFF}, not {given!r}")
-
-
-Options, Data = PrecisionOptions, SampleSets

@@ -15,7 +15,6 @@ from boxforge.calib.budget.judging import Budget
 from boxforge.calib.budget.search import Search, agreement_on, search
 from boxforge.calib.fp16.lowering import PinnedNode, to_fp16
 from boxforge.calib.fp16.ranges import pins_asked_for, pins_for_range
-from boxforge.calib.fp16.simulate import with_explicit_rounding
 from boxforge.calib.int8 import calibrating
 from boxforge.calib.int8.cache import CLASSIC, Calibration
 from boxforge.calib.int8.own_quantisers import warnings_about_quantisers
@@ -29,6 +28,7 @@ from boxforge.errors import InputError
 from boxforge.feeding import Sample
 from boxforge.graph.edit import to_graph
 from boxforge.graph.query import data_tensors
+from boxforge.runners.rounding import with_explicit_rounding
 
 #: How often a search that misses its budget on unseen images is repeated, with a stricter aim.
 _RETRIES, _LEAST_TIGHTENING = 2, 0.8

@@ -2,6 +2,6 @@
 
 from boxforge.graph_rewrite.detector.recognise import Recognition, recognise
 from boxforge.graph_rewrite.detector.replace.tail import Interface, replace_tail
-from boxforge.graph_rewrite.prepare import Prepared, prepare
+from boxforge.graph_rewrite.prepared import Prepared
 
-__all__ = ["Interface", "Prepared", "Recognition", "prepare", "recognise", "replace_tail"]
+__all__ = ["Interface", "Prepared", "Recognition", "recognise", "replace_tail"]

@@ -11,9 +11,9 @@ from typing import Any
 from boxforge.artifact.manifest import MANIFEST_FORMAT, RTX, STANDARD, Manifest
 from boxforge.artifact.model import ConvertedModel, Record
 from boxforge.errors import InputError
-from boxforge.files.basics import real_path
+from boxforge.files.basics import real_path, sha256_of
+from boxforge.files.commit import recover
 from boxforge.files.formats import DamagedError, json_bytes, parsed_json, validated
-from boxforge.files.writing import recover, sha256_of
 from boxforge.graph.io.parsing import parse
 from boxforge.graph.io.provenance import has_hash
 from boxforge.graph.io.saving import data_name

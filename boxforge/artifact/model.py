@@ -157,10 +157,6 @@ def is_converted(model: onnx.ModelProto) -> bool:
     return bool(op_nodes(model)) or CONVERTED_KEY in metadata(model)
 
 
-def default_thresholds(model: onnx.ModelProto) -> dict[str, np.ndarray]:
-    return ConvertedModel(model).thresholds
-
-
 class _StoredRecord(msgspec.Struct):
     """The keys without a default are those that format 1 has always had."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import Record
 from boxforge.benchmarking.sides import TimedSide
 from boxforge.errors import InputError
@@ -18,7 +19,6 @@ from boxforge.feeding.slots import Slots
 from boxforge.files.writing import StrPath
 from boxforge.graph.trials import random_feeds
 from boxforge.models import ImageInput, ModelOrInterface, sample_feeds
-from boxforge.runners.runner import Tensors
 
 _MOST_FRAMES, _MOST_BYTES = 64, 512 << 20
 

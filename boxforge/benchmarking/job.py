@@ -19,7 +19,7 @@ from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, sample_files
 from boxforge.feeding.input_files import settings_files
 from boxforge.files.writing import StrPath, write_atomically
-from boxforge.graph.io.provenance import Kind, check_named_output
+from boxforge.graph.io.provenance import FileKind, check_named_output
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
 
@@ -55,7 +55,7 @@ def bench(
     paths = [Path(path) for path in (original, converted) if path is not None]
     if json is not None:
         inputs = _files_read(paths, images, preprocessing)
-        check_named_output(Path(json), Kind.BENCHMARK, inputs, force)
+        check_named_output(Path(json), FileKind.BENCHMARK, inputs, force)
 
     with contextlib.ExitStack() as stack:
         sides = [open_side(path, stack) for path in paths]

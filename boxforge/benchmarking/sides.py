@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.folder import ENGINE_FILE, MODEL_FILE
 from boxforge.artifact.manifest import STANDARD
 from boxforge.artifact.model import ConvertedModel
@@ -23,14 +24,14 @@ from boxforge.engine import EnginePlan, build_engine
 from boxforge.engine.context_calls import EngineTensor
 from boxforge.engine.stored import is_engine
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
-from boxforge.files.writing import recover
+from boxforge.files.commit import recover
 from boxforge.models import ModelOrInterface, read_model
 from boxforge.native import toolchain
 from boxforge.ops.nodes import function_for
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.runners.engine import PycudaRunner
 from boxforge.runners.opening import open_runner
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.runner import Runner
 
 _log = logging.getLogger(__name__)
 

@@ -85,7 +85,7 @@ def calibrate(
 ) -> None:
     """Make a calibration cache, for `convert --calibration` on any machine."""
     from boxforge.commands import api
-    from boxforge.results import preprocessing_section
+    from boxforge.rewriting import preprocessing_section
 
     with progress_bar() as progress:
         result = api.calibrate(**context.params, progress=progress)
@@ -101,9 +101,9 @@ def inspect(
     force: options.Force = False,
 ) -> None:
     """Explain what boxforge recognises in a model, where it would cut, and what it would leave."""
-    from boxforge.commands import inspection
+    from boxforge.commands.inspect import inspect
 
-    show_sections(inspection.inspect(model, head=head, dump=dump, force=force))
+    show_sections(inspect(model, head=head, dump=dump, force=force))
 
 
 @with_flags(options.BUILDING)
@@ -126,10 +126,10 @@ def build(
     force: options.Force = False,
 ) -> None:
     """Build the engine of a converted folder on this machine, and check its detections."""
-    from boxforge.commands import finishing
+    from boxforge.commands.build import build
 
     with progress_bar() as progress:
-        result = finishing.build(**context.params, progress=progress, build_progress=progress)
+        result = build(**context.params, progress=progress, build_progress=progress)
     show_sections([*result.sections(), wrote_section(folder, result.folder)])
     if result.verdict or result.failures:
         show_outcome(result.failures, bool(result.verdict and result.verdict.rules))

@@ -79,11 +79,11 @@ def build_plugin(
     """Compile the TensorRT plugin, with headers from the system or TENSORRT_ROOT."""
     from boxforge.feeding.input_files import settings_files
     from boxforge.files.writing import write_atomically
-    from boxforge.graph.io.provenance import Kind, check_named_output
+    from boxforge.graph.io.provenance import FileKind, check_named_output
     from boxforge.native import plugin
     from boxforge.ops.registry import user_ops
 
-    check_named_output(output, Kind.PLUGIN, settings_files(), force)
+    check_named_output(output, FileKind.PLUGIN, settings_files(), force)
     ops = user_ops()
     library = plugin.build_plugin(architectures or (), list(ops.values()))
     write_atomically(output, library.read_bytes())

@@ -57,20 +57,21 @@ def verify(
     """Check that two sides give the same detections, and say where they do not."""
     from boxforge.commands.convert_folder import json_bytes
     from boxforge.files.writing import check_outputs, write_atomically
-    from boxforge.graph.io.provenance import Kind, check_named_output
+    from boxforge.graph.io.provenance import FileKind, check_named_output
     from boxforge.report import html_page, junit_xml
-    from boxforge.results import preprocessing_section, verdict_sections
+    from boxforge.report.sections import verdict_sections
+    from boxforge.rewriting import preprocessing_section
     from boxforge.verify import Settings, verify_files
     from boxforge.verify.files import all_inputs
 
     settings = Settings.checked(tolerance, layers, sizes, runner, save_reference, save_results)
     sides = list(filter(None, [original, converted]))
     outputs = [
-        (json_file, Kind.JSON_REPORT),
-        (html, Kind.HTML_REPORT),
-        (junit, Kind.JUNIT_REPORT),
-        (save_reference, Kind.SAVED_RESULTS),
-        (save_results, Kind.SAVED_RESULTS),
+        (json_file, FileKind.JSON_REPORT),
+        (html, FileKind.HTML_REPORT),
+        (junit, FileKind.JUNIT_REPORT),
+        (save_reference, FileKind.SAVED_RESULTS),
+        (save_results, FileKind.SAVED_RESULTS),
     ]
     written = [path for path, _ in outputs if path]
     check_outputs(written, lambda: all_inputs(sides, images, labels, head, preprocessing))
@@ -79,7 +80,14 @@ def verify(
             check_named_output(path, kind, force=force)
     with progress_bar() as progress:
         resolved, verdict = verify_files(
-            original, converted, images, preprocessing, progress, labels, head, settings
+            original,
+            converted,
+            images,
+            settings,
+            preprocessing=preprocessing,
+            head=head,
+            labels=labels,
+            progress=progress,
         )
     rules = [verdict.rules.describe()] if verdict.rules else []
     sections = [preprocessing_section(resolved), ("Rules", rules), *verdict_sections(verdict)]

@@ -1,4 +1,4 @@
-"""The main jobs as functions of files and keywords."""
+"""`rewrite`, `calibrate` and `convert` as functions of files and keywords."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from boxforge._util.spelling import checks_keywords
 from boxforge.artifact.model import OVERRIDABLE, Record
 from boxforge.artifact.profiles import ShapesLike
 from boxforge.calib.int8.cache import read_calibration
-from boxforge.calib.options import Data
-from boxforge.commands.rewriting import Choices, files_read, rewrite_model, samples_if_given
+from boxforge.calib.samples import SampleSets
+from boxforge.commands.inputs import files_read, samples_if_given
 from boxforge.engine.options import BuildOptions
 from boxforge.errors import InputError
 from boxforge.feeding import (
@@ -25,7 +25,7 @@ from boxforge.feeding import (
 )
 from boxforge.files.writing import StrPath, write_atomically
 from boxforge.graph.io.parsing import parse
-from boxforge.graph.io.provenance import Kind, check_named_output, kind_of
+from boxforge.graph.io.provenance import FileKind, check_named_output, kind_of
 from boxforge.graph.io.saving import (
     check_data_output,
     embed_if_it_fits,
@@ -35,9 +35,10 @@ from boxforge.graph.io.saving import (
 from boxforge.graph_rewrite import Interface
 from boxforge.models import model_files, read_model
 from boxforge.ops.registry import OpPaths, takes_ops
-from boxforge.results import Conversion, Rewrite
+from boxforge.rewriting import Rewrite, RewriteOptions, finish_model, recognise_model
 
 if TYPE_CHECKING:
+    from boxforge.commands.conversion import Conversion
     from boxforge.verify import Progress
 
 
@@ -81,21 +82,31 @@ def rewrite(
     `val_images`, or else on half of `calib_images`: see `passed` and `failures` of the result.
     """
     interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
-    choices = Choices.checked(
-        precision, rules, head, preprocessing, interface, dump, force, keep_fp32=keep_fp32,
-        method=method, percentile=percentile, max_drop=max_drop, calibration=calibration,
+    options = RewriteOptions.checked(
+        precision,
+        rules,
+        head=head,
+        preprocessing=preprocessing,
+        interface=interface,
+        dump=dump,
+        force=force,
+        keep_fp32=keep_fp32,
+        method=method,
+        percentile=percentile,
+        max_drop=max_drop,
+        calibration=calibration,
         calib_images=calib_images,
-    )  # fmt: skip
-    _check_has_a_budget(choices, val_images)
-    source, original = Path(model), _read(model, choices)
-    inputs = chain(choices.files, files_read(source, calibration, calib_images, val_images))
-    check_named_output(Path(output), Kind.MODEL, inputs, force)
+    )
+    _check_has_a_budget(options, val_images)
+    source, original = Path(model), _read(model, options)
+    inputs = chain(options.files, files_read(source, calibration, calib_images, val_images))
+    check_named_output(Path(output), FileKind.MODEL, inputs, force)
     if needs_data_file(original):
         check_data_output(Path(output), model_files(source), force)
     judging = samples_if_given(original, val_images) or ()
-    data = Data(judging, samples_if_given(original, calib_images), progress)
-    result = rewrite_model(source, original, choices, data=data)
-    path = _destination(Path(output), Kind.MODEL, result, force)
+    data = SampleSets(judging, samples_if_given(original, calib_images), progress)
+    result = finish_model(recognise_model(source, original, options), data)
+    path = _destination(Path(output), FileKind.MODEL, result, force)
     write_model(result.model, path, model_files(source), force)
     embed_if_it_fits(result.model)
     return replace(result, output=path)
@@ -124,20 +135,26 @@ def calibrate(
     It also holds the layers that return to FP16 under `max_drop`, by default 0.01. That budget is
     judged on `val_images`, or else on half of `images`: see `failures` of the result.
     """
-    choices = Choices.checked(
-        "int8", {}, head, preprocessing, Interface(), None, keep_fp32=keep_fp32, method=method,
-        percentile=percentile, max_drop=max_drop,
-    )  # fmt: skip
-    _check_has_a_budget(choices, val_images)
-    source, original = Path(model), _read(model, choices)
-    inputs = chain(choices.files, files_read(source, None, images, val_images))
-    check_named_output(Path(output), Kind.CALIBRATION, inputs, force)
+    options = RewriteOptions.checked(
+        "int8",
+        head=head,
+        preprocessing=preprocessing,
+        keep_fp32=keep_fp32,
+        method=method,
+        percentile=percentile,
+        max_drop=max_drop,
+    )
+    _check_has_a_budget(options, val_images)
+    source, original = Path(model), _read(model, options)
+    inputs = chain(options.files, files_read(source, None, images, val_images))
+    check_named_output(Path(output), FileKind.CALIBRATION, inputs, force)
     samples = checked_samples(original, images)
     judging = samples_if_given(original, val_images) or ()
-    result = rewrite_model(source, original, choices, data=Data(judging, samples, progress))
+    draft = recognise_model(source, original, options)
+    result = finish_model(draft, SampleSets(judging, samples, progress))
     if not result.plan.calibration:
         raise InputError("the model needs no calibration: it has its own Q/DQ, which stays")
-    path = _destination(Path(output), Kind.CALIBRATION, result, force)
+    path = _destination(Path(output), FileKind.CALIBRATION, result, force)
     write_atomically(path, result.plan.calibration.to_bytes())
     embed_if_it_fits(result.model)
     return replace(result, output=path)
@@ -195,45 +212,74 @@ def convert(
     files that boxforge did not write.
     """
     # Imported here, so that `rewrite` does not wait for Polygraphy and Jinja.
-    from boxforge.commands import converting
+    from boxforge.commands.convert import Job, run_job
     from boxforge.verify import Settings
 
     interface = Interface(extra_outputs, threshold_inputs, keep_outputs)
-    choices = Choices.checked(
-        precision, rules, head, preprocessing, interface, dump, force, keep_fp32=keep_fp32,
-        method=method, percentile=percentile, max_drop=max_drop, calibration=calibration,
+    options = RewriteOptions.checked(
+        precision,
+        rules,
+        head=head,
+        preprocessing=preprocessing,
+        interface=interface,
+        dump=dump,
+        force=force,
+        keep_fp32=keep_fp32,
+        method=method,
+        percentile=percentile,
+        max_drop=max_drop,
+        calibration=calibration,
         calib_images=calib_images,
-    )  # fmt: skip
+    )
     building = BuildOptions.checked(
-        min_shapes=min_shapes, opt_shapes=opt_shapes, max_shapes=max_shapes, max_batch=max_batch,
-        workspace=workspace, timing_cache=timing_cache, optimization_level=optimization_level,
-        version_compatible=version_compatible, rebuild=rebuild, force=force,
-    )  # fmt: skip
-    job = converting.Job(
-        Path(model), images, Path(output), choices, building, Settings.checked(tolerance, layers),
-        target, require_plugin, calibration, calib_images, labels, progress, build_progress, force,
-    )  # fmt: skip
-    return converting.convert(job)
+        min_shapes=min_shapes,
+        opt_shapes=opt_shapes,
+        max_shapes=max_shapes,
+        max_batch=max_batch,
+        workspace=workspace,
+        timing_cache=timing_cache,
+        optimization_level=optimization_level,
+        version_compatible=version_compatible,
+        rebuild=rebuild,
+        force=force,
+    )
+    job = Job(
+        source=Path(model),
+        images=images,
+        folder=Path(output),
+        options=options,
+        building=building,
+        settings=Settings.checked(tolerance, layers),
+        target=target,
+        require_plugin=require_plugin,
+        calibration=calibration,
+        calib_images=calib_images,
+        labels=labels,
+        progress=progress,
+        build_progress=build_progress,
+        force=force,
+    )
+    return run_job(job)
 
 
-def _check_has_a_budget(choices: Choices, val_images: StrPath | None) -> None:
+def _check_has_a_budget(options: RewriteOptions, val_images: StrPath | None) -> None:
     if val_images is None:
         return
-    if choices.precision != "int8":
+    if options.precision != "int8":
         raise InputError("--val-images only judges INT8's budget: add --precision int8")
-    if choices.lowering.budget is None:
+    if options.lowering.budget is None:
         raise InputError("--val-images only judges a budget, and that is off: set --max-drop")
 
 
-def _read(model: StrPath, choices: Choices) -> onnx.ModelProto:
+def _read(model: StrPath, options: RewriteOptions) -> onnx.ModelProto:
     original = read_model(Path(model))
-    return resolve_preprocessing(original, choices.preprocessing).applied_to(original)
+    return resolve_preprocessing(original, options.preprocessing).applied_to(original)
 
 
-def _destination(path: Path, kind: Kind, result: Rewrite, force: bool) -> Path:
+def _destination(path: Path, kind: FileKind, result: Rewrite, force: bool) -> Path:
     """A result that failed goes beside one that passed."""
     if not result.passed and kind_of(path) is kind:
-        earlier = Record.of(parse(path)) if kind is Kind.MODEL else read_calibration(path)
+        earlier = Record.of(parse(path)) if kind is FileKind.MODEL else read_calibration(path)
         if not earlier.failures:
             path = path.with_suffix(f".failed{path.suffix}")
     check_named_output(path, kind, [result.source], force)  # It may have appeared meanwhile.

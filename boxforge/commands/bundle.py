@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,6 @@ import onnx
 
 from boxforge.artifact.folder import (
     BUILD_SCRIPT,
-    MANIFEST_FILE,
     OPS_FOLDER,
     ORIGINAL_FILE,
     PLUGIN_MODEL,
@@ -38,7 +37,7 @@ from boxforge.native.user_sources import generated_sources, included_files, writ
 from boxforge.ops import Op
 from boxforge.ops.nodes import without_functions
 from boxforge.ops.registry import DECLARATION_FILE, load_ops, modules_beside, user_ops, user_ops_in
-from boxforge.results import Rewrite
+from boxforge.rewriting import Rewrite
 from boxforge.verify.sides import SavedSide
 
 #: The files and folders that only a bundle has.
@@ -54,7 +53,6 @@ ENTRIES = (
     BUNDLED_SAMPLES,
 )
 _MOST_SAMPLES = 32
-_MOST_DATA_FILES, _MOST_DATA_BYTES = 50, 16 << 20
 _FORWARDING = """from pathlib import Path
 
 from boxforge.custom import load_ops
@@ -117,43 +115,28 @@ def copy_ops(ops: Sequence[Op], folder: Path) -> list[str]:
         own = [op for op in user_ops().values() if op.declared_in == file]
         files = {file, *modules_beside(file)}
         files.update(path for op in own for path in included_files(Path(str(op.kernel))))
+        files.update(path for op in own for path in _data_files(op, file.parent))
         root = Path(os.path.commonpath([path.parent for path in files]))
         copy = folder / own[0].name
-        data = [path for path in _data_files(file) if path not in files]
-        for source in (*files, *data):
+        for source in files:
             (copy / source.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy / source.relative_to(root))
         if file.relative_to(root) != Path(DECLARATION_FILE):
             name = str(file.relative_to(root))
             (copy / DECLARATION_FILE).write_text(_FORWARDING.format(name=name), encoding="utf-8")
-        place = f"{OPS_FOLDER}/{copy.name}"
-        if data:
-            names = ", ".join(str(path.relative_to(root)) for path in data)
-            notes.append(f"{place} also holds the rest of the op's folder: {names}.")
         if problem := _why_not_loaded(copy):
-            notes.append(f"{place} does not load, so add what it lacks: {problem}")
+            notes.append(
+                f"{OPS_FOLDER}/{copy.name} does not load. Name the files that it reads in the op's "
+                f"`data`, and convert again: {problem}"
+            )
     return notes
 
 
-def _data_files(declaration: Path) -> list[Path]:
-    """The rest of an op's own folder. A declaration of another name may lie among anything."""
-    if declaration.name != DECLARATION_FILE:
-        return []
-    found, size = [], 0
-    for place, folders, names in os.walk(declaration.parent):
-        folders[:] = sorted(name for name in folders if _may_hold_data(Path(place, name)))
-        for path in (Path(place, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix == ".py" or not path.is_file():
-                continue
-            found.append(path)
-            size += path.stat().st_size
-            if len(found) > _MOST_DATA_FILES or size > _MOST_DATA_BYTES:
-                return []  # It is a project's folder, and not only the op's.
-    return found
-
-
-def _may_hold_data(folder: Path) -> bool:
-    return not (folder.name.startswith((".", "__pycache__")) or (folder / MANIFEST_FILE).exists())
+def _data_files(op: Op, folder: Path) -> Iterator[Path]:
+    for name in [op.data] if isinstance(op.data, str) else op.data:
+        if not (path := (folder / name).resolve()).is_file():
+            raise InputError(f"{op.name} names the data file {name!r}, but {path} is no file")
+        yield path
 
 
 def _why_not_loaded(copy: Path) -> str | None:

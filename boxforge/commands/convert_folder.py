@@ -7,15 +7,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from boxforge._util.types import Section
 from boxforge.artifact.folder import MODEL_FILE, REPORTS, files_in, write_manifest
 from boxforge.artifact.manifest import EngineEntry, Manifest, OriginalEntry, TargetEntry
+from boxforge.commands.conversion import Conversion
 from boxforge.engine.targets import Target
+from boxforge.files.basics import sha256_of
 from boxforge.files.formats import json_bytes
-from boxforge.files.writing import sha256_of
 from boxforge.graph.io.saving import save_model
 from boxforge.models import class_names
 from boxforge.report import html_page
-from boxforge.results import Conversion, Section
 from boxforge.verify import Verdict
 
 _AS_IN_THE_REPORT = ("raised_limits", "rules", "precision", "preprocessing", "passed", "failures")

@@ -19,17 +19,19 @@ from boxforge.artifact.folder import (
     files_in,
 )
 from boxforge.files.basics import real_path
-from boxforge.graph.io.provenance import Kind, check_replaceable, why_not_ours
+from boxforge.graph.io.provenance import FileKind, check_replaceable, why_not_ours
 from boxforge.native.plugin import PLUGIN_FILE
 
 FAILED = "failed"
 #: The files that are known by their content too. Any other needs its hash in the manifest.
 _KINDS = {
-    MODEL_FILE: Kind.MODEL,
-    MANIFEST_FILE: Kind.MANIFEST,
-    PLUGIN_FILE: Kind.PLUGIN,
-    CALIBRATION_FILE: Kind.CALIBRATION,
-    **dict(zip(REPORTS + ENGINE_REPORTS, [Kind.JSON_REPORT, Kind.HTML_REPORT] * 2, strict=True)),
+    MODEL_FILE: FileKind.MODEL,
+    MANIFEST_FILE: FileKind.MANIFEST,
+    PLUGIN_FILE: FileKind.PLUGIN,
+    CALIBRATION_FILE: FileKind.CALIBRATION,
+    **dict(
+        zip(REPORTS + ENGINE_REPORTS, [FileKind.JSON_REPORT, FileKind.HTML_REPORT] * 2, strict=True)
+    ),
 }
 
 

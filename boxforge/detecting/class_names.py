@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from boxforge.errors import InputError
-from boxforge.evaluation.coco_classes import coco_names
+from boxforge.evaluation.classes import coco_names
 from boxforge.evaluation.dataset import looks_like_yaml, read_yaml
-from boxforge.evaluation.text_files import MEBIBYTE, read_lines, read_start
+from boxforge.files.text import MEBIBYTE, read_lines, read_start
 from boxforge.files.writing import StrPath
 from boxforge.models import ModelOrInterface, class_names
 

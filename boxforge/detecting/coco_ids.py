@@ -9,13 +9,18 @@ from pathlib import Path, PurePosixPath
 
 from boxforge.detecting.sources import distinct
 from boxforge.errors import InputError
-from boxforge.evaluation import coco_labels
-from boxforge.evaluation.classes import are_placeholders, plain
-from boxforge.evaluation.coco_classes import CATEGORIES, coco_names, map_categories
+from boxforge.evaluation.classes import (
+    CATEGORIES,
+    are_placeholders,
+    coco_names,
+    map_categories,
+    plain,
+)
 from boxforge.evaluation.dataset import find_dataset
+from boxforge.evaluation.label_formats import coco
 from boxforge.evaluation.pairing import absolute, pair
-from boxforge.evaluation.text_files import faults_in, read_text
 from boxforge.feeding import Sample
+from boxforge.files.text import faults_in, read_text
 
 #: As in 000000000139.jpg, and 2014's COCO_val2014_000000000139.jpg.
 _NUMBERED = re.compile(r"(?:COCO_[a-z]+[0-9]{4}_)?([0-9]{1,18})")
@@ -47,11 +52,11 @@ class CocoIds:
     def from_annotations(
         cls, path: Path, samples: Sequence[Sample], names: Sequence[str]
     ) -> CocoIds:
-        text = read_text(path, coco_labels.LARGEST_FILE)
+        text = read_text(path, coco.LARGEST_FILE)
         with faults_in(path):
-            content = coco_labels.parsed(text)
-            by_key, keys = coco_labels.images_in(content)
-            categories, rule = _listed_categories(path, coco_labels.categories_in(content), names)
+            content = coco.parsed(text)
+            by_key, keys = coco.images_in(content)
+            categories, rule = _listed_categories(path, coco.categories_in(content), names)
             # The ids keep their type, since pycocotools tells 7 from "7".
             ids = dict(zip(by_key, (item["id"] for item in content["images"]), strict=True))
             paired, owners = (

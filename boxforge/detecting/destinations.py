@@ -13,9 +13,9 @@ from typing import TextIO
 from boxforge.errors import MALFORMED, InputError, NoSpaceError
 from boxforge.evaluation.dataset import labels_beside
 from boxforge.evaluation.pairing import absolute
-from boxforge.files.basics import real_path
-from boxforge.files.writing import check_output, sha256_of, staged, staged_file
-from boxforge.graph.io.provenance import Kind, check_replaceable
+from boxforge.files.basics import real_path, sha256_of
+from boxforge.files.writing import check_output, staged, staged_file
+from boxforge.graph.io.provenance import FileKind, check_replaceable
 
 RECORD_FILE = ".written-by-boxforge.json"
 
@@ -35,7 +35,7 @@ def check_targets(targets: Sequence[Path], inputs: Iterable[Path]) -> None:
         taken.add(real)
 
 
-def check_are_ours(paths: Iterable[Path], kind: Kind) -> None:
+def check_are_ours(paths: Iterable[Path], kind: FileKind) -> None:
     """For the files of an output folder."""
     for path in paths:
         check_replaceable(path, kind)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from boxforge._util.spelling import checks_keywords
+from boxforge._util.types import Section, Tensors
 from boxforge.artifact.folder import failure_behind
 from boxforge.artifact.model import NUM_OVERFLOW, OVERRIDABLE, checked_overrides
 from boxforge.detecting.class_names import names_of_classes
@@ -23,9 +24,7 @@ from boxforge.feeding import ImageFeeder, PreprocessingLike, Sample
 from boxforge.files.writing import StrPath
 from boxforge.images import displayed_size
 from boxforge.models import ImageInput, sample_feeds
-from boxforge.results import Section
 from boxforge.rules import NmsRules
-from boxforge.runners.runner import Tensors
 
 
 class Detector:

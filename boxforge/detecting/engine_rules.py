@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import DET_BOXES, DET_SCORES, NUM_DETS, THRESHOLD_NAMES
 from boxforge.engine.stored import StoredEngine
 from boxforge.errors import BoxforgeError, InputError, reason_of
@@ -18,7 +19,7 @@ from boxforge.ops.nms_common import DETECTIONS
 from boxforge.rules import NmsRules
 from boxforge.runners.cpu import NmsRunner, SessionRunner
 from boxforge.runners.opening import open_runner
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.runner import Runner
 
 
 class EngineUnderRules(Runner):

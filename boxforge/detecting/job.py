@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from boxforge._util.spelling import checks_keywords
+from boxforge._util.types import Section
+from boxforge._util.validators import check_choice
 from boxforge.artifact.folder import DATA_FILE, LIBRARIES, MANIFEST_FILE, MODEL_FILE
 from boxforge.artifact.model import OVERRIDABLE
 from boxforge.detecting import destinations
@@ -24,11 +26,9 @@ from boxforge.errors import InputError
 from boxforge.feeding import PreprocessingLike, Sample
 from boxforge.feeding.input_files import settings_files
 from boxforge.files.writing import StrPath, check_output
-from boxforge.graph.io.provenance import Kind, check_named_output, check_replaceable
+from boxforge.graph.io.provenance import FileKind, check_named_output, check_replaceable
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
-from boxforge.preprocessing import check_choice
-from boxforge.results import Section
 
 FORMATS = ("json", "coco", "yolo", "dota")
 _FOLDER_FORMATS = ("yolo", "dota")
@@ -92,9 +92,9 @@ def detect(
     named = [target] if isinstance(target, Path) and format not in _FOLDER_FORMATS else []
     destinations.check_targets([*copies, *named], read)
     for path in named:
-        check_named_output(path, Kind.DETECTIONS, force=force)
+        check_named_output(path, FileKind.DETECTIONS, force=force)
     if not force:
-        destinations.check_are_ours(copies, Kind.DRAWING)
+        destinations.check_are_ours(copies, FileKind.DRAWING)
 
     with contextlib.ExitStack() as stack:
         detector = stack.enter_context(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import (
     DET_BOXES,
     NUM_OVERFLOW,
@@ -19,7 +20,6 @@ from boxforge.artifact.model import (
     is_converted,
 )
 from boxforge.artifact.profiles import ShapeRange, image_sizes
-from boxforge.calib import uses_fp16
 from boxforge.detecting.engine_rules import EngineUnderRules
 from boxforge.engine.stored import StoredEngine, is_engine
 from boxforge.errors import InputError
@@ -40,7 +40,8 @@ from boxforge.ops import DECODE_NMS
 from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
 from boxforge.rules import NmsRules
 from boxforge.runners.cpu import NmsRunner, SessionRunner, anchors_in, classes_in, nms_of
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.rounding import uses_fp16
+from boxforge.runners.runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from boxforge.arrays import rotated_iou
-from boxforge.oracle.boxes import corners
+from boxforge.boxes import corners
 from boxforge.rules import NmsRules
 
 

@@ -11,8 +11,7 @@ from boxforge.errors import InputError
 from boxforge.evaluation.pairing import absolute
 from boxforge.feeding import Sample
 from boxforge.files.writing import StrPath
-from boxforge.image_io.checks import check_images
-from boxforge.images import list_images
+from boxforge.images import check_images, list_images
 
 #: A folder, an image, or several of those.
 Places = StrPath | Iterable[StrPath]

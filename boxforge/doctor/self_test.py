@@ -12,13 +12,14 @@ import numpy as np
 
 import boxforge
 from boxforge.artifact.folder import MODEL_FILE
+from boxforge.commands.conversion import Conversion
 from boxforge.doctor.sample import MODEL, scenes
 from boxforge.engine import plan_engine
 from boxforge.engine.session import EngineSession
 from boxforge.errors import reason_of
 from boxforge.feeding import ImageFeeder, checked_samples
 from boxforge.native import toolchain
-from boxforge.results import Conversion, Rewrite
+from boxforge.rewriting import Rewrite
 from boxforge.verify import Progress
 from boxforge.verify.judge.judging import OutputsJudge
 

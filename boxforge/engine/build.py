@@ -24,9 +24,10 @@ from boxforge.engine.builder_process import BuildProgress
 from boxforge.engine.options import BuildOptions
 from boxforge.engine.plan import EnginePlan
 from boxforge.errors import BoxforgeError
+from boxforge.files.basics import sha256_of
 from boxforge.files.scratch import temporary_folder
-from boxforge.files.writing import sha256_of, write_atomically
-from boxforge.graph.io.provenance import Kind, kind_of
+from boxforge.files.writing import write_atomically
+from boxforge.graph.io.provenance import FileKind, kind_of
 from boxforge.graph.io.saving import save_model
 from boxforge.models import ImageInput, declared_shape, fed_inputs, sample_feeds
 from boxforge.native import toolchain
@@ -181,7 +182,7 @@ def _run_builder(
         source, timings = Path(folder, "model.onnx"), Path(folder, "timing.cache")
         save_model(_for_the_parser(without_functions(model) if plugin else model), source)
         if cache := options.timing_cache:
-            is_replaced = options.force and kind_of(cache) is not Kind.TIMING_CACHE
+            is_replaced = options.force and kind_of(cache) is not FileKind.TIMING_CACHE
             timings.write_bytes(cache.read_bytes() if cache.exists() and not is_replaced else b"")
         request = {
             "model": str(source),

@@ -10,7 +10,7 @@ from pathlib import Path
 from boxforge.artifact.profiles import AskedShapes, ShapesLike
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath, check_output
-from boxforge.graph.io.provenance import Kind, check_named_output
+from boxforge.graph.io.provenance import FileKind, check_named_output
 
 _LEVELS = range(6)
 _MOST_MIB = 1 << 24
@@ -65,7 +65,7 @@ class BuildOptions:
     def check_timing_cache(self) -> None:
         """One from another tool is welcome, since the builder only adds to it."""
         if self.timing_cache:
-            check_named_output(self.timing_cache, Kind.TIMING_CACHE, force=self.force)
+            check_named_output(self.timing_cache, FileKind.TIMING_CACHE, force=self.force)
 
 
 def _mebibytes(size: int | str) -> int:

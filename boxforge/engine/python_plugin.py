@@ -13,10 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from boxforge.engine import python_fields
 from boxforge.errors import BoxforgeError, InputError
-from boxforge.native.library import CompiledOp, Plan
+from boxforge.native.library import CallPlan, CompiledOp
 from boxforge.ops import OPS
-from boxforge.ops.dimensions import evaluate
-from boxforge.ops.schema import Op, Slot
+from boxforge.ops.schema import Op, Slot, evaluate
 
 _NAMESPACE = ""
 #: TensorRT's name for each of NumPy's types.
@@ -128,7 +127,7 @@ class _Node:
         declared = [[None if size == -1 else size for size in shape] for shape in shapes]
         self.op.output_shapes(self.compiled.values, declared)
 
-    def plan(self, descs: Sequence[Any], shapes: Iterable[Iterable[int]]) -> Plan:
+    def plan(self, descs: Sequence[Any], shapes: Iterable[Iterable[int]]) -> CallPlan:
         self.check_counts(len(descs))
         specs, layouts = [], []
         for slot, formats, desc, shape in zip(
@@ -141,7 +140,7 @@ class _Node:
             layouts.append(taken[1])
         return self.compiled.plan(tuple(specs), tuple(layouts))
 
-    def check_outputs(self, plan: Plan, descs: Sequence[Any]) -> None:
+    def check_outputs(self, plan: CallPlan, descs: Sequence[Any]) -> None:
         for slot, formats, desc, (shape, dtype) in zip(
             self.outputs, self.formats[len(self.inputs) :], descs, plan.outputs, strict=True
         ):
@@ -153,7 +152,7 @@ class _Checked(NamedTuple):
     """A call that was checked in full. The bindings take 10 microseconds to copy one shape, and one
     to compare it with a list, so later calls are only compared with this."""
 
-    plan: Plan
+    plan: CallPlan
     shapes: list[list[int]]
     formats: list[tuple[Any, Any]]
 

@@ -17,7 +17,8 @@ from boxforge.artifact.model import THRESHOLD_NAMES, ConvertedModel, Record
 from boxforge.artifact.profiles import Profile
 from boxforge.engine import tensorrt_calls
 from boxforge.errors import InputError, MissingCapabilityError
-from boxforge.files.writing import recover, sha256_of
+from boxforge.files.basics import sha256_of
+from boxforge.files.commit import recover
 from boxforge.graph.io.parsing import ULTRALYTICS_HEADER
 from boxforge.models import ModelInterface
 from boxforge.native import toolchain

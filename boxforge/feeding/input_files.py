@@ -37,7 +37,7 @@ def label_files(labels: StrPath | None, images: StrPath | None) -> Iterator[Path
         return
     # Imported here, so that `rewrite` does not wait for it.
     from boxforge.evaluation.dataset import find_dataset, labels_beside, looks_like_yaml, read_yaml
-    from boxforge.evaluation.text_files import read_start
+    from boxforge.files.text import read_start
 
     place = Path(labels)
     folders = [place]

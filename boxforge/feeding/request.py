@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from boxforge._util.validators import check_keys
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
 from boxforge.graph_rewrite.detector.heads.spec import PRESETS, load_preprocessing
-from boxforge.preprocessing import PIXEL_KEYS, PREPROCESSING_KEYS, Preprocessing, check_keys
+from boxforge.preprocessing import PIXEL_KEYS, PREPROCESSING_KEYS, Preprocessing
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from boxforge.errors import InputError, NoSpaceError
-from boxforge.files import basics
 from boxforge.files.basics import locked, real_path
 from boxforge.files.commit import (
     NEW,
@@ -116,6 +115,3 @@ def _is_our_own_stream(path: Path) -> bool:
 
 def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
-
-
-sha256_of = basics.sha256_of  # Moved: delete once nothing imports it from here.

@@ -160,6 +160,10 @@ class Names:
         return stem
 
 
+def cast_node(source: gs.Tensor, target: gs.Tensor, to: int, names: Names) -> gs.Node:
+    return gs.Node("Cast", names.fresh(f"{target.name}_cast"), {"to": to}, [source], [target])
+
+
 def _carry(nodes: Iterable[gs.Node], stored: Iterable[onnx.NodeProto]) -> None:
     for node, proto in zip(walk(nodes), protos.walk(stored), strict=True):
         odd = [found for found in proto.attribute if not _is_imported(found)]

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.graph.io.interface import copy_of
 
-Arrays = dict[str, np.ndarray]
 _SHAPE_OF = "boxforge_shape_of/"
 
 
 def random_feeds(
     like: Mapping[str, np.ndarray], rng: np.random.Generator, scale: float | None = None
-) -> Arrays:
+) -> Tensors:
     """Floats are normal with that `scale`, or else in [0, 1). Bytes take any value.
 
     Wider integers may be sizes or indices, and stay as they are.

@@ -247,6 +247,3 @@ def _describe(specs: Sequence[Spec]) -> ctypes.Array[_Tensor]:
         return _Tensor(None, type_code, 0, len(shape), (ctypes.c_int64 * _MAX_RANK)(*shape))
 
     return (_Tensor * len(specs))(*(describe(*spec) for spec in specs))
-
-
-Plan = CallPlan  # Moved: delete once nothing imports it from here.

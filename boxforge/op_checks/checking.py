@@ -97,9 +97,9 @@ def _check_arguments(
     if images and not model:
         raise InputError("--images are inputs for a model: give --model too")
     if any(op.rules for op in ops):
-        from boxforge.graph_rewrite.user_rules.applying import _rules_of
+        from boxforge.graph_rewrite.user_rules.applying import checked_rules
 
-        _rules_of(ops)
+        checked_rules(ops)
     if model:
         from boxforge.feeding.feeder import checked_samples
         from boxforge.models import read_model

@@ -177,6 +177,3 @@ def _body(model: onnx.ModelProto, scoped: ScopedNode, op: Op) -> onnx.FunctionPr
 
 def _label(node: onnx.NodeProto) -> str:
     return f"the {node.op_type} node {node.name or next(iter(node.output), '')}"
-
-
-adopted = normalise_user_nodes  # Moved: delete once nothing imports it from here.

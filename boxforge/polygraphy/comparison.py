@@ -8,6 +8,7 @@ from typing import Any
 
 from polygraphy.logger import G_LOGGER, LogMode
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import (
     DETECTION_OUTPUTS,
     NUM_DETS,
@@ -22,7 +23,6 @@ from boxforge.polygraphy.runner_pair import (
 )
 from boxforge.polygraphy.sources import Criteria, ModelLike, reported
 from boxforge.rules import NmsRules
-from boxforge.runners.runner import Tensors
 from boxforge.verify.judge.tensors import compare_output, describe_output
 from boxforge.verify.settings import ToleranceLike
 from boxforge.verify.tolerance import Tolerance

@@ -11,6 +11,7 @@ import numpy as np
 from polygraphy import util
 from polygraphy.logger import G_LOGGER, LogMode
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import (
     DET_BOXES,
     DET_CLASSES,
@@ -22,7 +23,6 @@ from boxforge.artifact.model import (
 )
 from boxforge.polygraphy.sources import Criteria
 from boxforge.rules import NmsRules
-from boxforge.runners.runner import Tensors
 from boxforge.verify.judge.compare import BOUNDED, Comparison
 from boxforge.verify.judge.judging import OutputsJudge
 from boxforge.verify.verdict import COVERAGE, FAILED

@@ -13,14 +13,14 @@ import onnx
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
+from boxforge._util.validators import check_choice
 from boxforge.artifact.model import ConvertedModel, checked_overrides
-from boxforge.calib import precision_of
 from boxforge.engine.stored import StoredEngine, is_engine
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
 from boxforge.models import read_model
-from boxforge.preprocessing import check_choice
 from boxforge.rules import NmsRules
+from boxforge.runners.rounding import precision_of
 from boxforge.verify.settings import ToleranceLike
 from boxforge.verify.tolerance import TOLERANCES, Tolerance, changed, parse_tolerance
 

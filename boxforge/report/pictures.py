@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from boxforge.boxes import corners
 from boxforge.errors import InputError
-from boxforge.image_io.opening import opened_image
-from boxforge.image_io.pixels import as_displayed
-from boxforge.oracle.boxes import corners
+from boxforge.images import as_displayed, opened_image
 from boxforge.verify.diagnose.evidence import ShownImage, WorstImage
 from boxforge.verify.judge.compare import BOUNDED, Difference
 

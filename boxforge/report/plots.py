@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from boxforge.oracle.boxes import as_rotated
+from boxforge.boxes import as_rotated
 from boxforge.report.axes import PlotAxis
 from boxforge.report.text import figure
 from boxforge.verify.diagnose.evidence import EDGES, DriftHistogram, Evidence, PairSample

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from boxforge.artifact.model import checked_overrides
-from boxforge.calib.options import Options
+from boxforge.calib.options import PrecisionOptions
 from boxforge.feeding import PreprocessingLike, Request
 from boxforge.feeding.input_files import settings_files
 from boxforge.files.writing import StrPath
@@ -22,7 +22,7 @@ class RewriteOptions:
     head_spec: Spec | None = None
     preprocessing: PreprocessingLike = None
     interface: Interface = field(default_factory=Interface)
-    lowering: Options = field(default_factory=Options)
+    lowering: PrecisionOptions = field(default_factory=PrecisionOptions)
     #: The folder that gets the graph after each pass, and whether any file there may be replaced.
     dump: Path | None = None
     force: bool = False
@@ -36,6 +36,7 @@ class RewriteOptions:
         cls,
         precision: str = "fp32",
         rules: dict[str, Any] | None = None,
+        *,
         head: StrPath | None = None,
         preprocessing: PreprocessingLike = None,
         interface: Interface | None = None,
@@ -43,8 +44,8 @@ class RewriteOptions:
         force: bool = False,
         **lowering: Any,
     ) -> RewriteOptions:
-        """`lowering` is for `Options.checked`."""
-        precision_options = Options.checked(precision, **lowering)
+        """`lowering` is for `PrecisionOptions.checked`."""
+        precision_options = PrecisionOptions.checked(precision, **lowering)
         overrides = checked_overrides(rules or {})
         spec = load_head_spec(str(head)) if head else None
         usual = spec.preprocessing if spec else None

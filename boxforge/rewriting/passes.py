@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
-from boxforge.artifact.model import default_thresholds, op_nodes
-from boxforge.calib.batches import Batches, Feeds
+from boxforge._util.types import Tensors
+from boxforge.artifact.model import ConvertedModel, op_nodes
+from boxforge.calib.batches import Batches
 from boxforge.calib.default_limits import RaisedLimit, default_limits, raised_limits
 from boxforge.calib.int8.own_quantisers import float_biases
 from boxforge.calib.int8.quantising import INT8_OPSET
-from boxforge.calib.options import Data
 from boxforge.calib.plan import Plan
 from boxforge.calib.precision import set_precision
+from boxforge.calib.samples import SampleSets
 from boxforge.errors import InputError
 from boxforge.feeding import Resolved
 from boxforge.graph.edit import to_graph, to_model
@@ -25,13 +27,13 @@ from boxforge.graph_rewrite.detector.heads.spec import ColumnSpec, HeadSpec, Spe
 from boxforge.graph_rewrite.detector.tail import count_tail_nodes
 from boxforge.graph_rewrite.normalise import dequantise, lower_foreign_nms, widen_fp16
 from boxforge.graph_rewrite.overlaps import OverlapSearch, find_overlaps, replace_overlaps
-from boxforge.graph_rewrite.prepare import decoded_by_spec
+from boxforge.graph_rewrite.prepared import decoded_by_spec
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.graph_rewrite.user_rules import RuleReport, apply_rules
 from boxforge.models import fed_inputs
 from boxforge.ops.nodes import MIN_IR_VERSION, with_min_opset
 from boxforge.ops.registry import user_ops
-from boxforge.ops.user_nodes import adopted, user_nodes
+from boxforge.ops.user_nodes import normalise_user_nodes, user_nodes
 from boxforge.rewriting.options import RewriteOptions
 from boxforge.rules import NmsRules
 
@@ -47,7 +49,7 @@ class Draft:
     source: Path = Path()
     preprocessing: Resolved | None = None
     dequantises: bool = False
-    data: Data = field(default_factory=Data)
+    data: SampleSets = field(default_factory=SampleSets)
     #: The names of the passes that changed the model, and what each pass said.
     changed_by: tuple[str, ...] = ()
     notes: Mapping[str, list[str]] = field(default_factory=dict)
@@ -125,7 +127,8 @@ def _replace_tail(draft: Draft) -> Draft:
     batches = _batches(draft).of(draft.data.images)
     if not (raised := raised_limits(draft.model, found, rules, free, batches)):
         return draft
-    rules = replace(rules, **{limit.rule: limit.value for limit in raised})
+    values: dict[str, Any] = {limit.rule: limit.value for limit in raised}
+    rules = replace(rules, **values)
     model = replace_tail(source, found, rules, options.interface)
     return replace(draft, model=model, rules=rules, raised_limits=raised)
 
@@ -140,7 +143,7 @@ def _replace_overlaps(draft: Draft) -> Draft:
 
 def _apply_user_rules(draft: Draft) -> Draft:
     # Cutting the tail off may have dropped the types of an op's outputs.
-    model, report = apply_rules(adopted(draft.model), user_ops())
+    model, report = apply_rules(normalise_user_nodes(draft.model), user_ops())
     if draft.unrecognised_because and not (op_nodes(model) or user_nodes(model)):
         reasons = [*report.wrong_lines(), *report.left_lines(), draft.unrecognised_because]
         raise UnrecognisedError("\n".join(["no rule replaces anything", *reasons]))
@@ -155,9 +158,9 @@ def _set_precision(draft: Draft) -> Draft:
 
 def _batches(draft: Draft) -> Batches:
     """Feeds for the model as it is now."""
-    thresholds, found, rules = default_thresholds(draft.model), draft.found, draft.rules
+    thresholds, found, rules = ConvertedModel(draft.model).thresholds, draft.found, draft.rules
 
-    def completed(feeds: Feeds) -> Feeds:
+    def completed(feeds: Tensors) -> Tensors:
         return thresholds | (found.with_rules(feeds, rules) if found and rules else feeds)
 
     assert draft.preprocessing

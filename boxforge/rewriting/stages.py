@@ -10,17 +10,17 @@ from pathlib import Path
 import onnx
 
 from boxforge.artifact.model import Record, is_converted
-from boxforge.calib.options import Data
+from boxforge.calib.samples import SampleSets
 from boxforge.errors import BoxforgeError, InputError, reason_of
 from boxforge.feeding import resolve_preprocessing
 from boxforge.graph_rewrite.detector.heads.spec import Spec
-from boxforge.graph_rewrite.prepare import Prepared, find_detector
+from boxforge.graph_rewrite.prepared import Prepared, find_detector
 from boxforge.models import copy_of
 from boxforge.ops.user_nodes import mark_converted
-from boxforge.results import Rewrite
 from boxforge.rewriting.dumping import check_dump, dump
 from boxforge.rewriting.options import RewriteOptions
 from boxforge.rewriting.passes import CLEANING, NORMALISING, PASSES, Draft, Pass
+from boxforge.rewriting.result import Rewrite
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def recognise_model(
     return replace(draft, prepared=prepared, found=found, unrecognised_because=because)
 
 
-def finish_model(draft: Draft, data: Data | None = None) -> Rewrite:
+def finish_model(draft: Draft, data: SampleSets | None = None) -> Rewrite:
     """The other passes, for what `recognise_model` returned."""
-    draft = _run(PASSES[len(NORMALISING) :], replace(draft, data=data or Data()))
+    draft = _run(PASSES[len(NORMALISING) :], replace(draft, data=data or SampleSets()))
     model, options, plan = draft.model, draft.options, draft.plan
     if draft.prepared and model is draft.prepared.model:  # That must not get our record.
         model = copy_of(model)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import ConvertedModel, OpNode, op_nodes
-from boxforge.calib import with_explicit_rounding
 from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.graph.extract import part_of
@@ -25,7 +25,8 @@ from boxforge.ops import NMS
 from boxforge.ops.head_checks import class_count, coding_of
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.runners.loaded import Model
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.rounding import with_explicit_rounding
+from boxforge.runners.runner import Runner
 
 
 class SessionRunner(Runner):

@@ -11,10 +11,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from boxforge._util.types import Tensors
 from boxforge.engine.context_calls import EngineTensor
 from boxforge.engine.loading import described, load_engine
 from boxforge.models import ModelInterface
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.runner import Runner
 
 
 class EngineRunner(Runner):

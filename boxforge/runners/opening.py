@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import op_nodes
 from boxforge.engine.stored import StoredEngine, is_engine
 from boxforge.models import ModelInterface, read_model
@@ -15,7 +16,7 @@ from boxforge.ops.user_nodes import user_nodes
 from boxforge.runners.cpu import CpuRunner, SessionRunner
 from boxforge.runners.engine import EngineRunner, PycudaRunner
 from boxforge.runners.loaded import Model
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.runner import Runner
 
 
 def open_runner(source: Path | onnx.ModelProto | StoredEngine, *, timed: bool = False) -> Runner:

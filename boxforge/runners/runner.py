@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from boxforge._util.types import Tensors
 from boxforge.models import ModelInterface
 
-Tensors = dict[str, np.ndarray]
 _Self = TypeVar("_Self")
 
 

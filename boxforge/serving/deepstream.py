@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from boxforge._util.spelling import checks_keywords
+from boxforge._util.validators import check_integer
 from boxforge.artifact.folder import ENGINE_FILE
 from boxforge.artifact.model import DET_BOXES, DETECTION_OUTPUTS
 from boxforge.errors import InputError
@@ -14,7 +15,7 @@ from boxforge.files.writing import StrPath
 from boxforge.native.cache import SOURCES
 from boxforge.native.plugin import PLUGIN_FILE
 from boxforge.ops.nms_common import DETECTIONS
-from boxforge.preprocessing import Preprocessing, check_integer
+from boxforge.preprocessing import Preprocessing
 from boxforge.serving.destination import Content, Destination, Export, ExportedModel, sha256
 from boxforge.serving.labels import LABELS_FILE, labels_file
 from boxforge.serving.source import AxisRange, ServedFolder

@@ -11,8 +11,10 @@ from pathlib import Path
 import msgspec
 
 from boxforge.errors import InputError
+from boxforge.files.basics import sha256_of
+from boxforge.files.commit import recover
 from boxforge.files.formats import DamagedError, json_bytes, parsed_json, validated
-from boxforge.files.writing import check_output, committing, recover, sha256_of, staging_for
+from boxforge.files.writing import check_output, committing, staging_for
 from boxforge.graph.io.provenance import has_hash
 
 RECORD_FILE = "boxforge-export.json"

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from boxforge._util.spelling import checks_keywords
+from boxforge._util.validators import check_integer
 from boxforge.artifact.folder import MANIFEST_FILE
 from boxforge.artifact.model import DETECTION_OUTPUTS
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath, check_output
 from boxforge.native.plugin import PLUGIN_FILE
-from boxforge.preprocessing import check_integer
 from boxforge.serving.destination import (
     RECORD_FILE,
     Content,

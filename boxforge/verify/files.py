@@ -16,7 +16,7 @@ from boxforge.evaluation import Labels
 from boxforge.feeding import ImageFeeder, PreprocessingLike, Resolved
 from boxforge.feeding.input_files import label_files, settings_files
 from boxforge.files.writing import StrPath, check_outputs
-from boxforge.graph.io.provenance import Kind, check_named_output
+from boxforge.graph.io.provenance import FileKind, check_named_output
 from boxforge.graph_rewrite.detector.heads.spec import load_head_spec
 from boxforge.models import model_files
 from boxforge.ops.registry import OpPaths, takes_ops
@@ -54,9 +54,16 @@ def verify(
     paths = [Path(side) for side in (original, converted) if side]
     for path in filter(None, [checked.save_reference, checked.save_results]):
         inputs = all_inputs(paths, images, labels, head, preprocessing)
-        check_named_output(path, Kind.SAVED_RESULTS, inputs, force)
+        check_named_output(path, FileKind.SAVED_RESULTS, inputs, force)
     return verify_files(
-        original, converted, images, preprocessing, progress, labels, head, checked
+        original,
+        converted,
+        images,
+        checked,
+        preprocessing=preprocessing,
+        head=head,
+        labels=labels,
+        progress=progress,
     )[1]
 
 
@@ -64,11 +71,12 @@ def verify_files(
     original: StrPath,
     converted: StrPath | None,
     images: StrPath | None,
-    preprocessing: PreprocessingLike,
-    progress: Progress | None,
-    labels: StrPath | None,
-    head: StrPath | None,
     settings: Settings,
+    *,
+    preprocessing: PreprocessingLike = None,
+    head: StrPath | None = None,
+    labels: StrPath | None = None,
+    progress: Progress | None = None,
 ) -> tuple[Resolved, Verdict]:
     """The same, with the preprocessing that was settled on."""
     paths = [Path(side) for side in (original, converted) if side is not None]

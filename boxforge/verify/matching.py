@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from boxforge.boxes import as_rotated
 from boxforge.detections import Detections
-from boxforge.oracle.boxes import as_rotated
 from boxforge.verify.tolerance import Tolerance
 
 _ALONG, _ACROSS = np.array([-0.5, 0.5, 0.5, -0.5]), np.array([-0.5j, -0.5j, 0.5j, 0.5j])

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from boxforge._util.validators import check_choice
 from boxforge.errors import InputError
 from boxforge.files.writing import StrPath
-from boxforge.preprocessing import Preprocessing, check_choice
+from boxforge.preprocessing import Preprocessing
 from boxforge.verify.sides.converted import RUNNERS
 from boxforge.verify.tolerance import TOLERANCES, Tolerance, changed, parse_tolerance
 

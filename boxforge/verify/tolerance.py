@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 
+from boxforge._util.validators import check_choice, check_keys
 from boxforge.calib.budget.recall import LEAST_RECALL
 from boxforge.errors import InputError
-from boxforge.preprocessing import check_choice, check_keys
 
 
 @dataclass(frozen=True)

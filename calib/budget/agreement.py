@@ -10,10 +10,10 @@ from __future__ import annotations
 import numpy as np
 
 from boxforge.arrays import rotated_iou
+from boxforge.boxes import as_rotated
 from boxforge.calib.budget.recall import Recall
-from boxforge.calib.detecting import CANDIDATES, Findings
+from boxforge.calib.detecting import CANDIDATES, ImageResults
 from boxforge.detections import Detections
-from boxforge.oracle.boxes import as_rotated
 
 #: One minus the IoU of a detector's boxes with their labels, from the best fifth to the worst.
 _BOX_ERRORS = np.array([0.05, 0.1, 0.16, 0.25, 0.4])
@@ -29,7 +29,7 @@ class Agreement:
         self._tables: list[np.ndarray] = []
         self._distortion = self._objects = 0.0
 
-    def add(self, reference: Findings, found: Findings) -> None:
+    def add(self, reference: ImageResults, found: ImageResults) -> None:
         self.recall.add(reference.detections, found.detections)
         known, listed = reference.candidates, found.candidates
         _, in_known, in_listed = np.intersect1d(_keys(known), _keys(listed), return_indices=True)

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from boxforge.arrays import rotated_iou
+from boxforge.boxes import as_rotated
 from boxforge.detections import Detections
-from boxforge.oracle.boxes import as_rotated
 
 SAME_OBJECT = 0.7
 #: The share that INT8 must keep.

@@ -13,12 +13,13 @@ import msgspec
 import numpy as np
 import onnx
 
-from boxforge.calib.batches import Batch, Batches
+from boxforge.calib.batches import Batches
 from boxforge.calib.budget.agreement import Agreement
-from boxforge.calib.detecting import USUAL_THRESHOLD, Finder, Findings
+from boxforge.calib.detecting import USUAL_THRESHOLD, Finder, ImageResults
 from boxforge.calib.int8.placement import Layer
 from boxforge.calib.int8.quantising import to_int8
 from boxforge.feeding import Sample
+from boxforge.feeding.feeder import Batch
 
 #: The most images that choose a method, that rank the layers, and that a trial is judged on.
 _METHOD_IMAGES, _RANKING_IMAGES, _TRIAL_IMAGES = 16, 8, 64
@@ -100,7 +101,7 @@ class _Trials:
         folder: Path,
     ) -> None:
         self._model, self._ranges, self._report = model, ranges, batches.report
-        self._stored: list[tuple[Path, list[Findings]]] = []
+        self._stored: list[tuple[Path, list[ImageResults]]] = []
         reference = Finder(model, is_reference=True)
         for number, batch in enumerate(batches.quietly().of(samples)):
             self._inputs = list(batch.feeds)
@@ -158,7 +159,7 @@ class _Trials:
         return agreement
 
 
-def _has_objects(findings: Sequence[Findings]) -> bool:
+def _has_objects(findings: Sequence[ImageResults]) -> bool:
     return any((image.detections.scores > USUAL_THRESHOLD).any() for image in findings)
 
 

@@ -17,7 +17,7 @@ from onnx import TensorProto
 
 from boxforge.calib.fp16.ranges import fits_half
 from boxforge.graph.constants import LITERAL, Constants, new_weight
-from boxforge.graph.edit import Names, replace_inputs, to_graph, to_model, to_proto
+from boxforge.graph.edit import Names, cast_node, replace_inputs, to_graph, to_model, to_proto
 from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.graph.op_kinds import MEASURING, op_set
 from boxforge.graph.query import activations, bodies, is_standard, label, outputs_of, reads
@@ -69,10 +69,6 @@ def to_fp16(
             _lower_function(result, stored)
     drop_unused_functions(result, {USER_DOMAIN})
     return result, pinned
-
-
-def cast_node(source: gs.Tensor, target: gs.Tensor, to: int, names: Names) -> gs.Node:
-    return gs.Node("Cast", names.fresh(f"{target.name}_cast"), {"to": to}, [source], [target])
 
 
 class _Slots(NamedTuple):

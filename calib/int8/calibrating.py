@@ -12,7 +12,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from boxforge.artifact.model import ConvertedModel
-from boxforge.calib.batches import Batch, Batches
+from boxforge.calib.batches import Batches
 from boxforge.calib.detecting import USUAL_THRESHOLD
 from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.cache import Calibration, model_key
@@ -21,6 +21,7 @@ from boxforge.calib.options import PrecisionOptions
 from boxforge.calib.samples import SampleSets, digests
 from boxforge.errors import InputError
 from boxforge.feeding import Sample
+from boxforge.feeding.feeder import Batch
 from boxforge.graph.constants import LITERAL, Constants
 from boxforge.graph.edit import Names, model_for, to_graph
 from boxforge.graph.inference import FLOAT, tensor_types

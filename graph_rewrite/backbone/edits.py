@@ -11,10 +11,11 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Tensors
 from boxforge.errors import InputError
 from boxforge.graph.edit import replace_nodes, submodel, to_graph, to_model
 from boxforge.graph.query import outputs_of, upstream
-from boxforge.graph.trials import Arrays, mismatches
+from boxforge.graph.trials import mismatches
 from boxforge.graph_rewrite.backbone.weights import Weights
 from boxforge.models import open_session, run_session
 
@@ -33,7 +34,7 @@ class Edit:
     #: The tensors that both make, and that the rest of the model may read.
     outputs: list[str]
     #: Values of the block's inputs, for each run of the proof.
-    trials: list[Arrays]
+    trials: list[Tensors]
     #: None demands identical bits.
     tolerance: np.ndarray | None = None
     weights: list[gs.Constant] = field(default_factory=list)

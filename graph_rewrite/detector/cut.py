@@ -7,10 +7,11 @@ from functools import cache
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.graph import op_kinds as kinds
 from boxforge.graph.query import ancestors, describe, outputs_of
 from boxforge.graph_rewrite.detector.table import AnchorTable
-from boxforge.graph_rewrite.detector.tail import Arrays, Tail, decides
+from boxforge.graph_rewrite.detector.tail import Tail, decides
 from boxforge.graph_rewrite.unrecognised import UndecodedError, UnrecognisedError
 
 _FEWEST_ANCHORS = 9

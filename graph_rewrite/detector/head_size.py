@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import helper
 
+from boxforge._util.types import Arrays
 from boxforge.graph.limits import (
     MOST_CHANNELS,
     MOST_VALUES,
@@ -16,7 +17,7 @@ from boxforge.graph.limits import (
     check_values,
     least_values,
 )
-from boxforge.graph_rewrite.detector.tail import Arrays, Tail
+from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.models import declared_shape, fed_inputs
 
 Shapes = Mapping[str, Sequence[int | str | None]]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
+from boxforge._util.types import Arrays
 from boxforge.detections import Detections
 from boxforge.errors import InputError
 from boxforge.graph.extract import part_of
@@ -28,7 +29,7 @@ from boxforge.graph_rewrite.detector.nms.fit import SourceNms
 from boxforge.graph_rewrite.detector.nms.run_time_rules import with_rules
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.graph_rewrite.detector.table import DecodedView
-from boxforge.graph_rewrite.detector.tail import Arrays, Tail
+from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.graph_rewrite.detector.zoom import extent_of, own_zoom, zoom_of_boxes
 from boxforge.graph_rewrite.layers import is_learned
 from boxforge.graph_rewrite.unrecognised import UndecodedError, UnrecognisedError

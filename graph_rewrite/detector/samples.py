@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from boxforge._util.types import Arrays
 from boxforge.graph.op_kinds import SUPPRESSING
-from boxforge.graph_rewrite.detector.tail import Arrays
 from boxforge.models import ImageInput, declared_shape, element_type, fed_inputs, sample_feeds
 
 #: Every head in use divides this, so sizes that differ by it are all valid.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from boxforge.boxes import as_rotated
 from boxforge.detections import Decoded
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
-from boxforge.oracle.boxes import as_rotated
 
 CORNER_FORM = ("x1", "y1", "x2", "y2")
 CENTRE_FORM = ("cx", "cy", "w", "h")

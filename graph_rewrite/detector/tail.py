@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Arrays
 from boxforge.graph import op_kinds as kinds
 from boxforge.graph.edit import to_graph
 from boxforge.graph.extract import part_of
@@ -17,8 +18,6 @@ from boxforge.graph_rewrite.layers import is_learned
 from boxforge.graph_rewrite.normalise.conditionals import inline_conditionals
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.models import fed_inputs, open_session, run_on
-
-Arrays = Mapping[str, np.ndarray]
 
 
 class Tail:

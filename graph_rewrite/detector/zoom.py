@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from boxforge.boxes import as_rotated
 from boxforge.graph.extract import part_of
 from boxforge.graph.query import outputs_of
 from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.models import ImageInput, open_session, run_on
-from boxforge.oracle.boxes import as_rotated
 
 _NO_LONGER_PIXELS = ("Conv", "ConvInteger", "QLinearConv", "MatMul", "Gemm", "Shape")
 

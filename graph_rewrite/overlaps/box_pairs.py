@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from boxforge.oracle.boxes import corners, rotation
+from boxforge.boxes import corners, rotation
 
 #: The range of a box's longer side.
 PIXELS, NORMALISED = (4.0, 4000.0), (0.004, 4.0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxforge.graph.trials import Arrays
+from boxforge._util.types import Tensors
 from boxforge.graph_rewrite.overlaps.layout import (
     MEASURES,
     QUANTITIES,
@@ -237,7 +237,7 @@ def _matches(
 
 
 def _picked(
-    runs: Sequence[Arrays], name: str, counts: tuple[int, ...], picks: tuple[np.ndarray, ...]
+    runs: Sequence[Tensors], name: str, counts: tuple[int, ...], picks: tuple[np.ndarray, ...]
 ) -> np.ndarray | None:
     if any(run[name].size != math.prod(counts) for run in runs):
         return None

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Tensors
 from boxforge.errors import InputError
 from boxforge.graph.edit import submodel
 from boxforge.graph.op_kinds import MEASURING
 from boxforge.graph.query import outputs_of, reads, upstream
-from boxforge.graph.trials import Arrays, shapes_in, with_shape_outputs
+from boxforge.graph.trials import shapes_in, with_shape_outputs
 from boxforge.graph_rewrite.overlaps.cuts import Cut, CutFinder, operands_of
 from boxforge.graph_rewrite.overlaps.layout import BoxTensor, OverlapLayout, PairAxes
 from boxforge.graph_rewrite.overlaps.samples import DISTINCT_SIZES, TensorShape
@@ -47,7 +48,7 @@ class CutProbe:
         for proto in self.model.graph.node:
             proto.output[:] = [f"{name}/unused" if name in fed else name for name in proto.output]
 
-    def feeds(self, sources: Sequence[BoxTensor], tables: Arrays) -> Arrays:
+    def feeds(self, sources: Sequence[BoxTensor], tables: Tensors) -> Tensors:
         """`tables` are [*rows, width], by name."""
         feeds = {source.name: source.pack(tables[source.name]) for source in sources}
         sizes = {
@@ -63,9 +64,9 @@ class CutProbe:
 
     def box_feeds(
         self, layout: OverlapLayout, rows: PairAxes, a: np.ndarray, b: np.ndarray
-    ) -> Arrays:
+    ) -> Tensors:
         """`a` and `b` are [shared, own, 5]. They are rounded in place to what the graph gets."""
-        tables: Arrays = {}
+        tables: Tensors = {}
         for side, own, boxes in ((layout.a, rows.a, a), (layout.b, rows.b, b)):
             for role, (source, position) in enumerate(side.columns):
                 shape = (*rows.shared, *own, source.width)
@@ -76,7 +77,7 @@ class CutProbe:
         return self.feeds(layout.sources, tables)
 
 
-def runner(model: onnx.ModelProto) -> Callable[[Arrays], Arrays]:
+def runner(model: onnx.ModelProto) -> Callable[[Tensors], Tensors]:
     session = open_session(model, optimise=False)
     return lambda feeds: run_session(session, feeds)
 
@@ -140,7 +141,7 @@ def settle_sizes(
     return settled, found or shapes(settled)
 
 
-def overlapping_tables(sources: Sequence[BoxTensor], rng: np.random.Generator) -> Arrays:
+def overlapping_tables(sources: Sequence[BoxTensor], rng: np.random.Generator) -> Tensors:
     """Values so alike that they make overlapping boxes, whichever column has which role."""
     return {
         source.name: rng.uniform(16, 26, (*source.rows, source.width)).astype(source.dtype)

@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper, shape_inference
 
+from boxforge._util.types import Tensors
 from boxforge.errors import InputError
-from boxforge.graph.trials import Arrays, shapes_in, with_shape_outputs
+from boxforge.graph.trials import shapes_in, with_shape_outputs
 from boxforge.models import copy_of, declared_shape, fed_inputs, open_session, run_session
 
 #: Sizes for dynamic axes. None is the width of a box or a polygon, or the product of others.
@@ -25,7 +26,7 @@ class TensorShape(NamedTuple):
     free: tuple[bool, ...]
 
 
-def plain_feeds(model: onnx.ModelProto, rng: np.random.Generator) -> Iterator[Arrays]:
+def plain_feeds(model: onnx.ModelProto, rng: np.random.Generator) -> Iterator[Tensors]:
     """Feeds to try in turn: axes with different names may still have to be equally long."""
     inputs = fed_inputs(model)
     for tied_axes in (0, 1, 8):
@@ -47,7 +48,7 @@ def plain_feeds(model: onnx.ModelProto, rng: np.random.Generator) -> Iterator[Ar
 
 
 def sample_tensors(
-    model: onnx.ModelProto, names: Collection[str], sample_feeds: Arrays | None
+    model: onnx.ModelProto, names: Collection[str], sample_feeds: Tensors | None
 ) -> dict[str, TensorShape]:
     """Runs the model only if inference leaves a shape open."""
     bare = copy_of(model)
@@ -83,7 +84,7 @@ def sample_tensors(
 
 
 def _measured(
-    model: onnx.ModelProto, names: list[str], sample_feeds: Arrays | None
+    model: onnx.ModelProto, names: list[str], sample_feeds: Tensors | None
 ) -> dict[str, tuple[int, ...]]:
     session = open_session(with_shape_outputs(model, names), optimise=False)
     attempts = list(plain_feeds(model, np.random.default_rng(0)))

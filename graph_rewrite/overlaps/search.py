@@ -10,11 +10,11 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import inliner
 
+from boxforge._util.types import Tensors
 from boxforge.errors import InputError
 from boxforge.graph import protos
 from boxforge.graph.edit import to_graph
 from boxforge.graph.query import ancestors, bodies, describe, reads
-from boxforge.graph.trials import Arrays
 from boxforge.graph_rewrite.overlaps.cuts import TURNING, Cut, CutFinder
 from boxforge.graph_rewrite.overlaps.fit import fit
 from boxforge.graph_rewrite.overlaps.layout import OverlapLayout
@@ -60,7 +60,7 @@ class OverlapSearch:
     misses: tuple[str, ...] = ()
 
 
-def find_overlaps(model: onnx.ModelProto, sample_feeds: Arrays | None = None) -> OverlapSearch:
+def find_overlaps(model: onnx.ModelProto, sample_feeds: Tensors | None = None) -> OverlapSearch:
     """`sample_feeds` run the whole model. They are needed only if plain values cannot."""
     model = with_turns_inlined(model)
     if not any(node.op_type in TURNING for node in protos.walk(model.graph.node)):
@@ -106,7 +106,7 @@ class _Search:
         self._refused: dict[tuple[int, ...], tuple[str, str]] = {}
         self._unmatched: list[tuple[int, ...]] = []
 
-    def find_next(self, sample_feeds: Arrays | None) -> bool:
+    def find_next(self, sample_feeds: Tensors | None) -> bool:
         finder = self._finder
         regions = finder.regions([overlap.result for overlap in self.found])
         if names := finder.ahead_of(regions).difference(finder.samples):

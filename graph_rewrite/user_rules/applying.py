@@ -164,6 +164,3 @@ def _replaced(view: ModelView, matches: Sequence[RuleMatch]) -> onnx.ModelProto:
             attach_function(result, placed[name], found.function, as_overload=found.op.name in bare)
             describe(result.graph, found.outputs)
     return result
-
-
-_rules_of = checked_rules

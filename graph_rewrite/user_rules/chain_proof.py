@@ -6,13 +6,14 @@ import contextlib
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from boxforge._util.types import Arrays
 from boxforge.errors import InputError
 from boxforge.graph.trials import mismatches
 from boxforge.graph_rewrite.user_rules import trials
@@ -34,7 +35,6 @@ _HALF_TOLERANCE, _ROUNDING = 4e-3, 4 * float(np.finfo(np.float32).eps)
 #: In steps: a few roundings of a float32 sum that spans the 256 steps.
 _TIE = 1024 * _ROUNDING
 Inputs = list[np.ndarray]
-Tensors = Mapping[str, np.ndarray]
 #: For each input of the op, a constant or the position of a fed tensor. One may serve several.
 Sources = Sequence[np.ndarray | int]
 
@@ -88,7 +88,7 @@ class ChainComparison:
                 self._compare(side, results[index], name, tensors, fed, is_placed)
         return sum(int(np.isfinite(tensors[name]).sum()) for name in self._function.output)
 
-    def _chain(self, fed: Inputs) -> Tensors:
+    def _chain(self, fed: Inputs) -> Arrays:
         feeds = dict(zip(self._function.input, self.with_constants(fed), strict=True))
         return feeds | run_on(self._session, feeds)
 
@@ -101,7 +101,7 @@ class ChainComparison:
                 raise Decline(str(refusal)) from None
 
     def _compare(
-        self, side: str, actual: np.ndarray, name: str, tensors: Tensors, fed: Inputs, placed: bool
+        self, side: str, actual: np.ndarray, name: str, tensors: Arrays, fed: Inputs, placed: bool
     ) -> None:
         expected = tensors[name]
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -139,7 +139,7 @@ class ChainComparison:
         # Some placed values lie on a step of the chain, whose height is no rounding.
         return 4 * float(np.median(gaps)) if is_placed else _peak(gaps)
 
-    def _is_tie(self, name: str, tensors: Tensors) -> np.ndarray | bool:
+    def _is_tie(self, name: str, tensors: Arrays) -> np.ndarray | bool:
         """Halfway between two steps, the order of a float sum decides what a quantiser gives."""
         node = self._makers[name]
         if node.op_type != "QuantizeLinear" or node.input[0] not in self._inner:

@@ -18,9 +18,8 @@ from boxforge.graph.io.weights import values_of
 from boxforge.graph.query import bodies, outputs_of, reads, upstream
 from boxforge.graph_rewrite.user_rules.views import COMMUTATIVE, Chain, ModelView
 from boxforge.ops.chains import Decline, Operand, Rule
-from boxforge.ops.dimensions import LARGEST_SIZE
 from boxforge.ops.nodes import function_of, output_infos
-from boxforge.ops.schema import Op, Shape, Sizes, Slot, Values
+from boxforge.ops.schema import LARGEST_SIZE, Op, Shape, Sizes, Slot, Values
 from boxforge.ops.user_code import blaming
 
 

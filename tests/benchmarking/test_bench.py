@@ -10,9 +10,9 @@ import onnx
 import pytest
 import typer
 
-from boxforge.artifact.model import default_thresholds
+from boxforge.artifact.model import ConvertedModel
 from boxforge.benchmarking import Timing, bench, job, sides, timing
-from boxforge.cli.bench import bench as bench_command
+from boxforge.cli.run import bench as bench_command
 from boxforge.engine import Engine
 from boxforge.errors import InputError
 from boxforge.images import find_images, preprocess
@@ -81,7 +81,10 @@ def test_one_model_alone_on_a_synthetic_batch(toy_file, fed):
 def test_thresholds_are_the_converted_ones_unless_they_are_set(tmp_path, fed):
     model = op_model(random_case(0, ROTATED).with_threshold_inputs(0.5, 0.5))
     onnx.save(model, tmp_path / "op.onnx")
-    converted, (score, iou) = default_thresholds(model), (x.name for x in model.graph.input[-2:])
+    converted, (score, iou) = (
+        ConvertedModel(model).thresholds,
+        (x.name for x in model.graph.input[-2:]),
+    )
     bench(tmp_path / "op.onnx", **QUICK, preprocessing={"inputs": {iou: [0.125]}})
     assert (fed[0][0][score], fed[0][0][iou]) == (converted[score], 0.125)
 

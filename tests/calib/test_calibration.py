@@ -13,7 +13,7 @@ import pytest
 import boxforge
 from boxforge.calib.budget.agreement import Agreement
 from boxforge.calib.budget.recall import Recall
-from boxforge.calib.detecting import Findings
+from boxforge.calib.detecting import ImageResults
 from boxforge.calib.int8.cache import read_calibration
 from boxforge.calib.samples import SampleSets, divided
 from boxforge.detections import Detections
@@ -299,7 +299,7 @@ def test_the_estimate_is_zero_for_equal_sides_and_grows_with_the_noise(field):
             values = getattr(exact, field)
             size = noise * (1 if field == "boxes" else 0.02)
             noisy = replace(exact, **{field: values + rng.normal(0, 1, values.shape) * size})
-            result.add(Findings(exact, exact), Findings(noisy, noisy))
+            result.add(ImageResults(exact, exact), ImageResults(noisy, noisy))
         return result.drop, result.distortion
 
     results = np.array([agreement(noise) for noise in (0, 1, 3, 9)])

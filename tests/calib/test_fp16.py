@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import boxforge
-from boxforge.calib import to_fp16, uses_fp16, with_explicit_rounding
+from boxforge.calib import to_fp16
 from boxforge.calib.fp16.ranges import pins_for_range
 from boxforge.calib.int8.calibrating import Observer
 from boxforge.calib.structure import structure_of
@@ -14,6 +14,7 @@ from boxforge.graph.edit import to_graph
 from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.ops.builder import Value
+from boxforge.runners.rounding import uses_fp16, with_explicit_rounding
 from tests.support import exports
 from tests.support.models import command, converted, noise_images
 from tests.support.precision import (

@@ -9,7 +9,6 @@ import pytest
 from onnxruntime.quantization import CalibrationMethod, create_calibrator
 
 import boxforge
-from boxforge.calib import precision_of
 from boxforge.calib.int8.calibrating import Observer
 from boxforge.calib.int8.histogram import METHODS, Histogram
 from boxforge.calib.int8.placement import find_layers, multiply_adds, quantised_inputs
@@ -19,6 +18,7 @@ from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.native import toolchain
 from boxforge.ops.builder import Value
+from boxforge.runners.rounding import precision_of
 from boxforge.verify import verify
 from tests.support.families import FLAGS, Detector
 from tests.support.models import converted, noise_images

@@ -11,10 +11,10 @@ from PIL import Image
 
 import boxforge
 from boxforge import images
-from boxforge.commands import dumping
 from boxforge.errors import InputError
-from boxforge.graph.io.provenance import Kind, kind_of
+from boxforge.graph.io.provenance import FileKind, kind_of
 from boxforge.native import plugin
+from boxforge.rewriting.passes import PASSES
 from boxforge.verify import verify
 from tests.engine.test_engine import needs_rtx
 from tests.support.builder_double import Double, pretend_machine
@@ -183,7 +183,7 @@ def test_a_file_that_appears_during_the_work_stays():
 def test_an_empty_file_holds_nothing_to_lose():
     put("file", b"")
     boxforge.rewrite("tiny.onnx", "file")
-    assert kind_of(Path("file")) is Kind.MODEL
+    assert kind_of(Path("file")) is FileKind.MODEL
 
 
 def test_new_op_takes_a_used_folder_only_with_force(capsys):
@@ -228,16 +228,16 @@ def test_what_other_tools_write_is_not_ours(text):
 
 def test_what_earlier_releases_stored_is_known():
     kinds = {
-        "manifest.json": Kind.MANIFEST, "report.json": Kind.JSON_REPORT,
-        "calibration.json": Kind.CALIBRATION, "detect.json": Kind.DETECTIONS,
-        "bench.json": Kind.BENCHMARK, "results.zip": Kind.SAVED_RESULTS,
-        "reference.zip": Kind.SAVED_RESULTS,
+        "manifest.json": FileKind.MANIFEST, "report.json": FileKind.JSON_REPORT,
+        "calibration.json": FileKind.CALIBRATION, "detect.json": FileKind.DETECTIONS,
+        "bench.json": FileKind.BENCHMARK, "results.zip": FileKind.SAVED_RESULTS,
+        "reference.zip": FileKind.SAVED_RESULTS,
     }  # fmt: skip
     for name, kind in kinds.items():
         assert {kind_of(path) for path in STORED.glob(f"*/{name}")} == {kind}
     for path in STORED.glob("*/model.onnx.gz"):
         put("file", gzip.decompress(path.read_bytes()))
-        assert kind_of(Path("file")) is Kind.MODEL
+        assert kind_of(Path("file")) is FileKind.MODEL
 
 
 def test_damage_never_makes_telling_the_kind_fail():
@@ -254,13 +254,13 @@ def test_dump_refuses_only_the_names_that_it_writes():
     boxforge.rewrite("tiny.onnx", "new.onnx", precision="fp16", dump="graphs")
     written = set(Path("graphs").iterdir()) - {Path("graphs/1_baseline.onnx")}
     passes = {path.stem.partition("_")[2] for path in written}
-    assert passes and passes <= set(dumping.PASSES)
+    assert passes and passes <= {step.name for step in PASSES}
 
 
 @pytest.mark.slow
 def test_the_real_plugin_is_known(monkeypatch):
     monkeypatch.undo()
-    assert kind_of(required(lambda: plugin.build_plugin([87]))) is Kind.PLUGIN
+    assert kind_of(required(lambda: plugin.build_plugin([87]))) is FileKind.PLUGIN
 
 
 @needs_rtx
@@ -276,7 +276,7 @@ def test_a_timing_cache_replaces_only_a_cache(inputs, tmp_path, monkeypatch):
     assert "left as it is" in build().notes[0] and cache.read_bytes() == old_engine
     cache.write_bytes(MINE)
     build(force=True)
-    assert kind_of(cache) is Kind.TIMING_CACHE and "left as it is" not in build().notes[0]
+    assert kind_of(cache) is FileKind.TIMING_CACHE and "left as it is" not in build().notes[0]
 
 
 def test_another_tools_results_in_the_same_layout_are_the_users(capsys):

@@ -37,11 +37,11 @@ MODULES = {
 }
 #: Classes that users are only handed. Their members are promised, but not where they are defined.
 RETURNED = [
-    "boxforge.commands.finishing.Build",
+    "boxforge.commands.build.Build",
     "boxforge.engine.session.EngineSession",
     "boxforge.feeding.Item",
-    "boxforge.results.Conversion",
-    "boxforge.results.Rewrite",
+    "boxforge.commands.conversion.Conversion",
+    "boxforge.rewriting.Rewrite",
     "boxforge.runners.loaded.Model",
     "boxforge.verify.Verdict",
 ]

@@ -89,13 +89,14 @@ def write_results(**options):
 
 def doctor_report():
     """Of a described machine, with an entry in each list."""
-    from boxforge.doctor import Machine, Report, facts
+    from boxforge.doctor import Machine, Report
+    from boxforge.doctor.machine import Component, Device, Driver, EngineChoice, Jetson
 
-    gpu, part = facts.Device("Orin", 87, 1 << 33), facts.Part(version="10.3.0", path="lib")
+    gpu, part = Device("Orin", 87, 1 << 33), Component(version="10.3.0", path="lib")
     machine = Machine(
-        "Linux aarch64", "3.10.12", jetson=facts.Jetson(l4t="36.4.0", model="Orin"),
-        driver=facts.Driver("libcuda.so.1", "540.4", "12.6", (gpu,)), tensorrt=part,
-        nvcc_architectures=(87,), plan=facts.Plan(obstacle="nvcc is absent", target="orin"),
+        "Linux aarch64", "3.10.12", jetson=Jetson(l4t="36.4.0", model="Orin"),
+        driver=Driver("libcuda.so.1", "540.4", "12.6", (gpu,)), tensorrt=part,
+        nvcc_architectures=(87,), plan=EngineChoice(obstacle="nvcc is absent", target="orin"),
     )  # fmt: skip
     return json.loads(json.dumps(Report(machine).to_dict()))
 

@@ -11,22 +11,22 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 
 import boxforge
 from boxforge.artifact.model import Record
-from boxforge.calib import with_explicit_rounding
 from boxforge.detections import Detections
 from boxforge.engine import tensorrt_calls
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
-from boxforge.graph.extract import rename
 from boxforge.graph_rewrite import Interface, replace_tail
 from boxforge.images import find_images, preprocess_and_place
 from boxforge.models import copy_of, open_session, run_session
 from boxforge.native import toolchain
 from boxforge.ops.builder import Value
 from boxforge.oracle.nms import candidates, nms
+from boxforge.runners.rounding import with_explicit_rounding
 from examples.sample.scenes import make_scene
 from tests.support import selections
 from tests.support.engines import describe
 from tests.support.exports import Export
 from tests.support.families import FLAGS, RULES, Detector
+from tests.support.graphs import rename
 from tests.support.models import with_attributes, with_edited_tensor
 
 FUSED, KEPT = Detector("yolox", strides=(16,)), Detector("fastestdet", strides=(16,))

@@ -18,7 +18,7 @@ from boxforge.detecting.coco_ids import CocoIds
 from boxforge.detecting.formats import DotaFiles, YoloFiles
 from boxforge.detecting.sources import distinct
 from boxforge.errors import InputError
-from boxforge.evaluation.coco_classes import CATEGORIES
+from boxforge.evaluation.classes import CATEGORIES
 from boxforge.feeding import Sample
 from examples.sample.scenes import box_corners, format_labels, make_scene
 from tests.support.models import command

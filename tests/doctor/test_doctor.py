@@ -10,7 +10,6 @@ import typer
 from typer.testing import CliRunner
 
 import boxforge
-from boxforge.calib.fp16.simulate import with_explicit_rounding
 from boxforge.cli.doctor import doctor
 from boxforge.doctor import gathering, probes, sample
 from boxforge.doctor.machine import Component, Jetson, Machine
@@ -18,6 +17,7 @@ from boxforge.doctor.self_test import check_against_cpu, failures_of, self_test
 from boxforge.engine import plan_engine
 from boxforge.native import toolchain
 from boxforge.runners.loaded import Model
+from boxforge.runners.rounding import with_explicit_rounding
 from tests.support.paths import SAMPLE
 
 

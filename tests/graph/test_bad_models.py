@@ -16,10 +16,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 import boxforge
 from boxforge.errors import InputError
-from boxforge.graph.extract import rename
 from boxforge.graph.io import external, structure
 from boxforge.models import model_files, read_model
 from tests.support.exports import Export
+from tests.support.graphs import rename
 from tests.support.models import command, noise_images
 from tests.support.paths import SAMPLE
 

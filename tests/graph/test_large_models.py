@@ -16,7 +16,7 @@ from PIL import Image
 import boxforge
 from boxforge.artifact.folder import Folder
 from boxforge.errors import InputError
-from boxforge.files.writing import sha256_of
+from boxforge.files.basics import sha256_of
 from boxforge.graph.io import external, saving, weights
 from boxforge.models import open_session, read_model, run_on
 from tests.support.exports import SIZE, Export

@@ -9,10 +9,9 @@ import pytest
 from onnx import helper
 
 import boxforge
-from boxforge.calib.typed_graph import FLOAT, HALF, tensor_types
 from boxforge.detections import Detections
 from boxforge.errors import InputError
-from boxforge.graph.extract import prune
+from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.graph_rewrite import recognise
 from boxforge.models import open_session, run_session
 from boxforge.ops.builder import Value
@@ -20,6 +19,7 @@ from boxforge.rules import HeadCoding
 from boxforge.verify import verify
 from tests.support import selections
 from tests.support.families import FLAGS, FUSED, KEPT, Detector, check, cut, expected
+from tests.support.graphs import prune
 from tests.support.models import (
     assert_equal_detections,
     command,

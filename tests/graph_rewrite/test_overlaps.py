@@ -13,7 +13,7 @@ from boxforge.graph_rewrite.overlaps import find_overlaps, replace_overlaps
 from boxforge.models import copy_of, open_session, read_model, run_session
 from boxforge.ops import ROTATED_IOU, nodes
 from boxforge.ops.builder import Value
-from boxforge.verify.overlap_models import compare_on_random_boxes
+from boxforge.verify.judge.overlap_models import compare_on_random_boxes
 from tests.support import overlap_graphs as graphs
 from tests.support.overlap_graphs import Writer, association, model_of, pairwise, scrambled
 from tests.support.paths import SAMPLE, public_data

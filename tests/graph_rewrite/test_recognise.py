@@ -10,9 +10,9 @@ from boxforge.graph_rewrite import recognise, replace_tail
 from boxforge.images import find_images
 from boxforge.models import metadata, open_session, read_model, run_session
 from boxforge.rules import HeadCoding, NmsRules
-from boxforge.verify import verify_models
 from tests.support.exports import SIZE, Export
 from tests.support.paths import SAMPLE
+from tests.support.verifying import verify_models
 
 KINDS = {
     "raw": {},

@@ -10,12 +10,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import boxforge
-from boxforge.calib.typed_graph import tensor_types
 from boxforge.commands.bundle import copy_ops
-from boxforge.commands.inspection import inspect
+from boxforge.commands.inspect import inspect
 from boxforge.custom import Builder, load_ops, using_ops
 from boxforge.engine.build import Engine, _notes
 from boxforge.errors import InputError
+from boxforge.graph.inference import tensor_types
 from boxforge.graph.io.saving import save_model
 from boxforge.graph_rewrite.user_rules import apply_rules
 from boxforge.models import copy_of, declared_shape, open_session, read_model, run_on
@@ -104,16 +104,19 @@ def test_a_copy_of_an_op_has_the_data_that_it_reads_or_says_so(tmp_path):
         file.write("import os\nnp.loadtxt(os.path.dirname(__file__) + '/table.txt')\n")
         file.write("np.fromfile(os.path.dirname(__file__) + '/../outside.txt')\n")
     with using_ops(folder):
-        added, lacking = copy_ops(load_ops(folder), tmp_path / "ops")
-    assert "table.txt" in added and "does not load" in lacking and "outside.txt" in lacking
-    names = {one.name for one in (tmp_path / "ops/ClampScale").iterdir()}
-    assert names == {"op.py", "kernel.cu", "table.txt"}
+        (lacking,) = copy_ops(load_ops(folder), tmp_path / "bare")
+    assert "does not load" in lacking and "`data`" in lacking and "table.txt" in lacking
+    assert {path.name for path in (tmp_path / "bare/ClampScale").iterdir()} == {
+        "op.py",
+        "kernel.cu",
+    }
 
-    for number in range(50):  # Now it looks like a project's folder, which is not copied.
-        (folder / f"{number}.jpg").touch()
+    declaration, named = (folder / "op.py").read_text(), 'data=("table.txt", "../outside.txt"), '
+    (folder / "op.py").write_text(declaration.replace("kernel=", named + "kernel="))
     with using_ops(folder):
-        (lacking,) = copy_ops(load_ops(folder), tmp_path / "again")
-    assert "does not load" in lacking and not list((tmp_path / "again").rglob("*.jpg"))
+        assert copy_ops(load_ops(folder), tmp_path / "ops") == []
+    names = {path.name for path in (tmp_path / "ops").rglob("*") if path.is_file()}
+    assert names == {"op.py", "kernel.cu", "table.txt", "outside.txt"}
 
 
 @pytest.mark.parametrize("seed", range(4))

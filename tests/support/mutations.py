@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from boxforge.graph.extract import rename
 from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.models import ImageInput, copy_of, open_session, run_session, sample_feeds
+from tests.support.graphs import rename
 
 _SWAPS = {"Add": "Sub", "Sub": "Add", "Mul": "Div", "Sin": "Cos", "Cos": "Sin", "Sigmoid": "Tanh"}
 

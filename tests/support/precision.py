@@ -5,10 +5,10 @@ import onnx
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from boxforge.calib import with_explicit_rounding
 from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.models import open_session
 from boxforge.ops.builder import Builder, Value
+from boxforge.runners.rounding import with_explicit_rounding
 from tests.support.exports import SIZE, Export
 
 

@@ -41,7 +41,7 @@ def reuse_sessions(patch, threads):
 
 def reuse_recognitions(patch):
     """Those of the commands. A test that calls `recognise` itself always gets a new one."""
-    prepare, recent = import_module("boxforge.graph_rewrite.prepare"), _Recent(16)
+    prepare, recent = import_module("boxforge.graph_rewrite.prepared"), _Recent(16)
     recognise = prepare.recognise
 
     def recognise_once(model, described=None):

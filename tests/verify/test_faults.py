@@ -11,7 +11,6 @@ from onnx import helper
 
 import boxforge
 from boxforge.calib import to_fp16
-from boxforge.graph.extract import prune
 from boxforge.images import find_images
 from boxforge.models import copy_of, read_model
 from boxforge.ops.builder import Value
@@ -20,6 +19,7 @@ from examples.sample.scenes import FIRST_UNSEEN_SEED, write_scenes
 from tests.support import exports
 from tests.support.exports import Export
 from tests.support.families import FLAGS, Detector
+from tests.support.graphs import prune
 from tests.support.models import command, with_attributes, with_edited_tensor
 from tests.support.paths import ROOT, SAMPLE, public_data
 from tests.support.precision import Planted, write_images

@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from boxforge.errors import LFS_POINTER, InputError
-from boxforge.files.writing import recover
+from boxforge.files.commit import recover
 from boxforge.graph.io import structure
 
 #: Protobuf's limit on one message.

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from boxforge.boxes import as_rotated
 from boxforge.calib.budget.recall import ask_for_images
 from boxforge.detections import Detections
-from boxforge.oracle.boxes import as_rotated
 from boxforge.verify.matching import Pair
 from boxforge.verify.tolerance import Tolerance
 

@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from boxforge._util.types import Tensors
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.overlaps.probe import runner
-from boxforge.graph_rewrite.overlaps.samples import Arrays, plain_feeds
+from boxforge.graph_rewrite.overlaps.samples import plain_feeds
 from boxforge.models import copy_of, open_session, run_session, with_outputs
 from boxforge.ops import DOMAIN, ROTATED_IOU, nodes
 from boxforge.ops.builder import Builder, Value
@@ -28,7 +29,7 @@ _SCENES = 12
 _ROUNDING = 1e-5
 _AMPLITUDE, _FREQUENCY = "boxforge_noise_amplitude", "boxforge_noise_frequency"
 
-RunModel = Callable[[Arrays], Arrays]
+RunModel = Callable[[Tensors], Tensors]
 _LOW, _HIGH = np.array([0, 0, 20, 20, -1.6]), np.array([120, 120, 100, 100, 1.6])
 _MOST_COLUMNS = 12
 
@@ -51,10 +52,10 @@ def compare_on_random_boxes(
     noisy = runner(_with_noise(converted))
     style = _first_that_runs(original, lambda feeds: run_session(session, feeds))
 
-    def plain() -> Arrays:
+    def plain() -> Tensors:
         return next(itertools.islice(plain_feeds(original, rng), style, None))
 
-    def compare(feeds: Arrays) -> list[OutputComparison]:
+    def compare(feeds: Tensors) -> list[OutputComparison]:
         expected, actual = run_session(session, feeds), run(feeds)
         shaken = list(_shaken(noisy, feeds, rng))
         return [_compare(name, expected[name], actual[name], shaken) for name in names]
@@ -114,10 +115,10 @@ def _with_noise(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
-def _shaken(noisy: RunModel, feeds: Arrays, rng: np.random.Generator) -> Iterator[list[Arrays]]:
+def _shaken(noisy: RunModel, feeds: Tensors, rng: np.random.Generator) -> Iterator[list[Tensors]]:
     """For each of several waves, the outputs at none, half and all of its height."""
 
-    def run(amplitude: float, frequency: float) -> Arrays:
+    def run(amplitude: float, frequency: float) -> Tensors:
         noise = {_AMPLITUDE: amplitude, _FREQUENCY: frequency}
         return noisy(feeds | {name: np.array(value, np.float32) for name, value in noise.items()})
 
@@ -128,7 +129,7 @@ def _shaken(noisy: RunModel, feeds: Arrays, rng: np.random.Generator) -> Iterato
 
 @np.errstate(invalid="ignore")
 def _compare(
-    name: str, expected: np.ndarray, actual: np.ndarray, shaken: list[list[Arrays]]
+    name: str, expected: np.ndarray, actual: np.ndarray, shaken: list[list[Tensors]]
 ) -> OutputComparison:
     runs = [[outputs[name].astype(np.float64) for outputs in wave] for wave in shaken]
     shapes = {values.shape for wave in runs for values in wave}
@@ -176,7 +177,7 @@ class Control(NamedTuple):
         return set(np.flatnonzero(self.slopes.any(axis=0)).tolist())
 
 
-def find_controls(model: onnx.ModelProto, tables: Sequence[str], feeds: Arrays) -> list[Control]:
+def find_controls(model: onnx.ModelProto, tables: Sequence[str], feeds: Tensors) -> list[Control]:
     """`tables` are the inputs of the ops. Inputs declared first win, as a place over its speed."""
     run = runner(with_outputs(model, tables))
     floats = [name for name, values in feeds.items() if values.dtype.kind == "f" and values.ndim]
@@ -215,7 +216,7 @@ def find_controls(model: onnx.ModelProto, tables: Sequence[str], feeds: Arrays) 
     return controls
 
 
-def with_boxes(feeds: Arrays, controls: Sequence[Control], rng: np.random.Generator) -> Arrays:
+def with_boxes(feeds: Tensors, controls: Sequence[Control], rng: np.random.Generator) -> Tensors:
     # Sizes that no input sets stay near 1, so the centres must stay close too.
     scale = 1.0 if {2, 3} <= {role for control in controls for role in control.roles} else 0.01
     result = {name: values.copy() for name, values in feeds.items()}

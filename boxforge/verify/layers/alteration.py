@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Arrays
 from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.graph.constants import stored
 from boxforge.graph.edit import to_proto
@@ -20,7 +21,7 @@ from boxforge.graph.query import producer
 from boxforge.ops import DOMAIN
 from boxforge.verify.layers.instrumenting import DEQUANTISE, QUANTISE, cast
 from boxforge.verify.layers.measure import LIMIT, UNIT, error_of, percent
-from boxforge.verify.layers.steps import Arrays, Route, Step, Steps
+from boxforge.verify.layers.steps import Route, Step, Steps
 
 #: The weights' rounding may do this many times what one random draw of it does.
 _NOISE_MARGIN = 4

@@ -11,13 +11,13 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from boxforge.calib import with_explicit_rounding
 from boxforge.graph.constants import stored
 from boxforge.graph.edit import Names, to_graph, to_model
 from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.graph.op_kinds import CHOOSING
 from boxforge.graph.query import activations, outputs_of, reads
 from boxforge.ops import DECODE_NMS
+from boxforge.runners.rounding import with_explicit_rounding
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 _TWIN = re.compile(r"(.*)_fp16_*", re.DOTALL)

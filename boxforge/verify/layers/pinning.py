@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Arrays
 from boxforge.calib.fp16.ranges import LARGEST_HALF
 from boxforge.calib.int8.histogram import LEVELS
 from boxforge.graph.constants import stored
@@ -15,7 +16,7 @@ from boxforge.graph.io.weights import values_of
 from boxforge.graph.op_kinds import op_set
 from boxforge.verify.layers.instrumenting import QUANTISE
 from boxforge.verify.layers.measure import error_of, percent, rms
-from boxforge.verify.layers.steps import Arrays, Route, Step, Steps
+from boxforge.verify.layers.steps import Route, Step, Steps
 
 #: How many steps are tried, and how many of them may be needed, before drift counts as gradual.
 _WINDOW, _MOST_PINS = 16, 10

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Arrays
 from boxforge.graph import protos
 from boxforge.graph.edit import submodel, to_graph
 from boxforge.graph.extract import needed_nodes
@@ -18,8 +18,6 @@ from boxforge.models import open_session, run_on
 from boxforge.ops import DECODE_NMS, USER_DOMAIN
 from boxforge.ops.nodes import OVERLOAD_IR_VERSION, standard_opset, with_min_opset
 from boxforge.verify.layers.instrumenting import QUANTISE, comparable, instrumented, make_private
-
-Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge._util.validators import check_choice
 from boxforge.errors import InputError
 from boxforge.models import fed_inputs
-from boxforge.preprocessing import check_choice
 from boxforge.verify.layers.measure import LIMIT, percent
 from boxforge.verify.layers.steps import Steps
 from boxforge.verify.layers.walk import InputWalk, LayerFault

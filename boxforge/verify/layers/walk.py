@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.calib.options import PRECISIONS
 from boxforge.verify.layers.alteration import alteration
 from boxforge.verify.layers.measure import LIMIT, UNIT, error_of
 from boxforge.verify.layers.pinning import SHARE_LEFT, Cause, StepWindow, of_fp16, of_quantising
-from boxforge.verify.layers.steps import Arrays, Step, Steps
+from boxforge.verify.layers.steps import Step, Steps
 
 #: An error that is this many times another is a different one.
 _JUMP, _INHERITED = 1.5, 1.25

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import (
     DETECTION_OUTPUTS,
     NUM_OVERFLOW,
@@ -19,7 +20,6 @@ from boxforge.artifact.model import (
     Record,
 )
 from boxforge.artifact.profiles import Profile, image_sizes
-from boxforge.calib import precision_of
 from boxforge.detections import Decoded, Detections, scaled_boxes
 from boxforge.errors import InputError
 from boxforge.graph_rewrite import Recognition
@@ -37,7 +37,8 @@ from boxforge.native.toolchain import find_gpu
 from boxforge.ops import NMS
 from boxforge.rules import NmsRules
 from boxforge.runners.cpu import CpuRunner, NativeNms, anchors_in
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.rounding import precision_of
+from boxforge.runners.runner import Runner
 from boxforge.verify.judge.before_nms import Anchors
 from boxforge.verify.sides.side import (
     Group,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.feeding import ImageFeeder, Sample
 from boxforge.graph.trials import random_feeds
 from boxforge.graph_rewrite import Recognition
@@ -17,7 +18,6 @@ from boxforge.graph_rewrite.detector.nms.scenes import SceneMaker
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.preprocessing import Preprocessing
 from boxforge.rules import NmsRules
-from boxforge.runners.runner import Tensors
 from boxforge.verify.sides.side import Group
 
 _SCENES, _EXTENT = 16, 640

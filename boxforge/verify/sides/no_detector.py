@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 
 import onnx
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import op_nodes
 from boxforge.artifact.profiles import Profile
-from boxforge.calib import precision_of
 from boxforge.models import ModelInterface, open_session
 from boxforge.ops import ROTATED_IOU
 from boxforge.rules import NmsRules
 from boxforge.runners.cpu import CpuRunner, SessionRunner
-from boxforge.runners.runner import Runner, Tensors
+from boxforge.runners.rounding import precision_of
+from boxforge.runners.runner import Runner
 from boxforge.verify.sides.converted import FUNCTION_SIDE, NATIVE_SIDE
 from boxforge.verify.sides.side import Group, Observation, Side, SideInfo, no_detections
 from boxforge.verify.verdict import ENGINE_SIDE

@@ -22,11 +22,12 @@ from boxforge.feeding import (
     resolve_preprocessing,
 )
 from boxforge.files.writing import StrPath
-from boxforge.graph_rewrite import prepare, recognise
+from boxforge.graph_rewrite import recognise
 from boxforge.graph_rewrite.detector.heads.spec import Spec
-from boxforge.graph_rewrite.prepare import find_detector
+from boxforge.graph_rewrite.prepared import find_detector
 from boxforge.models import ImageInput, ModelOrInterface
 from boxforge.ops.user_nodes import user_nodes
+from boxforge.rewriting import prepare
 from boxforge.verify.judge.setup import check_same_input, faults_of, other_feeding, other_rules
 from boxforge.verify.settings import Settings
 from boxforge.verify.sides.converted import ConvertedSide, EngineSide

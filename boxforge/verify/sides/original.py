@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from boxforge.calib import precision_of, with_explicit_rounding
+from boxforge._util.types import Tensors
 from boxforge.detections import Decoded, Detections, scaled_boxes
 from boxforge.errors import InputError
-from boxforge.graph_rewrite import Recognition, prepare, recognise
+from boxforge.graph_rewrite import Recognition, recognise
 from boxforge.graph_rewrite.detector.levels import joined
 from boxforge.models import ModelInterface, declared_shape, element_type, open_session, with_outputs
 from boxforge.oracle.nms import candidates, nms
+from boxforge.rewriting import prepare
 from boxforge.rules import NmsRules
 from boxforge.runners.cpu import SessionRunner
-from boxforge.runners.runner import Tensors
+from boxforge.runners.rounding import precision_of, with_explicit_rounding
 from boxforge.verify.judge.before_nms import Anchors
 from boxforge.verify.sides.export_faults import corrected
 from boxforge.verify.sides.side import (

@@ -15,13 +15,13 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from boxforge._util.types import Tensors
 from boxforge.artifact.model import NUM_OVERFLOW
 from boxforge.detections import Decoded, Detections
 from boxforge.errors import BoxforgeError, reason_of
 from boxforge.feeding.feeder import filled_up
 from boxforge.models import ModelInterface
 from boxforge.rules import NmsRules
-from boxforge.runners.runner import Tensors
 from boxforge.verify.judge.before_nms import Anchors
 from boxforge.verify.judge.invariants import broken_invariant
 from boxforge.verify.verdict import SideTotals

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from boxforge._util.types import Arrays
 from boxforge.graph_rewrite.detector import table as forms
 from boxforge.graph_rewrite.detector.columns.boxes import ColumnReader
 from boxforge.graph_rewrite.detector.columns.raw import read_columns
@@ -12,7 +13,7 @@ from boxforge.graph_rewrite.detector.heads.fusing import decode_probe
 from boxforge.graph_rewrite.detector.heads.spec import ColumnSpec, SpecDecoded, template
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.graph_rewrite.detector.table import AnchorTable, Columns, DecodedView, pixels_per_unit
-from boxforge.graph_rewrite.detector.tail import Arrays, Span, Tail
+from boxforge.graph_rewrite.detector.tail import Span, Tail
 from boxforge.graph_rewrite.unrecognised import UndecodedError, UnrecognisedError
 
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.graph import op_kinds as kinds
 from boxforge.graph_rewrite.detector import table as forms
 from boxforge.graph_rewrite.detector.columns.boxes import ColumnReader
 from boxforge.graph_rewrite.detector.table import AnchorTable, Columns
-from boxforge.graph_rewrite.detector.tail import Arrays, Span
+from boxforge.graph_rewrite.detector.tail import Span
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 
 _ANGLE_UNITS = (1.0, -1.0, np.pi / 180, -np.pi / 180)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.graph_rewrite.detector.heads.probe import (
     DecodeProbe,
     Level,
@@ -16,7 +17,6 @@ from boxforge.graph_rewrite.detector.heads.probe import (
     shown,
 )
 from boxforge.graph_rewrite.detector.table import Columns
-from boxforge.graph_rewrite.detector.tail import Arrays
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.oracle.decode import (
     Logits,

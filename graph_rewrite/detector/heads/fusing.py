@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from boxforge._util.types import Arrays
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.detector.heads.fit import Head, fit_head
 from boxforge.graph_rewrite.detector.heads.probe import DecodeProbe
 from boxforge.graph_rewrite.detector.heads.proof import check_analytic, prove_decode, with_rescaling
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.graph_rewrite.detector.table import AnchorTable, DecodedView
-from boxforge.graph_rewrite.detector.tail import Arrays, Span, Tail
+from boxforge.graph_rewrite.detector.tail import Span, Tail
 from boxforge.graph_rewrite.layers import head_map_choices
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.ops.decode_nms import to_attributes

@@ -8,8 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.graph_rewrite.detector.table import AnchorTable
-from boxforge.graph_rewrite.detector.tail import Arrays, Span
+from boxforge.graph_rewrite.detector.tail import Span
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 
 Grid = tuple[int, ...]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.detections import Detections
 from boxforge.graph_rewrite.detector import table as forms
 from boxforge.graph_rewrite.detector.nms.probe import NmsProbe
@@ -16,7 +17,6 @@ from boxforge.graph_rewrite.detector.nms.views import (
     Output,
     side_by_side,
 )
-from boxforge.graph_rewrite.detector.tail import Arrays
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.rules import shortest_float32
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from boxforge._util.types import Arrays
+from boxforge.boxes import as_rotated
 from boxforge.detections import Detections
 from boxforge.graph_rewrite.detector.nms.scenes import Scene, SceneMaker
 from boxforge.graph_rewrite.detector.table import AnchorTable, Columns
-from boxforge.graph_rewrite.detector.tail import Arrays, Span
-from boxforge.oracle.boxes import as_rotated
+from boxforge.graph_rewrite.detector.tail import Span
 from boxforge.oracle.nms import nms, overlaps, suppress, within_caps
 from boxforge.oracle.overlap import polygon_iou, prob_iou
 from boxforge.rules import ExportQuirks, NmsRules

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.graph import op_kinds as kinds
 from boxforge.graph.query import ancestors, data_tensors, describe
-from boxforge.graph_rewrite.detector.tail import Arrays, Span
+from boxforge.graph_rewrite.detector.tail import Span
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.rules import NmsRules
 

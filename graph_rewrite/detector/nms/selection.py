@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from boxforge._util.types import Arrays
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.detector.columns.boxes import ColumnReader
 from boxforge.graph_rewrite.detector.columns.selected import column_guesses
@@ -18,7 +19,7 @@ from boxforge.graph_rewrite.detector.nms.proof import beyond
 from boxforge.graph_rewrite.detector.nms.run_time_rules import marked_elements, with_values
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.graph_rewrite.detector.table import AnchorTable, DecodedView
-from boxforge.graph_rewrite.detector.tail import Arrays, Span, Tail
+from boxforge.graph_rewrite.detector.tail import Span, Tail
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from boxforge.arrays import rotated_iou
+from boxforge.boxes import as_rotated
 from boxforge.detections import Decoded, Detections
-from boxforge.oracle.boxes import as_rotated
 from boxforge.rules import NmsRules
 from boxforge.verify.matching import allowed_distance, corner_distance, level_along_x
 from boxforge.verify.tolerance import TOLERANCES, Tolerance

@@ -9,11 +9,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from boxforge._util.validators import check_choice, check_keys
 from boxforge.errors import InputError
 from boxforge.graph_rewrite.detector import table as forms
 from boxforge.graph_rewrite.detector.heads.spec.spec import FORMAT, HeadSpec, check_format
 from boxforge.graph_rewrite.detector.table import Columns
-from boxforge.preprocessing import Preprocessing, check_choice, check_keys
+from boxforge.preprocessing import Preprocessing
 
 _BOX_NAMES = (*forms.CORNER_FORM, *forms.ROTATED_FORM, "degrees")
 _NAMES = (*_BOX_NAMES, "objectness", "class", "background", "extra", "ignore")

@@ -91,7 +91,7 @@ def fit(spec: HeadSpec, evidence: RawOutputs) -> Fit:
         joined = len(fits[0].levels) > len(fits[0].blocks)
         raise InputError(
             f"the shapes do not show the outputs' layout: set layout to {choices}"
-            + ", and list strides in the order of the output's levels" * joined
+            + (", and list strides in the order of the output's levels" if joined else "")
         )
     if not spec.classes and evidence.named_classes not in (0, fits[0].classes):
         raise InputError(

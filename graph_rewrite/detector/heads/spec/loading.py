@@ -9,18 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from boxforge._util.spelling import suggestion
+from boxforge._util.validators import check_choice, check_keys
 from boxforge.errors import InputError, reason_of
-from boxforge.files.text_encoding import encoding_of
+from boxforge.files.text import decode_text
 from boxforge.files.writing import StrPath
 from boxforge.graph_rewrite.detector.heads.spec.columns import Spec, spec_from_dict
 from boxforge.graph_rewrite.detector.heads.spec.spec import KEYS, check_format
-from boxforge.preprocessing import (
-    LAYOUTS,
-    PREPROCESSING_KEYS,
-    Preprocessing,
-    check_choice,
-    check_keys,
-)
+from boxforge.preprocessing import LAYOUTS, PREPROCESSING_KEYS, Preprocessing
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -108,6 +103,6 @@ def _parse(path: Path) -> dict[str, Any]:
     if len(content) > _LARGEST_FILE:
         raise InputError("it is too large to be a TOML spec")
     try:
-        return tomllib.loads(content.decode(encoding_of(content)))
+        return tomllib.loads(decode_text(content))
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not valid TOML: {reason_of(error)}") from None

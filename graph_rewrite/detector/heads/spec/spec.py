@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from boxforge.errors import InputError
-from boxforge.graph_rewrite.detector.heads.spec.layouts import LAYOUTS
-from boxforge.preprocessing import (
-    Preprocessing,
+from boxforge._util.validators import (
     check_choice,
     check_integer,
     check_keys,
     check_number,
     check_numbers,
 )
+from boxforge.errors import InputError
+from boxforge.graph_rewrite.detector.heads.spec.layouts import LAYOUTS
+from boxforge.preprocessing import Preprocessing
 
 FORMAT = 1
 #: What the template holds where only the user knows the value.

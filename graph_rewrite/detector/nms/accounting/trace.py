@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
 
+from boxforge._util.types import Arrays
 from boxforge.graph import op_kinds as kinds
-from boxforge.graph.extract import unused_prefix
 from boxforge.graph.query import outputs_of
-from boxforge.graph_rewrite.detector.tail import Arrays, Span
+from boxforge.graph.trials import shapes_in, with_shape_outputs
+from boxforge.graph_rewrite.detector.tail import Span
 from boxforge.models import open_session, run_on
 
 
@@ -25,15 +25,12 @@ class Trace:
         self.span, made = span, sorted(outputs_of(span.nodes).difference(span.starts))
         wanted = [name for node in span.nodes for name in _watched(node, span.data)]
         part = span.extract([*wanted, *made], feeds)
-        prefix = unused_prefix(part.graph, "shape_of_")
-        part.graph.node.extend(onnx.helper.make_node("Shape", [n], [prefix + n]) for n in made)
-        shown = [name for name in dict.fromkeys(wanted) if name not in span.starts]
         del part.graph.output[:]
-        for name in (*shown, *(prefix + name for name in made)):
+        for name in dict.fromkeys(name for name in wanted if name not in span.starts):
             part.graph.output.add(name=name)
-        self.values = run_on(open_session(part, optimise=False), feeds)
-        self.values |= {name: feeds[name] for name in span.starts}
-        self.shapes = {name: tuple(self.values.pop(prefix + name).tolist()) for name in made}
+        outputs = run_on(open_session(with_shape_outputs(part, made), optimise=False), feeds)
+        self.values = outputs | {name: feeds[name] for name in span.starts}
+        self.shapes = shapes_in(outputs)
 
     def setting(self, node: gs.Node, position: int, attribute: str) -> np.ndarray | None:
         """What is an input from some opset on, and an attribute before."""

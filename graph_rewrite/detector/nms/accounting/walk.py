@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from boxforge._util.types import Arrays
 from boxforge.graph import op_kinds as kinds
 from boxforge.graph.query import ancestors, describe, is_standard
 from boxforge.graph_rewrite.detector.nms.accounting import choosing, moving
@@ -20,7 +21,7 @@ from boxforge.graph_rewrite.detector.nms.accounting.roles import (
 from boxforge.graph_rewrite.detector.nms.accounting.trace import Trace
 from boxforge.graph_rewrite.detector.nms.accounting.visit import Ledger, Visit
 from boxforge.graph_rewrite.detector.table import AnchorTable, Columns
-from boxforge.graph_rewrite.detector.tail import Arrays, Span
+from boxforge.graph_rewrite.detector.tail import Span
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.ops import NMS
 

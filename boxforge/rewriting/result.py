@@ -1,16 +1,17 @@
-"""What `rewrite` and `convert` return, and how each reads as text."""
+"""What `rewrite` returns, and how it reads as text."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 
+from boxforge._util.types import Section
 from boxforge.artifact.model import Record
-from boxforge.calib import PinnedNode, uses_fp16
+from boxforge.calib import PinnedNode
 from boxforge.calib.default_limits import RaisedLimit
 from boxforge.calib.plan import Plan
 from boxforge.feeding import Resolved
@@ -21,14 +22,7 @@ from boxforge.graph_rewrite.user_rules import RuleReport
 from boxforge.ops.nodes import function_for
 from boxforge.ops.user_nodes import user_nodes
 from boxforge.rules import NmsRules
-
-if TYPE_CHECKING:
-    from boxforge.engine import Engine
-    from boxforge.engine.targets import Target
-    from boxforge.verify.verdict import SideTotals, Verdict
-
-#: A heading and its lines.
-Section = tuple[str, list[str]]
+from boxforge.runners.rounding import uses_fp16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,100 +146,5 @@ class Rewrite:
         return [("Precision", lines), ("Warning", list(self.plan.warnings))]
 
 
-@dataclass(frozen=True)
-class Conversion:
-    rewrite: Rewrite
-    engine: Engine
-    verdict: Verdict
-    #: Where its files are: a subfolder of the one asked for, if it failed and that had passed.
-    folder: Path
-    target: Target | None = None
-
-    @property
-    def failures(self) -> list[str]:
-        return [
-            *filter(None, [self.engine.error]),
-            *self.rewrite.failures,
-            *self.verdict.failures,
-        ]
-
-    @property
-    def passed(self) -> bool:
-        return not self.failures
-
-    @property
-    def model_passed(self) -> bool:
-        """Whether the checks on the CPU did."""
-        # Imported here, so that `rewrite` does not wait for Polygraphy.
-        from boxforge.verify.verdict import ENGINE_SIDE
-
-        own = [*self.rewrite.failures, *self.verdict.failures]
-        return all(failure.startswith(ENGINE_SIDE) for failure in own)
-
-    @property
-    def engine_ran(self) -> bool:
-        return self.engine.runs_here and self.verdict.engine_ran
-
-    def sections(self) -> list[Section]:
-        engine = [("Engine", list(self.engine.notes))]
-        return self.rewrite.sections() + engine + verdict_sections(self.verdict)
-
-
 def preprocessing_section(resolved: Resolved | None) -> Section:
     return "Preprocess", resolved.lines() if resolved else []
-
-
-def verdict_sections(verdict: Verdict) -> list[Section]:
-    reference = [verdict.reference]
-    if verdict.rules:
-        reference[0] += f": {verdict.reference_detections} detections"
-    if verdict.export_faults:
-        reference.append(f"{verdict.export_faults} corrected for faults of the export's own NMS")
-    compared = [_totals(side) for side in verdict.sides if verdict.rules or side.error]
-    compared += [
-        f"output {output.name}: {output.compared} values, within {output.largest_difference:.2g}"
-        for output in verdict.tensors
-    ]
-    compared += [
-        f"{s.name}: {s.anchors.describe(verdict.limit)}"
-        for s in verdict.sides
-        if s.anchors and not s.anchors.failure(verdict.limit)
-    ]
-    compared += [
-        f"{probe.side}: {probe.detail}" for probe in verdict.probes if probe.status == "passed"
-    ]
-    compared += dict.fromkeys(
-        n.detail for n in verdict.probes if n.status == "skipped" and not n.side
-    )
-    if verdict.precision != "fp32":
-        simulated = "FP16 is" if verdict.precision == "fp16" else "FP16 and INT8 are"
-        compared.append(f"on the CPU, {simulated} simulated by rounding after every node")
-    return [
-        (
-            "Images",
-            [
-                f"{verdict.images}, {verdict.preprocessing}"
-                if verdict.images
-                else verdict.preprocessing
-            ],
-        ),
-        ("Reference", reference),
-        ("Compared", compared),
-        ("Tolerance", [verdict.limit.describe()] if verdict.rules and verdict.sides else []),
-        ("Warning", verdict.warnings),
-        ("Drift", [verdict.drift.describe()] if verdict.drift else []),
-        ("Accuracy", verdict.accuracy.lines() if verdict.accuracy else []),
-        ("Layers", verdict.layers.lines() if verdict.layers else []),
-        ("Cause", verdict.diagnosis),
-    ]
-
-
-def _totals(side: SideTotals) -> str:
-    counts = [f"{side.matched} matched", *(f"{n} {cause}" for cause, n in side.causes.items())]
-    if side.error:
-        return f"{side.name}: did not run"
-    if side.recall:
-        counts.insert(0, f"finds {side.recall.describe()}")
-    drift = f"{side.largest_box_drift:.2g} px and {side.largest_score_drift:.2g} in score"
-    totals = f"{side.name}: {', '.join(counts)}"
-    return f"{totals}; matches within {drift}" if side.matched else totals

@@ -25,30 +25,23 @@ from boxforge.artifact.model import ConvertedModel
 from boxforge.artifact.profiles import Profile, check_holds_image, image_sizes
 from boxforge.calib.samples import SampleSets
 from boxforge.commands import bundle
+from boxforge.commands.conversion import Conversion
 from boxforge.commands.convert_folder import write_conversion
+from boxforge.commands.inputs import files_read, samples_if_given
 from boxforge.commands.output_folder import OutputFolder
-from boxforge.commands.rewriting import files_read, samples_if_given
 from boxforge.engine import EnginePlan, build_engine, engine_runner, plan_engine
 from boxforge.engine.options import BuildOptions
 from boxforge.evaluation import Labels
 from boxforge.feeding import Request, Sample, checked_samples, resolve_preprocessing
 from boxforge.feeding.input_files import label_files
 from boxforge.feeding.request import Source
-from boxforge.files.basics import real_path
-from boxforge.files.writing import (
-    StrPath,
-    check_output,
-    check_outputs,
-    committing,
-    sha256_of,
-    staging_for,
-)
+from boxforge.files.basics import real_path, sha256_of
+from boxforge.files.writing import StrPath, check_output, check_outputs, committing, staging_for
 from boxforge.graph.io.saving import embed_if_it_fits
 from boxforge.graph.io.weights import is_large
 from boxforge.graph_rewrite.detector.samples import Samples
 from boxforge.models import ImageInput, read_model, sample_feeds
-from boxforge.results import Conversion, Rewrite
-from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
+from boxforge.rewriting import Rewrite, RewriteOptions, finish_model, recognise_model
 from boxforge.verify import Progress, Run, Settings, Subject, labels_for, open_sides
 
 #: The manifest comes last, so its hashes tell a whole folder from an interrupted one.
@@ -57,12 +50,12 @@ _USUAL_FILES = (MODEL_FILE, *ENGINE_PARTS, *REPORTS, MANIFEST_FILE)
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     source: Path
     images: StrPath | None
     folder: Path
-    choices: RewriteOptions
+    options: RewriteOptions
     building: BuildOptions
     settings: Settings
     target: str
@@ -75,7 +68,7 @@ class Job:
     force: bool
 
 
-def convert(job: Job) -> Conversion:
+def run_job(job: Job) -> Conversion:
     _check_outputs(job)
     original, options = _fed_within_the_profile(read_model(job.source), job)
     samples = checked_samples(original, job.images)
@@ -135,12 +128,12 @@ def _replaced_files(folder: OutputFolder, staging: Path, inputs: Collection[Path
 
 def _reuses(job: Job) -> bool:
     """Whether the calibration is read from its place in the output folder."""
-    read, own = job.choices.lowering.cache_file, job.folder / CALIBRATION_FILE
+    read, own = job.options.lowering.cache_file, job.folder / CALIBRATION_FILE
     return bool(read and own.exists() and own.samefile(read))
 
 
 def _inputs(job: Job, calibration: StrPath | None) -> Iterator[Path]:
-    yield from job.choices.files
+    yield from job.options.files
     yield from files_read(job.source, calibration, job.images, job.calib_images)
     yield from label_files(job.labels, job.images)
 
@@ -150,7 +143,7 @@ def _check_outputs(job: Job) -> None:
     written = [job.folder / name for name in _USUAL_FILES]
     written += filter(None, [job.building.timing_cache])
     check_outputs(written, lambda: _inputs(job, job.calibration))
-    if job.choices.precision == "int8":
+    if job.options.precision == "int8":
         check_output(job.folder / CALIBRATION_FILE, _inputs(job, None))
     job.building.check_timing_cache()
 
@@ -164,7 +157,7 @@ def _entries(job: Job, plan: EnginePlan, original: onnx.ModelProto) -> Iterator[
         yield from bundle.ENTRIES
     if is_large(original.graph):
         yield DATA_FILE
-    if job.choices.precision == "int8" and not _reuses(job):
+    if job.options.precision == "int8" and not _reuses(job):
         yield CALIBRATION_FILE
 
 
@@ -172,7 +165,7 @@ def _fed_within_the_profile(
     model: onnx.ModelProto, job: Job
 ) -> tuple[onnx.ModelProto, RewriteOptions]:
     """Unless the user names a size, a dynamic model is checked at the one it is tuned for."""
-    options, shapes = job.choices, job.building.shapes
+    options, shapes = job.options, job.building.shapes
     fed = resolve_preprocessing(model, options.preprocessing).applied_to(model)
     if not shapes or not (image := ImageInput.find(fed)):
         return fed, options

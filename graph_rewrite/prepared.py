@@ -1,8 +1,7 @@
-"""Brings a file to the form that is recognised, and that a converted model is checked against."""
+"""A model after the normalising passes, and whether it is a detector."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +10,10 @@ import onnx
 from boxforge.errors import InputError
 from boxforge.graph.limits import LimitError
 from boxforge.graph.op_kinds import CHOOSING, SUPPRESSING
-from boxforge.graph_rewrite import normalise as passes
 from boxforge.graph_rewrite.detector.head_size import check_head_size, inferred_shapes
 from boxforge.graph_rewrite.detector.heads.spec import (
     ColumnSpec,
     HeadSpec,
-    Spec,
     SpecDecoded,
     with_decode,
 )
@@ -25,13 +22,10 @@ from boxforge.graph_rewrite.detector.tail import Tail
 from boxforge.graph_rewrite.overlaps import find_overlaps
 from boxforge.graph_rewrite.unrecognised import UnrecognisedError
 from boxforge.graph_rewrite.user_rules import has_a_chain
-from boxforge.models import ImageInput, fed_inputs, metadata, open_session, sample_feeds
+from boxforge.models import ImageInput, fed_inputs, open_session, sample_feeds
 from boxforge.ops import DOMAIN
 from boxforge.ops.registry import user_ops
-from boxforge.ops.user_nodes import CONVERTED_KEY, user_nodes
-
-#: Called with a pass's name and its result, if it changed anything.
-AfterPass = Callable[[str, onnx.ModelProto], None]
+from boxforge.ops.user_nodes import user_nodes
 
 
 @dataclass(frozen=True)
@@ -45,32 +39,7 @@ class Prepared:
 
     @property
     def dequantised(self) -> bool:
-        return passes.dequantise.__name__ in self.passes
-
-
-def prepare(
-    model: onnx.ModelProto,
-    spec: Spec | None = None,
-    dequantise: bool = False,
-    after_pass: AfterPass | None = None,
-) -> Prepared:
-    if CONVERTED_KEY in metadata(model) or any(node.domain == DOMAIN for node in model.graph.node):
-        raise InputError("this model is already converted: give the original")
-    notes, changed = list[str](), list[str]()
-    described: SpecDecoded | ColumnSpec | None = spec if isinstance(spec, ColumnSpec) else None
-    for step in [passes.widen_fp16, *[passes.dequantise] * dequantise, passes.lower_foreign_nms]:
-        result, said = step(model)
-        if result is not model:
-            model, notes = result, notes + said
-            changed.append(step.__name__)
-            if after_pass:
-                after_pass(step.__name__, model)
-    if isinstance(spec, HeadSpec):
-        described = decoded_by_spec(model, spec)
-        model = described.model
-        if after_pass:
-            after_pass("head_spec", model)
-    return Prepared(model, described, tuple(changed), tuple(notes))
+        return "dequantise" in self.passes
 
 
 def decoded_by_spec(model: onnx.ModelProto, spec: HeadSpec) -> SpecDecoded:

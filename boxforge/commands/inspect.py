@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from boxforge._util.spelling import checks_keywords
+from boxforge._util.types import Section
 from boxforge.artifact.model import Record, is_converted, op_nodes
 from boxforge.feeding import resolve_preprocessing
 from boxforge.files.writing import StrPath
@@ -20,8 +21,7 @@ from boxforge.ops.head_checks import coding_of
 from boxforge.ops.nms_common import rules_of
 from boxforge.ops.nodes import standard_opset
 from boxforge.ops.user_nodes import user_nodes
-from boxforge.results import Section, preprocessing_section
-from boxforge.rewriting import RewriteOptions, finish_model, recognise_model
+from boxforge.rewriting import RewriteOptions, finish_model, preprocessing_section, recognise_model
 
 
 @checks_keywords()

@@ -10,8 +10,7 @@ from __future__ import annotations
 import onnx
 import onnx_graphsurgeon as gs
 
-from boxforge.calib.fp16.lowering import cast_node
-from boxforge.graph.edit import Names, replace_inputs, to_graph, to_model
+from boxforge.graph.edit import Names, cast_node, replace_inputs, to_graph, to_model
 from boxforge.graph.inference import FLOAT, HALF, tensor_types
 from boxforge.graph.io.weights import widen
 from boxforge.graph.query import activations

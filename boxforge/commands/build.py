@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 
 from boxforge._util.spelling import checks_keywords
+from boxforge._util.types import Section
 from boxforge.artifact.folder import (
     DATA_FILE,
     ENGINE_FILE,
@@ -39,19 +40,13 @@ from boxforge.engine.options import BuildOptions
 from boxforge.errors import BoxforgeError, InputError, MissingCapabilityError
 from boxforge.feeding import checked_samples
 from boxforge.feeding.input_files import settings_files
+from boxforge.files.basics import sha256_of
 from boxforge.files.finding import BUNDLED_SAMPLES
-from boxforge.files.writing import (
-    StrPath,
-    check_output,
-    check_outputs,
-    committing,
-    sha256_of,
-    staging_for,
-)
+from boxforge.files.writing import StrPath, check_output, check_outputs, committing, staging_for
 from boxforge.graph.io.saving import data_name
 from boxforge.models import ImageInput, read_model, sample_feeds
 from boxforge.ops.registry import OpPaths, takes_ops, user_ops_in
-from boxforge.results import Section, verdict_sections
+from boxforge.report.sections import verdict_sections
 from boxforge.verify import Progress, Settings, Verdict, check_same_input, files_read, verify_files
 from boxforge.verify.sides import is_results
 
@@ -166,7 +161,7 @@ def _verified(
     (staging / MODEL_FILE).symlink_to((built.folder / MODEL_FILE).absolute())
     sides = reference, staging / str(built.engine.file)
     try:
-        verdict = verify_files(*sides, images, None, progress, None, None, settings)[1]
+        verdict = verify_files(*sides, images, settings, progress=progress)[1]
     except BoxforgeError as error:
         return replace(built, engine=replace(built.engine, error=f"it was not verified: {error}"))
     finally:
