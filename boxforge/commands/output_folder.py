@@ -19,7 +19,7 @@ from boxforge.artifact.folder import (
     files_in,
 )
 from boxforge.files.basics import real_path
-from boxforge.graph.io.provenance import FileKind, check_replaceable, why_not_ours
+from boxforge.graph.io.provenance import FileKind, check_replaceable, kind_of, why_not_ours
 from boxforge.native.plugin import PLUGIN_FILE
 
 FAILED = "failed"
@@ -61,7 +61,9 @@ class OutputFolder:
 
     def must_outlive(self, passed: bool, model_passed: bool) -> bool:
         """Whether it holds something that passed, where a run with this outcome failed."""
-        if passed or not self.earlier or not self.recorded_files():
+        if not self.earlier:  # One whose manifest is damaged may have passed.
+            return not passed and kind_of(self.path / MANIFEST_FILE) is FileKind.MANIFEST
+        if passed or not self.recorded_files():
             return False
         manifest = self.earlier.manifest
         return manifest.passed or (manifest.model_passed and not model_passed)

@@ -251,10 +251,10 @@ class Op:
     #: The op that this one differentiates. It takes that op's inputs, then the gradients of its
     #: outputs, and gives those of its float inputs.
     gradient_of: Op | None = None
-    #: The files that its Python reads, from the declaration's folder. A bundle carries them.
-    data: tuple[str, ...] = ()
     #: Filled in when a user's op is loaded.
     declared_in: Path | None = None
+    #: The files that its Python reads, from the declaration's folder. A bundle carries them.
+    data: tuple[str, ...] = ()
 
     @property
     def domain(self) -> str:

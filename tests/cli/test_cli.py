@@ -17,6 +17,8 @@ from typer.main import get_command
 import boxforge
 from boxforge.cli.command import start_logging
 from boxforge.cli.main import app
+from boxforge.cli.options import TARGET_NAMES
+from boxforge.engine.targets import TARGETS
 from boxforge.native import toolchain
 from tests.support.exports import Export, classifier
 from tests.support.models import command, with_attributes
@@ -230,3 +232,7 @@ def test_a_warning_is_called_one_once(message, capsys):
     start_logging()
     logging.getLogger("boxforge").warning(message)
     assert capsys.readouterr().err == "warning: too dark\n"
+
+
+def test_the_help_names_every_target():
+    assert set(TARGET_NAMES.split("|")) == set(TARGETS)

@@ -62,6 +62,15 @@ def test_the_passed_files_stay(verb, flags, double, wrong, tmp_path, capsys):
     assert not (tmp_path / "failed/model.onnx").is_symlink()
 
 
+def test_a_folder_with_a_damaged_manifest_may_have_passed(double, wrong, tmp_path):
+    assert convert(tmp_path).passed
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"classes": 3}))
+    before, double.model = contents(tmp_path), wrong
+    assert convert(tmp_path, force=True).folder == tmp_path / "failed"
+    assert beside_the_failed(tmp_path) == before
+
+
 def test_the_result_names_the_subfolder_which_can_be_finished(double, right, wrong, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         pretend_machine(patch)

@@ -238,6 +238,17 @@ def test_only_the_first_image_of_a_batch_being_right_fails(dynamic, count):
     assert ("only the first image of each batch is right" in said(verdict)) == (count > 1)
 
 
+def test_a_conversion_that_lost_its_dynamic_size_fails(scenes, tmp_path):
+    onnx.save(original := Detector("yolox", dynamic=True).model(), tmp_path / "in.onnx")
+    result = boxforge.rewrite(tmp_path / "in.onnx", tmp_path / "out.onnx", **FLAGS)
+    for dim, size in zip(
+        result.model.graph.input[0].type.tensor_type.shape.dim[2:], exports.SIZE, strict=True
+    ):
+        dim.dim_value = size
+    verdict = verify_models(original, result.found, result.model, find_images(scenes)[:2])
+    assert {check.name for check in verdict.checks if check.status == "failed"} == {"other sizes"}
+
+
 def test_being_right_at_only_one_size_fails(dynamic):
     def frozen(g, x):
         return x * (g.op("Shape", x).pick(2, axis=0).cast(np.float32) / (exports.SIZE[0] / 8))

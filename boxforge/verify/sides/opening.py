@@ -103,7 +103,8 @@ def open_sides(
     if found := first.found:
         record = replace(record, box_units=found.input_pixel)
     reference, *others = sides = _detecting([first, *rest], resolved, record, settings)
-    _keep_to_shapes_of_all(sides, ImageInput.find(fed))
+    if not is_conversion:  # A conversion must take every shape that its original does.
+        _keep_to_shapes_of_all(sides, ImageInput.find(fed))
     feeder: Feeder
     if found:
         feeder = feeder_for(reference.model, found, reference.info.rules, samples, resolved.spec)
@@ -259,7 +260,7 @@ def _before_dequantising(
 def _shared(original: Subject) -> str:
     if not (prepared := original.prepared):
         return ""
-    words = "".join(_PREPARED[name] for name in prepared.passes)
+    words = "".join(_PREPARED.get(name, f", after {name}") for name in prepared.passes)
     if prepared.described:
         return f"{words}, with the same head spec, which is thus not checked independently"
     if original.found and original.found.assumptions:
