@@ -68,7 +68,7 @@ class _Job:
         asked, self.notes = pins_asked_for(batches.model, model, options.keep_fp32)
         #: Only for reading: each pass edits a graph of its own.
         self.graph = to_graph(model)
-        self.structure = structure_of(self.graph, model)
+        self.structure = structure_of(self.graph)
         #: The pins that no image is needed for.
         self.pins = self.structure.fp32 | asked
         self.is_detector = ConvertedModel(model).nms is not None

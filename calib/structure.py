@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-import onnx
 import onnx_graphsurgeon as gs
 
 from boxforge.graph import op_kinds as kinds
@@ -46,7 +45,7 @@ class Structure:
     beside_image: tuple[str, ...] = ()
 
 
-def structure_of(graph: gs.Graph, converted: onnx.ModelProto) -> Structure:
+def structure_of(graph: gs.Graph) -> Structure:
     inputs = [tensor.name for tensor in graph.inputs]
     images = [tensor.name for tensor in graph.inputs if len(tensor.shape or ()) == 4]
     side_inputs = tuple(name for name in inputs if name not in images)
@@ -62,7 +61,7 @@ def structure_of(graph: gs.Graph, converted: onnx.ModelProto) -> Structure:
     fp32 = {name: reason for nodes, reason in reversed(parts) for name in outputs_of(nodes)}
     beside_image = side_inputs if images else ()
     heads = _side_layers(graph, beside_image, images) | _heads(graph, data)
-    geometry = frozenset(geometry_tensors(converted))
+    geometry = frozenset(geometry_tensors(graph))
     return Structure(geometry, fp32, heads, bool(quantisers), beside_image)
 
 

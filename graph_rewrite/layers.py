@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
 
 from boxforge.graph import op_kinds as kinds
-from boxforge.graph.edit import to_graph
 from boxforge.graph.query import ancestors, data_tensors
-from boxforge.models import fed_inputs
 from boxforge.ops import DECODE_NMS, DOMAIN
 
 #: A matrix no larger than this changes the form of a box. It is no layer.
@@ -83,10 +80,9 @@ def _chain(
     return chain
 
 
-def geometry_tensors(converted: onnx.ModelProto) -> set[str]:
+def geometry_tensors(graph: gs.Graph) -> set[str]:
     """What lies between the last learned layers and our ops, or after those: it needs FP32."""
-    graph = to_graph(converted)
-    data = data_tensors(graph.nodes, [info.name for info in fed_inputs(converted)])
+    data = data_tensors(graph.nodes, [tensor.name for tensor in graph.inputs])
     ours = [node for node in graph.nodes if node.domain == DOMAIN]
     later = data_tensors(graph.nodes, [tensor.name for node in ours for tensor in node.outputs])
     found = ancestors(

@@ -94,7 +94,7 @@ def apply_rules(
     view, taken, matches = ModelView(model), set[int](), list[RuleMatch]()
     prover, left, wrong, unmatched = Prover(view), list[tuple[Op, Chain, str]](), [], []
     has_our_ops = any(node.domain == DOMAIN for node in view.graph.nodes)
-    geometry = geometry_tensors(model) if has_our_ops else set()
+    geometry = geometry_tensors(view.graph) if has_our_ops else set()
     for op, rule in rules:
         proven, own = list[RuleMatch](), set(taken)
         if not (chains := view.chains(rule.chain)):

@@ -94,7 +94,7 @@ def test_a_shared_constant_serves_both_precisions():
 
 
 def by_structure(model):
-    structure = structure_of(to_graph(model), model)
+    structure = structure_of(to_graph(model))
     result, pinned = to_fp16(model, structure.geometry, structure.fp32)
     onnx.checker.check_model(result, full_check=True)
     return result, {node.name: node.reason for node in pinned}
@@ -117,7 +117,7 @@ def test_offsets_that_steer_a_sampling_stay_fp32_between_fp16_layers(tmp_path):
     assert "angle" in reasons["Atan"]
     assert "coordinates of Gather" in reasons["Floor"]
     assert "coordinates of GridSample" in reasons["Min"]
-    heads = structure_of(to_graph(original), original).heads
+    heads = structure_of(to_graph(original)).heads
     assert list(heads.values()).count("it predicts coordinates") == 2
 
 

@@ -65,8 +65,7 @@ def replace_tail(
     model: onnx.ModelProto, found: Recognition, rules: NmsRules, interface: Interface = _PLAIN
 ) -> onnx.ModelProto:
     """A new model."""
-    result = _upstream(joined(model, found.joins), found)
-    graph = to_graph(result)
+    graph, result = _upstream(joined(model, found.joins), found)
     g = Builder(graph.opset, Names(graph).prefix("boxforge_"))
     fed = dict(found.source_nms.fed if found.source_nms else {})
     for name in set(interface.fixed_rules).intersection(_THRESHOLDS):
@@ -108,23 +107,25 @@ def replace_tail(
     return to_model(graph, result)
 
 
-def _upstream(model: onnx.ModelProto, found: Recognition) -> onnx.ModelProto:
-    """The model as far as the cut, at an opset that our nodes can be written in."""
+def _upstream(model: onnx.ModelProto, found: Recognition) -> tuple[gs.Graph, onnx.ModelProto]:
+    """The graph as far as the cut, and a model at an opset that our nodes can be written in."""
     names = [*found.shapes, *found.other_outputs]
     if found.head and found.head.rescaling:
         names.append(found.head.rescaling[1])
     graph = to_graph(model)
     tensors = graph.tensors()
     graph.outputs = [tensors[name] for name in dict.fromkeys(names)]
-    result = to_model(graph.cleanup(), model)
-    del result.functions[:]
-    used = {(node.domain, node.op_type) for node in result.graph.node}
-    result.functions.extend(
-        function
-        for function in model.functions
-        if function.domain != DOMAIN or (function.domain, function.name) in used
-    )
-    return nodes.with_min_opset(result)
+    used = {(node.domain, node.op) for node in graph.cleanup().nodes}
+    # The tail goes first, since ONNX may be unable to raise the opset of its nodes.
+    is_old = graph.opset < nodes.MIN_OPSET
+    result = to_model(graph, model) if is_old else nodes.with_min_opset(model)
+    for function in list(result.functions):
+        if function.domain == DOMAIN and (DOMAIN, function.name) not in used:
+            result.functions.remove(function)
+    if not is_old:
+        return graph, result
+    result = nodes.with_min_opset(result)
+    return to_graph(result), result
 
 
 def _operands(g: Builder, found: Recognition) -> tuple[list[Value], list[Shape]]:
