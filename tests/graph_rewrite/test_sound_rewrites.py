@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 import numpy as np
+import onnx
 import pytest
 
 from boxforge.errors import InputError
@@ -173,6 +174,14 @@ def test_a_short_class_offset_along_one_axis_is_not_taken_for_one_along_both():
 
     with pytest.raises(InputError, match="no known rules"):
         recognise(with_selection(along_y, classes=4))
+
+
+def test_a_tie_that_goes_to_the_last_class_is_refused():
+    model = with_selection(best_class)
+    node = next(node for node in model.graph.node if node.op_type == "ArgMax")
+    node.attribute.append(onnx.helper.make_attribute("select_last_index", 1))
+    with pytest.raises(InputError, match="the last of tied classes"):
+        recognise(model)
 
 
 def test_torchs_floor_division_is_followed():

@@ -73,6 +73,8 @@ def arg_max(visit: Visit) -> list[Contents]:
     axis = visit.axis(len(source.shape))
     if source.lists[axis]:
         raise NoRoleError("singles out one candidate")
+    if visit.node.attrs.get("select_last_index"):
+        raise NoRoleError("takes the last of tied classes, where the op takes the first")
     return [source.merged([axis], lambda lane: Role(Kind.CLASS)).reshaped(visit.shape)]
 
 
