@@ -321,8 +321,26 @@ def test_any_set_of_polygons_is_told_from_landmarks(read, points):
         turns = np.arange(points) + rng.uniform(0, 0.8, (count, points)) + rng.uniform(0, points)
         spokes = np.exp(2j * np.pi * turns / points) * rng.uniform(0.25, 0.5, (count, points))
         rows = centres[:, None] + np.stack([spokes.real, spokes.imag], axis=2) * sizes[:, None]
-        labels, _ = read({"labels/a.txt": lines(rows)})
+        try:
+            labels, _ = read({"labels/a.txt": lines(rows)})
+        except InputError as refusal:  # A few lines of one length may fit both readings.
+            assert count < 12 and "`task: segment`" in str(refusal)
+            continue
         assert labels.format == ("YOLO-OBB" if points == 4 else "YOLO segments")
+
+
+@pytest.mark.parametrize("points", [1, 2, 3, 5])
+def test_one_line_of_landmarks_is_read_rightly_or_refused(read, points):
+    formats = []
+    for seed in range(40):
+        rng = np.random.default_rng([seed, points])
+        (centre,), (size,) = random_places(rng, 1)
+        marks = centre + rng.uniform(-0.5, 0.5, (points, 2)) * size
+        try:
+            formats.append(read({"labels/a.txt": lines([[centre, size, *marks]])})[0].format)
+        except InputError as refusal:
+            assert "`kpt_shape`" in str(refusal)
+    assert set(formats) == {"YOLO pose"} and len(formats) > 20
 
 
 def test_labels_that_could_be_either_need_a_data_yaml(read):

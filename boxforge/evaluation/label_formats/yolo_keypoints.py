@@ -45,8 +45,15 @@ class KeypointPoll:
         """How many numbers follow each box, or 0 if the lines are polygons."""
         keypoints, polygons = self._votes[True], self._votes[False]
         # All objects have the same keypoints, while a thin polygon may pass for some by chance.
-        if len(self._lengths) != 1 or keypoints < max(polygons, self._votes.total() / 3):
+        if len(self._lengths) != 1:
             return 0
+        if keypoints < max(polygons, self._votes.total() / 3):
+            if polygons:
+                return 0
+            raise InputError(
+                "the labels fit boxes with keypoints as well as polygons: in a data.yaml beside "
+                "them, give `kpt_shape` or `task: segment`"
+            )
         if keypoints < 2 * polygons:
             raise InputError(
                 f"{keypoints} of the labels look like boxes with keypoints and {polygons} like "
